@@ -1,0 +1,2 @@
+defaults:
+  - _self_

@@ -1,0 +1,1 @@
+"""How symmetry in a network changes its training."""
