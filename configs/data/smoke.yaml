@@ -1,0 +1,11 @@
+# @package _global_
+data:
+  _target_: equidyn.data.smoke_plumes
+  level: 0 # 0 is symmetric; up to 9
+  resolution: 32
+  rollout: 6
+  train_rollout: 1
+
+task:
+  name: forecast
+  inputs: [vector]

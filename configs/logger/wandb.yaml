@@ -1,0 +1,5 @@
+name: wandb
+project: equidyn
+entity: null
+group: null
+offline: false

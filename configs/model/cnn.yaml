@@ -1,0 +1,3 @@
+name: cnn
+layer:
+  _target_: equidyn.models.PlainConv

@@ -1,0 +1,3 @@
+name: deformable
+layer:
+  _target_: equidyn.models.DeformableConv

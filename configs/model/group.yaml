@@ -1,0 +1,3 @@
+name: group
+layer:
+  _target_: equidyn.models.GroupConv

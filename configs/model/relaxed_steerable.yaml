@@ -1,0 +1,3 @@
+name: relaxed_steerable
+layer:
+  _target_: equidyn.models.RelaxedSteerableConv

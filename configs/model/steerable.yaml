@@ -1,0 +1,3 @@
+name: steerable
+layer:
+  _target_: equidyn.models.SteerableConv

@@ -1,0 +1,2 @@
+# @package _global_
+scale: laptop # the sizes that the experiments give: minutes on two cores

@@ -1,0 +1,24 @@
+"""Process-wide settings, which only the command may change: the library leaves its host alone."""
+
+import ctypes
+import logging
+import platform
+import warnings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed activations. By default it unmaps them, and each step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def quiet_lightning() -> None:
+    """Drop Lightning's banners, and its advice that does not apply to data held in memory."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for advice in (".*does not have many workers", ".*is smaller than the logging interval", ".*LeafSpec"):
+        warnings.filterwarnings("ignore", message=advice)

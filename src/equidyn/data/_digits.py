@@ -1,0 +1,121 @@
+"""MNIST, Fashion-MNIST and other sets of four IDX files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from equidyn.data._download import download as fetch
+from equidyn.data._idx import read_idx
+from equidyn.data._splits import Splits
+from equidyn.errors import InputError, check_choice, check_number
+
+_NAMES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+
+
+@dataclass(frozen=True)
+class _Source:
+    url: str
+    folder: str  # as torchvision lays it out, so that either finds the other's download
+    md5s: tuple[str, ...]  # of the gzipped files, in the order of _NAMES
+
+
+_SOURCES = {
+    "mnist": _Source(
+        "https://ossci-datasets.s3.amazonaws.com/mnist",
+        "MNIST/raw",
+        (
+            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "d53e105ee54ea40749a09fcbcd1e9432",
+            "9fb629c4189551a2d022fa330f9573f3",
+            "ec29112dd5afa0611ce80d1b7f02629c",
+        ),
+    ),
+    "fashion_mnist": _Source(
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+        "FashionMNIST/raw",
+        (
+            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "25c81989df183df01b3e8a0aad5dffbe",
+            "bef4ecab320f06d8554ea6380940ec79",
+            "bb300cfdad3c16e7a12a480ee83cd310",
+        ),
+    ),
+}
+
+
+def idx_images(
+    data_dir: Path, fallback: str | None = "mnist", mirror: str | None = None, val_fraction: float = 0.05
+) -> Splits:
+    """The IDX files in `data_dir`, as images in [0, 1]. The end of the training file is for validation.
+
+    If `data_dir` itself has none, the set named `fallback` is read from its own folder below it, after a
+    download (from `mirror`, if given) of the files that are absent there.
+    """
+    check_number("data.val_fraction", val_fraction, below=1)
+    if fallback is not None:
+        check_choice("data.fallback", fallback, _SOURCES)
+    folder = data_dir
+    if fallback is not None and not any(_find(data_dir, name) for name in _NAMES):
+        folder = _complete(data_dir, _SOURCES[fallback], mirror)
+    paths = []
+    for name in _NAMES:
+        if (path := _find(folder, name)) is None:
+            raise InputError(
+                f"{folder / name} is missing, with or without .gz. "
+                "Put it there, or point data_dir at a folder that has all four IDX files."
+            )
+        paths.append(path)
+
+    (images, labels), (test_images, test_labels) = _read_pair(*paths[:2]), _read_pair(*paths[2:])
+    if images.shape[1:] != test_images.shape[1:]:
+        raise InputError(f"{paths[0]} and {paths[2]} hold images of different sizes. Use files of one set.")
+    cut = len(images) - round(val_fraction * len(images))
+    if not 0 < cut < len(images):
+        raise InputError(
+            f"data.val_fraction={val_fraction} of {len(images)} images leaves a split empty. Change it."
+        )
+    return Splits(
+        TensorDataset(images[:cut], labels[:cut]),
+        TensorDataset(images[cut:], labels[cut:]),
+        TensorDataset(test_images, test_labels),
+        {"folder": str(folder)},
+    )
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    # Some archives unpack to "train-images.idx3-ubyte".
+    spellings = [stem + suffix for stem in (name, name.replace("-idx", ".idx")) for suffix in ("", ".gz")]
+    return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
+
+
+def _complete(data_dir: Path, source: _Source, mirror: str | None) -> Path:
+    folder = data_dir / source.folder
+    for name, md5 in zip(_NAMES, source.md5s, strict=True):
+        if _find(folder, name) is None:
+            url = f"{(mirror or source.url).rstrip('/')}/{name}.gz"
+            try:
+                fetch(url, folder / f"{name}.gz", md5)
+            except OSError as error:
+                raise InputError(
+                    f"{name} is missing from {data_dir}, and downloading {url} failed: {error}.\n"
+                    "Point data_dir at a folder that has the four IDX files. On Debian and Ubuntu, "
+                    "`apt install dataset-fashion-mnist` puts a set in /usr/share/datasets/fashion-mnist."
+                ) from None
+    return folder
+
+
+def _read_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
+    images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
+    if len(images) != len(labels) or not images.numel():
+        raise InputError(
+            f"{images_path} has {len(images)} images and {labels_path} has {len(labels)} labels. "
+            "Use a pair of files that belong together and are not empty."
+        )
+    return images[:, None] / 255, labels.long()

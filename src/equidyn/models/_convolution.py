@@ -1,0 +1,69 @@
+"""A convolution is a dense filter plus a map from parameters to that filter."""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.errors import InputError, check_integer
+from equidyn.symmetry import FieldType
+
+
+class Convolution(nn.Module):
+    """A size-keeping convolution between field types. Subclasses say how the filter is parametrised.
+
+    The bias is shared within a field, and vector fields have none. Every subclass starts with dense
+    filter entries of standard deviation `self.std`, so that all models start at the same scale.
+    """
+
+    hidden_field: ClassVar[str] = "regular"
+    """The kind of field that a network of these layers has between them."""
+
+    bias_spread: Tensor
+
+    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
+        super().__init__()
+        check_integer("kernel_size", kernel_size)
+        if kernel_size % 2 == 0:
+            raise InputError(
+                f"kernel_size is {kernel_size}. Make it odd: an even filter has no centre to turn on."
+            )
+        self.in_type, self.out_type, self.kernel_size = in_type, out_type, kernel_size
+        self.filter_shape = (out_type.size, in_type.size, kernel_size, kernel_size)
+        self.std = math.sqrt(2 / math.prod(self.filter_shape[1:]))  # He et al. 2015
+
+        biased = [i for i, kind in enumerate(out_type.fields) if kind != "vector"]
+        self.bias = nn.Parameter(torch.zeros(len(biased))) if biased else None
+        spread = torch.eye(len(out_type.fields)).repeat_interleave(torch.tensor(out_type.sizes), dim=0)
+        self.register_buffer("bias_spread", spread[:, biased], persistent=False)
+
+    def dense_filter(self) -> Tensor:
+        """The `[out channels, in channels, y, x]` filter."""
+        raise NotImplementedError
+
+    def dense_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias_spread @ self.bias
+
+    def differences(self) -> Tensor | None:
+        """What a relaxed layer's penalty acts on. All zero means the strict layer."""
+        return None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.conv2d(x, self.dense_filter(), self.dense_bias(), padding=self.kernel_size // 2)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_type.size}, {self.out_type.size}, kernel_size={self.kernel_size}"
+
+
+class PlainConv(Convolution):
+    """Every entry of the filter is a parameter."""
+
+    hidden_field = "scalar"
+
+    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
+        super().__init__(in_type, out_type, kernel_size)
+        self.weight = nn.Parameter(self.std * torch.randn(self.filter_shape))
+
+    def dense_filter(self) -> Tensor:
+        return self.weight

@@ -1,0 +1,76 @@
+"""escnn's steerable kernel bases, in equidyn's conventions."""
+
+import contextlib
+import io
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equidyn.errors import InputError
+from equidyn.objective import forked_randomness
+from equidyn.symmetry import FieldType, Group
+
+INSTALL = 'pip install "numpy<2" scipy lie_learn joblib pymanopt autograd && pip install --no-deps escnn'
+
+
+def import_escnn() -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about py3nj, which only SO(3) would use
+            import escnn
+    except (ImportError, ValueError) as error:  # lie_learn raises ValueError under NumPy 2
+        raise InputError(
+            f"The steerable models need escnn, which does not import ({error}).\n"
+            f"Install it, without needing a Fortran compiler, by\n    {INSTALL}\n"
+            "or use model=group, which needs nothing more."
+        ) from None
+    return escnn
+
+
+@cache
+def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: int) -> Tensor:
+    """The basis `[elements, out channels, in channels, y, x]` of escnn's R2Conv between two fields.
+
+    Layers keep a copy of it in place of an escnn module. That leaves them without escnn's eval-mode
+    cache and its tensors shared between models, so they can be measured, copied and converted freely.
+    """
+    with forked_randomness() as seed_all, contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        seed_all(0)
+        escnn = import_escnn()
+        space = {"c4": escnn.gspaces.rot2dOnR2, "d4": escnn.gspaces.flipRot2dOnR2}[group.name](4)
+        kinds = {
+            "scalar": space.trivial_repr,
+            "vector": space.basespace_action,
+            "regular": space.regular_repr,
+        }
+        types = [escnn.nn.FieldType(space, [kinds[field]]) for field in (in_field, out_field)]
+        layer = escnn.nn.R2Conv(*types, kernel_size, bias=False, initialize=False)
+        basis = torch.stack([layer.basisexpansion(unit) for unit in torch.eye(len(layer.weights))])
+
+    # escnn's y axis points against the row index, and it may list the elements in another order.
+    basis = basis.unflatten(-1, (kernel_size, kernel_size)).flip(-2).double()
+    theirs = [group.element(torch.tensor(space.basespace_action(g))) for g in space.fibergroup.elements]
+    for axis, field in ((1, out_field), (2, in_field)):
+        if field == "regular":
+            basis = basis.index_select(axis, torch.tensor(theirs).argsort())
+
+    # escnn samples its basis in float32. Averaging over the group makes the symmetry exact in any dtype.
+    exact = _group_average(basis, FieldType(group, [in_field]), FieldType(group, [out_field]))
+    if not torch.allclose(exact, basis, atol=1e-5):
+        raise RuntimeError(
+            f"escnn {escnn.__version__} has conventions that equidyn does not know. Use 1.0.11."
+        )
+    return exact.float()
+
+
+def _group_average(filters: Tensor, in_type: FieldType, out_type: FieldType) -> Tensor:
+    """The mean of rho_out(g) psi(g^-1 p) rho_in(g)^-1, for a stack of filters psi."""
+    total = torch.zeros_like(filters)
+    for g in range(len(in_type.group)):
+        turned = in_type.transform(filters.flatten(0, 1), g).view(filters.shape)
+        rho_transposed = out_type.transform(torch.eye(out_type.size, dtype=filters.dtype), g)
+        total += torch.einsum("op,boiyx->bpiyx", rho_transposed, turned)
+    return total / len(in_type.group)

@@ -1,0 +1,49 @@
+"""Turning the batches that a user passes into a fixed measuring set."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from equidyn.errors import InputError
+from equidyn.objective._randomness import forked_randomness
+
+
+def fixed_batches(batches: Iterable[Any], seed: int) -> list[Any]:
+    """Read `batches` once, leaving every random generator as it was."""
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise InputError("batches must be a list or a loader of batches. For a single one, pass [batch].")
+    if getattr(batches, "persistent_workers", False):
+        raise InputError(
+            "Reading a loader with persistent workers would restart the epoch that it is serving. "
+            "Pass a loader without them, or a list of batches."
+        )
+    batch_sampler = getattr(batches, "batch_sampler", None)
+    owners = [batches, getattr(batches, "sampler", None), getattr(batch_sampler, "sampler", None)]
+    with torch.inference_mode(False), forked_randomness(owners) as seed_all:
+        seed_all(seed)
+        fixed = [copy_batch(batch) for batch in batches]
+    if not fixed:
+        raise InputError("batches is empty, or is an iterator that was used up. Pass at least one batch.")
+    return fixed
+
+
+def copy_batch(batch: Any) -> Any:
+    """A copy that in-place changes cannot reach the original through, and that autograd can use."""
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
+
+
+def count_examples(batch: Any) -> int | None:
+    """The length that the batch's tensors share along their first axis, if there is one."""
+    lengths = {len(tensor) for tensor in _tensors(batch) if tensor.ndim}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _tensors(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | tuple | list):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(part)

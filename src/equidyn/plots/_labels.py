@@ -1,0 +1,50 @@
+"""Naming runs by what sets them apart."""
+
+import pandas as pd
+
+from equidyn.errors import InputError
+
+MODEL_ORDER = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable")
+
+_NOT_SETTINGS = ("run", "step", "epoch", "metric", "value", "status", "model", "run_dir", "data_dir", "seed")
+_FOLLOW_THE_MODEL = ("model.name", "model.layer._target_", "logger.")
+
+
+def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
+    """One row a run, in a fixed order of models, with the columns `model`, `label` and `title`.
+
+    `label` is the model and each setting that differs among the runs, except the seed, so repeats share
+    one. `title` tells every run apart.
+    """
+    if runs.empty:
+        raise InputError("The runs have no metrics yet. Wait for their first step, or check the filter.")
+    table = runs.drop_duplicates("run").set_index("run", drop=False)
+    rank = table["model"].map({name: i for i, name in enumerate(MODEL_ORDER)})
+    table = table.loc[rank.sort_values(kind="stable").index]
+    settings = [c for c in table if c not in _NOT_SETTINGS and not c.startswith(_FOLLOW_THE_MODEL)]
+    # An experiment sets many keys at once, and is their name. A key that only some models have is theirs.
+    scopes = table.groupby("experiment", dropna=False) if "experiment" in table else [(None, table)]
+    differing = [key for key in settings if key == "experiment" and table[key].nunique() > 1]
+    for _, scope in scopes:
+        differing += [key for key in settings if key not in differing and _differs(scope, key)]
+
+    labels = [
+        ", ".join([str(row["model"]), *(f"{key}={_show(row[key])}" for key in differing)])
+        for _, row in table.iterrows()
+    ]
+    described = pd.DataFrame({"model": table["model"], "label": labels, "title": labels}, index=table.index)
+    for extra in ("seed", "run"):
+        clash = described["title"].duplicated(keep=False)
+        if extra in table:
+            described.loc[clash, "title"] += f", {extra}=" + table.loc[clash, extra].astype(str)
+    return described
+
+
+def _differs(table: pd.DataFrame, key: str) -> bool:
+    return bool(table[key].nunique(dropna=key.startswith("model.layer.")) > 1)
+
+
+def _show(value: object) -> str:
+    if value is None or value != value:
+        return "null"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

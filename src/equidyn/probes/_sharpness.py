@@ -1,0 +1,99 @@
+"""How much the loss changes near the current weights."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from equidyn.errors import InputError, check_integer, check_number
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Sharpness:
+    """Three kinds of sharpness of the loss L at the weights w.
+
+    - `sharpness/random`: the mean of |L(w + t d) - L(w)| over `directions` random unit vectors d and t
+      in `distances` (Zhao et al. 2024), with its `_stderr` over directions. `paired` averages the loss
+      at +d and -d first, which cancels the gradient's part. Every call uses the same directions.
+    - `sharpness/worst`: the largest L(w + e) - L(w) with ||e|| <= `radius` (Foret et al. 2021).
+    - `sharpness/adaptive`: the same with ||e / |w||| <= `adaptive_radius` (Kwon et al. 2021).
+
+    The last two are the best of `ascent_steps` steps of projected ascent, and so are lower bounds.
+    """
+
+    directions: int = 5
+    distances: Sequence[float] = (0.1, 0.4, 0.7, 1.0)
+    paired: bool = False
+    radius: float = 0.05
+    adaptive_radius: float = 0.5
+    ascent_steps: int = 10
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_integer("directions", self.directions)
+        check_integer("ascent_steps", self.ascent_steps)
+        check_integer("seed", self.seed, least=0)
+        check_number("radius", self.radius)
+        check_number("adaptive_radius", self.adaptive_radius)
+        if not isinstance(self.distances, Sequence) or not self.distances:
+            raise InputError(f"distances is {self.distances!r}. Set it to a list such as [0.1, 0.4].")
+        for distance in self.distances:
+            check_number("A distance", distance)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        generator = torch.Generator().manual_seed(self.seed)
+        with objective.measuring():
+            weights = objective.point()
+
+            def direction() -> Tensor:
+                # Drawn in one dtype on one device, so that a seed means the same direction everywhere.
+                draw = torch.randn(len(weights), generator=generator, dtype=torch.float32, device="cpu")
+                return _unit(draw.to(weights))
+
+            base, gradient = objective.loss_and_gradient()
+            changes = [self._mean_change(objective, direction(), base) for _ in range(self.directions)]
+            nudge = direction()
+            worst = self._highest_loss(objective, torch.full_like(weights, self.radius), gradient, nudge)
+            adaptive = self._highest_loss(objective, self.adaptive_radius * weights.abs(), gradient, nudge)
+        stderr = statistics.stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None
+        return {
+            "sharpness/random": statistics.fmean(changes),
+            "sharpness/random_stderr": stderr,
+            "sharpness/worst": max(worst - base, 0.0),
+            "sharpness/adaptive": max(adaptive - base, 0.0),
+        }
+
+    def _mean_change(self, objective: Objective, direction: Tensor, base: float) -> float:
+        def loss_at(t: float) -> float:
+            with objective.displaced(t * direction):
+                return objective.loss()
+
+        losses = [(loss_at(t) + loss_at(-t)) / 2 if self.paired else loss_at(t) for t in self.distances]
+        return statistics.fmean(abs(loss - base) for loss in losses)
+
+    def _highest_loss(self, objective: Objective, axes: Tensor, gradient: Tensor, nudge: Tensor) -> float:
+        """The highest L(w + axes * u) found with ||u|| <= 1."""
+        # The random part gives a start at a stationary point, and a way out of a symmetric subspace.
+        candidate = _unit(_unit(axes * gradient) + 0.3 * nudge)
+        best, best_point, slope = -math.inf, candidate, nudge
+        step = 100.0  # so long that it lands on the gradient's direction: on a quadratic, power iteration
+        for _ in range(self.ascent_steps):
+            with objective.displaced(axes * candidate):
+                loss, gradient = objective.loss_and_gradient()
+            if loss > best:
+                best, best_point, slope = loss, candidate, _unit(axes * gradient)
+            else:
+                step = min(step, 2.0) / 2
+            candidate = best_point + step * slope
+            candidate = candidate / candidate.norm().clamp(min=1)
+        return best
+
+
+def _unit(vector: Tensor) -> Tensor:
+    norm = vector.norm()
+    return vector / norm if norm > 0 else vector
