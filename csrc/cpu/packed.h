@@ -1,0 +1,168 @@
+// The inner loops over a packed plane: V channels side by side for each voxel, so that a tap is one load.
+//
+// Voxel -1 exists. It holds zeros in a plane that is read, and takes discarded sums in one that is written.
+// `rows` are `channels` <= V rows of points, `stride` apart. Taps is the tile's count of taps, or 0 for any.
+#pragma once
+
+#include "tile.h"
+
+namespace equidyn::EQUIDYN_ISA {
+
+template <int V, class T>
+EQUIDYN_INLINE void load_transposed(Vector<T, V> (&block)[V], const T* rows, int64_t stride, int channels) {
+#pragma GCC unroll 16
+  for (int c = 0; c < V; ++c) block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+  transpose<V>(block);
+}
+
+template <int V, class T>
+EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t stride, int channels) {
+  transpose<V>(block);
+#pragma GCC unroll 16
+  for (int c = 0; c < V; ++c)
+    if (c < channels) store(rows + c * stride, block[c]);
+}
+
+// plane[i * pitch + c] = rows[c][i], for `count` values of i.
+template <int V, class T>
+void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels, int64_t count) {
+  int64_t i = 0;
+  if constexpr (V == 1) {
+    if (step == 1 && pitch == 1) return void(std::memcpy(plane, rows, count * sizeof(T)));
+  } else if (step == 1) {
+    for (; i + V <= count; i += V) {
+      Vector<T, V> block[V];
+      load_transposed<V>(block, rows + i, stride, channels);
+#pragma GCC unroll 16
+      for (int j = 0; j < V; ++j) store(plane + (i + j) * pitch, block[j]);
+    }
+  } else if (stride == 1 && channels == V) {
+    for (; i < count; ++i) store(plane + i * pitch, load<V>(rows + i * step));
+  }
+  for (plane += i * pitch, rows += i * step; i < count; ++i, plane += pitch, rows += step)
+    for (int c = 0; c < V; ++c) plane[c] = c < channels ? rows[c * stride] : 0;
+}
+
+template <int V, class T>
+void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
+  if constexpr (V == 1) {
+    std::memcpy(rows, plane, count * sizeof(T));
+  } else {
+    int64_t i = 0;
+    for (; i + V <= count; i += V) {
+      Vector<T, V> block[V];
+#pragma GCC unroll 16
+      for (int j = 0; j < V; ++j) block[j] = load<V>(plane + (i + j) * V);
+      store_transposed<V>(block, rows + i, stride, channels);
+    }
+    for (int j = 0; j < count % V; ++j)
+      for (int c = 0; c < channels; ++c) rows[c * stride + i + j] = plane[(i + j) * V + c];
+  }
+}
+
+// With a single channel the vectors run across points instead.
+template <class T>
+EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_i32gather_ps(Vector<T>{}, 0xffff, __m512i(load<16>(voxel)), plane, 4);
+#endif
+  Vector<T> values{};
+#pragma GCC unroll 16
+  for (int i = 0; i < full_lanes<T>; ++i) values[i] = plane[voxel[i]];
+  return values;
+}
+
+// rows[c][p] = sum over taps of weight * plane[voxel][c]
+template <int V, int Taps, class T>
+void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
+  const int taps = Taps ? Taps : tile.taps, end = tile.padded();
+  if constexpr (V == 1) {
+    constexpr int W = full_lanes<T>;
+    for (int p = 0; p < end; p += W) {
+      Vector<T> sum{};
+      for (int tap = 0; tap < taps; ++tap)
+        sum = mul_add(load<W>(tile.weight[tap] + p), look_up(plane, tile.voxel[tap] + p), sum);
+      store(rows + p, sum);
+    }
+  } else {
+    for (int p = 0; p < end; p += V) {
+      Vector<T, V> block[V] = {};
+#pragma GCC unroll 1
+      for (int tap = 0; tap < taps; ++tap) {
+#pragma GCC unroll 16
+        for (int j = 0; j < V; ++j) {
+          const auto value = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V);
+          block[j] = mul_add(splat<V>(tile.weight[tap][p + j]), value, block[j]);
+        }
+      }
+      store_transposed<V>(block, rows + p, stride, channels);
+    }
+  }
+}
+
+// product[tap][p] += sum over channels of plane[voxel][c] * columns[p][c]
+template <int V, class T>
+void multiply(Tile<T>& tile, const T* plane, const T* columns) {
+  const int taps = tile.taps, end = tile.padded();
+  if constexpr (V == 1) {
+    constexpr int W = full_lanes<T>;
+    for (int p = 0; p < end; p += W)
+      for (int tap = 0; tap < taps; ++tap) {
+        T* product = tile.product[tap] + p;
+        store(product, mul_add(load<W>(columns + p), look_up(plane, tile.voxel[tap] + p), load<W>(product)));
+      }
+  } else {
+    for (int p = 0; p < end; p += V)
+      for (int tap = 0; tap < taps; ++tap) {
+        Vector<T, V> block[V];
+#pragma GCC unroll 16
+        for (int j = 0; j < V; ++j)
+          block[j] = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V) * load<V>(columns + (p + j) * V);
+        store(tile.product[tap] + p, load<V>(tile.product[tap] + p) + row_sums<V>(block));
+      }
+  }
+}
+
+// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points in turn.
+template <int V, int Taps, class T>
+void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points, int count, T* plane,
+             const T* columns) {
+  const int taps = Taps ? Taps : tile.taps;
+  for (int i = 0; i < count; ++i) {
+    const int64_t p = points[i];
+    if constexpr (V == 1) {
+      const T value = columns[p];
+      for (int tap = 0; tap < taps; ++tap) plane[voxel[tap][p]] += tile.weight[tap][p] * value;
+    } else {
+      const auto value = load<V>(columns + p * V);
+      for (int tap = 0; tap < taps; ++tap) {
+        T* sum = plane + int64_t(voxel[tap][p]) * V;
+        store(sum, mul_add(splat<V>(tile.weight[tap][p]), value, load<V>(sum)));
+      }
+    }
+  }
+}
+
+// The narrowest packing that holds `channels`, or else the widest.
+template <class T>
+int lanes_for(int64_t channels) {
+  return channels == 1 ? 1 : std::min(full_lanes<T>, channels <= 4 ? 4 : channels <= 8 ? 8 : 16);
+}
+
+template <class T, class F>
+EQUIDYN_INLINE void with_lanes(int lanes, F&& f) {
+  if (lanes == 1) return f(Constant<1>{});
+  if constexpr (full_lanes<T> > 4)
+    if (lanes == 4) return f(Constant<4>{});
+  if constexpr (full_lanes<T> > 8)
+    if (lanes == 8) return f(Constant<8>{});
+  f(Constant<full_lanes<T>>{});
+}
+
+template <class F>
+EQUIDYN_INLINE void with_taps(int taps, F&& f) {
+  taps == 4 ? f(Constant<4>{}) : taps == 8 ? f(Constant<8>{}) : f(Constant<0>{});
+}
+
+}  // namespace equidyn::EQUIDYN_ISA

@@ -1,0 +1,180 @@
+"""Reverse mode, forward mode and vmap for the partial derivatives of the form, to any order."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equidyn.ops import _library
+from equidyn.ops._form import (
+    BIAS,
+    COORDINATES,
+    COTANGENT,
+    FIRST_DIRECTION,
+    INPUT,
+    MASK,
+    WEIGHT,
+    Operands,
+    Options,
+    partial_shape,
+    present,
+)
+
+
+@dataclass(frozen=True)
+class _Request:
+    options: Options
+    wanted: tuple[int, ...]
+
+
+def partials(options: Options, operands: Operands, places: Iterable[int]) -> dict[int, Tensor]:
+    """The form's derivatives by the operands at `places`, which may be directions too. Differentiable."""
+    places = tuple(places)
+    results: dict[int, Tensor] = {}
+    if wanted := tuple(place for place in places if place < FIRST_DIRECTION):
+        results.update(zip(wanted, _Partials.apply(_Request(options, wanted), *operands), strict=True))
+    # The form is linear in a direction, and its slope there is the gradient by the point without it.
+    for pair in range(FIRST_DIRECTION, len(operands), 2):
+        if wanted := tuple(COORDINATES + half for half in (0, 1) if pair + half in places):
+            without = partials(options, [*operands[:pair], *operands[pair + 2 :]], wanted)
+            results.update((pair + place - COORDINATES, value) for place, value in without.items())
+    return results
+
+
+def _terms(operands: Operands, along: Mapping[int, Tensor]) -> Iterator[tuple[Operands, set[int]]]:
+    """The forms that add up to the form's derivative along `along`, each with the places it leaves out."""
+
+    def replaced(changes: Mapping[int, Tensor | None]) -> tuple[list[Tensor | None], set[int]]:
+        return [changes.get(place, operand) for place, operand in enumerate(operands)], set(changes)
+
+    if COTANGENT in along:
+        yield replaced({COTANGENT: along[COTANGENT]})
+    if INPUT in along:
+        yield replaced({INPUT: along[INPUT], BIAS: None})
+    if WEIGHT in along or BIAS in along:
+        weight = along[WEIGHT] if WEIGHT in along else torch.zeros_like(present(operands[WEIGHT]))
+        yield replaced({WEIGHT: weight, BIAS: along.get(BIAS)})
+    if COORDINATES in along or MASK in along:
+        term, unused = replaced({BIAS: None})
+        yield [*term, along.get(COORDINATES), along.get(MASK)], unused
+    for pair in range(FIRST_DIRECTION, len(operands), 2):
+        if pair in along or pair + 1 in along:
+            yield replaced({pair: along.get(pair), pair + 1: along.get(pair + 1)})
+
+
+def _second_partials(
+    options: Options, operands: Operands, along: Mapping[int, Tensor], places: Iterable[int], add: Any
+) -> dict[int, Tensor]:
+    """The form's Hessian times `along`, at `places`. It is symmetric, so this serves both modes."""
+    places = tuple(places)
+    totals: dict[int, Tensor] = {}
+    for term, unused in _terms(operands, along):
+        for place, value in partials(options, term, (p for p in places if p not in unused)).items():
+            totals[place] = add(totals[place], value) if place in totals else value
+    return totals
+
+
+def _given(places: Iterable[int], values: Iterable[Tensor | None]) -> dict[int, Tensor]:
+    return {place: value for place, value in zip(places, values, strict=True) if value is not None}
+
+
+class _Partials(torch.autograd.Function):
+    @staticmethod
+    def forward(request: _Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
+        return _library.partials(request.options, request.wanted, operands)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.request, *operands = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        request, operands = ctx.request, ctx.saved_tensors
+        needed = (place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
+        totals = _second_partials(
+            request.options, operands, _given(request.wanted, gradients), needed, torch.add
+        )
+        return None, *(totals.get(place) for place in range(len(operands)))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        request, operands = ctx.request, ctx.saved_tensors
+        along = _given(range(len(operands)), tangents)
+        totals = _second_partials(request.options, operands, along, request.wanted, _Add.apply)
+        return tuple(
+            totals[place] if place in totals else operands[INPUT].new_zeros(partial_shape(operands, place))
+            for place in request.wanted
+        )
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], request: _Request, *operands: Tensor | None) -> Any:
+        size, dims = info.batch_size, in_dims[1:]
+        # The mapped axis joins the batch, unless each of its entries has its own filter or filter gradient.
+        # Then it joins the channels, as that many more weight groups and offset groups.
+        as_groups = any(dims[place] is not None or place in request.wanted for place in (WEIGHT, BIAS))
+
+        def axis(place: int) -> int:
+            return 1 if as_groups and place not in (WEIGHT, BIAS) else 0
+
+        def mapped_at_axis(place: int, operand: Tensor) -> Tensor:
+            dim = dims[place]
+            whole = operand.expand(size, *operand.shape) if dim is None else operand.movedim(dim, 0)
+            return whole.movedim(0, axis(place))
+
+        spread = [None if one is None else mapped_at_axis(place, one) for place, one in enumerate(operands)]
+        folded = [None if one is None else one.flatten(axis(p), axis(p) + 1) for p, one in enumerate(spread)]
+        results = _Partials.apply(request, *folded)
+
+        def unfolded(place: int, result: Tensor) -> Tensor:
+            like = WEIGHT if as_groups and place == COTANGENT else INPUT if place == COTANGENT else place
+            return result.unflatten(axis(place), present(spread[like]).shape[axis(like) : axis(like) + 2])
+
+        pairs = zip(request.wanted, results, strict=True)
+        return tuple(unfolded(place, result) for place, result in pairs), tuple(map(axis, request.wanted))
+
+
+class _Add(torch.autograd.Function):
+    """a + b for use inside `jvp`, where a plain sum silently drops the tangents of an outer forward mode."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients[0], gradients[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return _Add.apply(*tangents)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *terms: Tensor) -> tuple[Tensor, int]:
+        pairs = zip(terms, in_dims, strict=True)
+        size = info.batch_size
+        return _Add.apply(
+            *(t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0) for t, dim in pairs)
+        ), 0
+
+
+def evaluate(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    coordinates: Tensor,
+    mask: Tensor | None,
+    integers: tuple[int, ...],
+    cubic_a: float,
+) -> Tensor:
+    """The forward pass of either operation, on checked tensors of one dtype."""
+    request = _Request(Options(tuple(integers), cubic_a), (COTANGENT,))
+    return _Partials.apply(request, None, input, weight, bias, coordinates, mask)[0]

@@ -1,0 +1,171 @@
+"""`deform_conv2d` and `deform_conv3d`."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from equidyn.ops import _dispatch, _twins
+
+PerAxis = int | Sequence[int]
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Deformable convolution (Dai et al., 2017; with a mask, Zhu et al., 2019), as in torchvision.
+
+        out[o, p] = bias[o] + sum over c, t of weight[o, c, t] * mask[t, p] * input[c](p + t + offset[t, p])
+
+    `input` is interpolated linearly, with zeros outside. With G offset groups and T = kH * kW taps:
+
+    Args:
+        input: `(N, C, H, W)`.
+        offset: `(N, G * T * 2, H_out, W_out)`: a `(y, x)` pair, in pixels, for each group and tap.
+        weight: `(C_out, C / groups, kH, kW)`.
+        bias: `(C_out,)`.
+        stride, padding, dilation: one integer, or one for each axis.
+        mask: `(N, G * T, H_out, W_out)`.
+
+    Returns:
+        `(N, C_out, H_out, W_out)`.
+
+    >>> row = torch.tensor([[[[1.0, 3.0, 7.0]]]])
+    >>> half_a_pixel_right = torch.tensor([0.0, 0.5]).view(1, 2, 1, 1).expand(1, 2, 1, 3)
+    >>> deform_conv2d(row, half_a_pixel_right, torch.ones(1, 1, 1, 1))
+    tensor([[[[2.0000, 5.0000, 3.5000]]]])
+    """
+    return _deform_conv(2, input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def deform_conv3d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`deform_conv2d` with three spatial axes.
+
+    `offset` is `(N, G * T * 3, D_out, H_out, W_out)`: a `(z, y, x)` triple, in voxels, for each of G offset
+    groups and T = kD * kH * kW taps.
+    """
+    return _deform_conv(3, input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def per_axis(op: str, name: str, value: PerAxis, dims: int, least: int) -> tuple[int, ...]:
+    try:
+        values = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,) * dims))
+    except TypeError:
+        values = ()
+    if len(values) != dims or min(values) < least or max(values) >= 2**24:
+        raise ValueError(
+            f"{op}: {name} must be one integer or {dims}, each in [{least}, 2**24), not {value!r}."
+        )
+    return values
+
+
+def _deform_conv(
+    dims: int,
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    mask: Tensor | None,
+) -> Tensor:
+    op = f"deform_conv{dims}d"
+    tensors = {"input": input, "offset": offset, "weight": weight}
+    if bias is not None:
+        tensors["bias"] = bias
+    if mask is not None:
+        tensors["mask"] = mask
+    _dispatch.check_types(op, tensors)
+    stride = per_axis(op, "stride", stride, dims, least=1)
+    padding = per_axis(op, "padding", padding, dims, least=0)
+    dilation = per_axis(op, "dilation", dilation, dims, least=1)
+    _check_filter(op, dims, input, weight, bias)
+    working = _dispatch.working_dtype(op, tensors, may_be_float32=("offset", "mask"))
+    _check_offset(op, input, weight, offset, mask, _output_size(op, input, weight, stride, padding, dilation))
+
+    result_dtype = input.dtype
+    input, offset, weight = input.to(working), offset.to(working), weight.to(working)
+    bias = None if bias is None else bias.to(working)
+    mask = None if mask is None else mask.to(working)
+    if _dispatch.has_kernel(input):
+        result = _dispatch.kernel()(input, weight, bias, offset, mask, (*stride, *padding, *dilation), 0.0)
+    else:
+        with torch.autocast(input.device.type, enabled=False):
+            result = _twins.deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+    return result.to(result_dtype)
+
+
+def _check_filter(op: str, dims: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    axes = ["D", "H", "W"][-dims:]
+    if input.ndim != dims + 2 or input.shape[1] == 0:
+        raise ValueError(
+            f"{op}: input must be (N, C, {', '.join(axes)}) with C > 0, not {tuple(input.shape)}."
+        )
+    if weight.ndim != dims + 2 or weight.numel() == 0:
+        raise ValueError(
+            f"{op}: weight must be (C_out, C / groups, k{', k'.join(axes)}) and not empty, "
+            f"but has shape {tuple(weight.shape)}."
+        )
+    channels, (out_channels, group_channels) = input.shape[1], weight.shape[:2]
+    if channels % group_channels != 0 or out_channels % (channels // group_channels) != 0:
+        raise ValueError(
+            f"{op}: weight must be (C_out, {channels} / groups, ...) for an input of {channels} channels, "
+            f"with groups dividing both {channels} and C_out, but has shape {tuple(weight.shape)}."
+        )
+    if bias is not None and bias.shape != (out_channels,):
+        raise ValueError(f"{op}: bias must have shape ({out_channels},), not {tuple(bias.shape)}.")
+
+
+def _output_size(
+    op: str,
+    input: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> tuple[int, ...]:
+    size = []
+    for axis, (step, pad, gap) in enumerate(zip(stride, padding, dilation, strict=True)):
+        padded, extent = input.shape[2 + axis] + 2 * pad, gap * (weight.shape[2 + axis] - 1) + 1
+        if extent > padded:
+            raise ValueError(
+                f"{op}: along spatial axis {axis} the kernel spans {extent} pixels, but the padded input has "
+                f"only {padded}. Add padding, or use a smaller kernel or dilation."
+            )
+        size.append((padded - extent) // step + 1)
+    return tuple(size)
+
+
+def _check_offset(
+    op: str, input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None, size: tuple[int, ...]
+) -> None:
+    (batch, channels), dims, taps = input.shape[:2], len(size), math.prod(weight.shape[2:])
+    groups = offset.shape[1] // (dims * taps) if offset.ndim == input.ndim else 0
+    if groups == 0 or offset.shape != (batch, groups * dims * taps, *size) or channels % groups != 0:
+        raise ValueError(
+            f"{op}: offset must have shape {(batch, dims * taps, *size)}, or G times as many channels for G "
+            f"offset groups that divide the input's {channels} channels, but has shape {tuple(offset.shape)}."
+        )
+    if mask is not None and mask.shape != (batch, groups * taps, *size):
+        raise ValueError(
+            f"{op}: mask must have shape {(batch, groups * taps, *size)}, not {tuple(mask.shape)}."
+        )

@@ -1,0 +1,82 @@
+"""What both operations do between checking shapes and calling a kernel: devices, dtypes and tracing."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from equidyn.ops import _autograd, _library
+
+_HALVES = (torch.float16, torch.bfloat16)
+_LONGEST_AXIS = {torch.float32: 2**24, torch.float64: 2**29}
+
+_warned_devices: set[str] = set()
+
+
+def is_autocasting(input: Tensor) -> bool:
+    device = input.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def check_types(op: str, tensors: Mapping[str, object]) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, not {type(tensor).__name__}.")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{op}: {name} must be an ordinary dense tensor, not a sparse or nested one.")
+
+
+def working_dtype(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collection[str]) -> torch.dtype:
+    """Checks devices and dtypes against those of `tensors["input"]`, and returns the dtype to compute in."""
+    input = tensors["input"]
+    if input.dtype not in (*_HALVES, torch.float32, torch.float64):
+        raise TypeError(f"{op}: input is {input.dtype}. Convert it to float16, bfloat16, float32 or float64.")
+    working = torch.float64 if input.dtype == torch.float64 else torch.float32
+    for name, tensor in tensors.items():
+        if tensor.device != input.device:
+            raise ValueError(
+                f"{op}: {name} is on {tensor.device} but input is on {input.device}. Use one device."
+            )
+        if tensor.dtype == input.dtype or (tensor.dtype == working and name in may_be_float32):
+            continue
+        if working == torch.float32 and tensor.dtype in (*_HALVES, working) and is_autocasting(input):
+            continue
+        raise TypeError(
+            f"{op}: {name} is {tensor.dtype} but input is {input.dtype}. Use {name}.to({input.dtype})."
+        )
+    for length in input.shape[2:]:
+        if length == 0:
+            raise ValueError(
+                f"{op}: input has an empty spatial axis in {tuple(input.shape)}: nothing to sample."
+            )
+        if length > _LONGEST_AXIS[working]:
+            raise ValueError(
+                f"{op}: {working} coordinates address up to {_LONGEST_AXIS[working]} pixels along an axis, but "
+                f"input has {tuple(input.shape)}. Split that axis, or use float64 up to 2**29."
+            )
+    return working
+
+
+def has_kernel(input: Tensor) -> bool:
+    """Whether the device has a compiled kernel. If not, warns the first time."""
+    device = input.device.type
+    if device in _library.SOLVERS or device == "meta":
+        return True
+    if not torch.compiler.is_compiling() and device not in _warned_devices:
+        _warned_devices.add(device)
+        fix = " Reinstall equidyn with nvcc on the PATH to build them." if device == "cuda" else ""
+        warnings.warn(
+            f"equidyn.ops has no kernels for {device} and uses plain torch there, which is much slower and "
+            f"only as deterministic as torch is.{fix}",
+            stacklevel=3,
+        )
+    return False
+
+
+def kernel() -> Callable[..., Tensor]:
+    if torch.compiler.is_dynamo_compiling():
+        from equidyn.ops._compiled import evaluate
+
+        return evaluate
+    return _autograd.evaluate

@@ -1,0 +1,52 @@
+"""The scalar form whose partial derivatives are both operations and all their derivatives.
+
+With S(input; point) the interpolated value times the point's mask, and D the derivative by the point,
+
+    F = <cotangent, weight * D^k S[direction_1, ..., direction_k] + bias>.
+
+The sampler has no weight, bias or mask. dF/dcotangent at k = 0 is the forward pass, and the other partial
+derivatives are the backward pass. F is linear in everything but the point, where a derivative appends a
+direction, so a derivative of F along any operand is again such a form.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# Places in the flat list of operands. Each direction follows as a pair, shaped like (coordinates, mask).
+COTANGENT, INPUT, WEIGHT, BIAS, COORDINATES, MASK = range(6)
+FIRST_DIRECTION = 6
+
+WIDTHS = {"nearest": 1, "bilinear": 2, "trilinear": 2, "bicubic": 4, "tricubic": 4}
+PADDING_MODES = ("zeros", "border", "reflection", "periodic")
+
+Operands = Sequence[Tensor | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything about a call that is not a tensor.
+
+    `integers` is (pixels read per axis, index of the padding mode, align_corners) for the sampler, and the
+    strides, paddings and dilations, one after the other, for the convolution.
+    """
+
+    integers: tuple[int, ...]
+    cubic_a: float = 0.0
+
+
+def present(operand: Tensor | None) -> Tensor:
+    assert operand is not None
+    return operand
+
+
+def output_shape(operands: Operands) -> tuple[int, ...]:
+    input, weight, coordinates = present(operands[INPUT]), operands[WEIGHT], present(operands[COORDINATES])
+    if weight is None:
+        return (*input.shape[:2], *coordinates.shape[1:-1])
+    return (input.shape[0], weight.shape[0], *coordinates.shape[2:])
+
+
+def partial_shape(operands: Operands, place: int) -> tuple[int, ...]:
+    return output_shape(operands) if place == COTANGENT else tuple(present(operands[place]).shape)

@@ -1,0 +1,78 @@
+"""The one torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
+
+Going through torch's dispatcher gives tensors without storage and negated views real memory, and lets
+`torch.compile` trace the call.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equidyn.ops import _cpu
+from equidyn.ops._form import (
+    COORDINATES,
+    FIRST_DIRECTION,
+    INPUT,
+    MASK,
+    Operands,
+    Options,
+    partial_shape,
+    present,
+)
+
+Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
+
+SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
+
+_LIBRARY = torch.library.Library("equidyn", "DEF")
+_LIBRARY.define(
+    "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
+    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, "
+    "int[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
+    input, wanted = arguments[INPUT], arguments[-1]
+    return tuple(
+        input.new_empty(partial_shape(arguments, place) if place in wanted else 0)
+        for place in range(FIRST_DIRECTION)
+    )
+
+
+def _compute(*arguments: Any) -> tuple[Tensor, ...]:
+    *operands, integers, cubic_a, wanted = arguments
+    results = _allocate(*arguments)
+    if operands[INPUT].numel() == 0 or operands[COORDINATES].numel() == 0:
+        return tuple(result.zero_() for result in results)
+    solve = SOLVERS[operands[INPUT].device.type]
+    solve(Options(tuple(integers), cubic_a), operands, {place: results[place] for place in wanted})
+    return results
+
+
+for _device in SOLVERS:
+    _LIBRARY.impl("partials", _compute, _device.upper())
+torch.library.register_fake("equidyn::partials", _allocate, lib=_LIBRARY)
+_PARTIALS = torch.ops.equidyn.partials.default
+
+
+def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
+    if like is None or not directions:
+        return None
+    filled = [like.new_zeros(()).expand(like.shape) if one is None else one for one in directions]
+    return filled[0].unsqueeze(0) if len(filled) == 1 else torch.stack(filled)
+
+
+def partials(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
+    """The form's derivatives by the operands at the places `wanted`. Not differentiable."""
+    results = _PARTIALS(
+        *operands[:FIRST_DIRECTION],
+        _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
+        _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
+        options.integers,
+        options.cubic_a,
+        wanted,
+    )
+    return tuple(results[place] for place in wanted)

@@ -1,0 +1,94 @@
+"""Describes tensors to the extension, which sees only addresses and strides (csrc/problem.h)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equidyn.ops._build import extension
+from equidyn.ops._form import (
+    BIAS,
+    COORDINATES,
+    COTANGENT,
+    FIRST_DIRECTION,
+    INPUT,
+    MASK,
+    WEIGHT,
+    Operands,
+    Options,
+    output_shape,
+    present,
+)
+
+
+class Problem:
+    """One call of a kernel. It keeps alive any copy that had to be made for it.
+
+    Here the directions are stacked: `operands` ends with all coordinate directions, then all mask directions.
+    """
+
+    def __init__(self, options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
+        input, weight = present(operands[INPUT]), operands[WEIGHT]
+        directions, mask_directions = operands[FIRST_DIRECTION:]
+        output = output_shape(operands)[2:]
+        self._dims = dims = len(output)
+        self._points = math.prod(output)
+        self._alive: list[Tensor] = []
+        self.native: Any = extension.Problem(
+            input.dtype == torch.float64,
+            input.data_ptr(),
+            input.shape,
+            input.stride(),
+            self._points,
+            0 if directions is None else len(directions),
+        )
+        native = self.native
+
+        if weight is None:
+            width, padding, align_corners = options.integers
+            native.set_sampling(width, padding, bool(align_corners), options.cubic_a)
+            vectors = self._grid
+        else:
+            window = [options.integers[i * dims : (i + 1) * dims] for i in range(3)]
+            groups = present(operands[COORDINATES]).shape[1] // (dims * math.prod(weight.shape[2:]))
+            native.set_window(weight.shape, *window, output, groups)
+            vectors = self.rows
+
+        for setter, describe, tensor in (
+            (native.set_cotangent, self.rows, operands[COTANGENT]),
+            (native.set_weight, self._dense, weight),
+            (native.set_bias, self._dense, operands[BIAS]),
+            (native.set_coordinates, vectors, operands[COORDINATES]),
+            (native.set_mask, self.rows, operands[MASK]),
+            (native.set_directions, vectors, directions),
+            (native.set_mask_directions, self.rows, mask_directions),
+            (native.set_output, self.rows, results.get(COTANGENT)),
+            (native.set_grad_input, self._dense, results.get(INPUT)),
+            (native.set_grad_weight, self._dense, results.get(WEIGHT)),
+            (native.set_grad_bias, self._dense, results.get(BIAS)),
+            (native.set_grad_coordinates, vectors, results.get(COORDINATES)),
+            (native.set_grad_mask, self.rows, results.get(MASK)),
+        ):
+            if tensor is not None:
+                setter(describe(tensor))
+
+    def rows(self, tensor: Tensor) -> tuple[int, ...]:
+        """([order,] batch, row, *points)"""
+        tensor = tensor.flatten(-self._dims)
+        self._alive.append(tensor)
+        return (tensor.data_ptr(), *(0, *tensor.stride())[-4:])
+
+    def _grid(self, tensor: Tensor) -> tuple[int, ...]:
+        """([order,] batch, *points, component), where the components run x, y, z: against the axes."""
+        tensor = tensor.flatten(-self._dims - 1, -2)
+        self._alive.append(tensor)
+        order, batch, point, component = (0, *tensor.stride())[-4:]
+        last = tensor.data_ptr() + (self._dims - 1) * component * tensor.element_size()
+        return (last, order, batch, -component, point)
+
+    def _dense(self, tensor: Tensor) -> int:
+        tensor = tensor.contiguous()
+        self._alive.append(tensor)
+        return tensor.data_ptr()

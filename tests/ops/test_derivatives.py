@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch.autograd import grad, gradcheck, gradgradcheck
+
+from equidyn import ops
+
+from .cases import (
+    MODES,
+    PADDING_MODES,
+    VOLUME,
+    Convolution,
+    Sampler,
+    assert_all_close,
+    derivatives,
+    every_op,
+    normal,
+)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_scaled_volume_has_a_second_derivative_through_the_3d_sampler(device, power):
+    """The smallest case of https://github.com/dgcnz/dl2/issues/78."""
+    volume, grid = normal(1, 3, 2, 2, 2, seed=0), normal(1, 3, 2, 2, 3, seed=1).tanh()
+    x = torch.tensor(1.5, dtype=torch.float64, device=device, requires_grad=True)
+
+    output = ops.grid_sample(x * volume.to(device), grid.to(device), "bilinear", "zeros", align_corners=True)
+    (first,) = grad((output**power).sum(), x, create_graph=True)
+    (second,) = grad(first, x, materialize_grads=True)
+
+    sampled = torch.nn.functional.grid_sample(volume, grid, align_corners=True)
+    assert second.item() == pytest.approx(0 if power == 1 else 2 * sampled.square().sum().item(), abs=1e-12)
+
+
+@every_op
+def test_three_orders_match_finite_differences_and_repeat_exactly(device, case):
+    """Atomic adds fail this, as in https://github.com/CharlesShang/DCNv2/issues/16."""
+    tensors = [tensor.requires_grad_() for tensor in case.tensors(device)]
+
+    def gradient(*tensors):
+        return grad(case.ours(*tensors).sin().sum(), tensors, create_graph=True)
+
+    assert gradcheck(case.ours, tensors, nondet_tol=0, check_undefined_grad=True)
+    assert gradgradcheck(case.ours, tensors, nondet_tol=0, check_undefined_grad=True, fast_mode=True)
+    assert gradgradcheck(gradient, tensors, nondet_tol=0, check_undefined_grad=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("padding_mode", PADDING_MODES)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shape", [{}, VOLUME], ids=["2d", "3d"])
+def test_every_sampler_option_matches_the_twin_to_third_order(
+    device, shape, mode, padding_mode, align_corners
+):
+    options = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+    case = Sampler(**shape, batch=4, options=options, spread=1.2)
+    assert_all_close(
+        derivatives(case.ours, case.tensors(device), 3), derivatives(case.twin, case.tensors(), 3)
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Sampler(options={"mode": "bicubic"}), Convolution(batch=1, bias=False)],
+    ids=["bicubic", "deform2d"],
+)
+def test_fifth_derivatives_match_the_twin(device, case):
+    found, expected = (
+        derivatives(case.ours, case.tensors(device), 5),
+        derivatives(case.twin, case.tensors(), 5),
+    )
+    assert_all_close(found, expected, 1e-9)
