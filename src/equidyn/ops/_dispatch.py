@@ -52,8 +52,8 @@ def working_dtype(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collec
             )
         if length > _LONGEST_AXIS[working]:
             raise ValueError(
-                f"{op}: {working} coordinates address up to {_LONGEST_AXIS[working]} pixels along an axis, but "
-                f"input has {tuple(input.shape)}. Split that axis, or use float64 up to 2**29."
+                f"{op}: {working} coordinates address up to {_LONGEST_AXIS[working]} pixels along an axis, "
+                f"but input has {tuple(input.shape)}. Split that axis, or use float64 up to 2**29."
             )
     return working
 
