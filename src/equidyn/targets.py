@@ -1,7 +1,7 @@
 """Turning a config section with a `_target_` into a call."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 from equidyn.errors import InputError, nearest
 
 
-def bind(section: Mapping[str, Any], name: str) -> partial[Any]:
+def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> partial[Any]:
     """The callable that `section["_target_"]` names, with the section's other keys as its arguments.
 
     Unlike Hydra's `instantiate`, this runs nothing yet and does not look into the arguments.
+    The keys in `skip` are the caller's own, and are not passed on.
     """
-    arguments = dict(section)
+    arguments = {key: value for key, value in section.items() if key not in skip}
     path = arguments.pop("_target_", None)
     try:
         target = resolve_name(str(path))
@@ -29,8 +30,8 @@ def bind(section: Mapping[str, Any], name: str) -> partial[Any]:
         try:
             signature.bind_partial(**{key: None})
         except TypeError:
+            known = [*signature.parameters, *skip]
             raise InputError(
-                f"Unknown key '{name}.{key}'.{nearest(key, signature.parameters)} "
-                f"{path} takes: {', '.join(signature.parameters) or 'no arguments'}."
+                f"Unknown key '{name}.{key}'.{nearest(key, known)} Its keys are: {', '.join(known) or 'none'}."
             ) from None
     return partial(target, **arguments)

@@ -23,8 +23,8 @@ _DEFAULT_BATCHES = 8
 def draw_indices(
     loader: Any, examples: int | None, batch_size: int | None, seed: int
 ) -> tuple[list[list[int]], int | None]:
-    """Batches of indices into the loader's dataset, and the size of the set they were drawn from, if known."""
-    sampler = getattr(loader, "batch_sampler", None)
+    """Batches of indices into the loader's dataset, and the size of the set they come from, if known."""
+    sampler: Any = getattr(loader, "batch_sampler", None)
     if (
         not isinstance(loader, DataLoader)
         or isinstance(loader.dataset, IterableDataset)

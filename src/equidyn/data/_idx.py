@@ -14,7 +14,7 @@ from equidyn.errors import InputError
 
 
 def read_idx(path: Path, ndim: int) -> Tensor:
-    """The unsigned bytes of an IDX file with `ndim` axes. Its content, not its name, says if it is gzipped."""
+    """The unsigned bytes of an IDX file with `ndim` axes. Its content says whether it is gzipped."""
 
     def damaged(cause: object) -> InputError:
         return InputError(f"{path} is damaged: {cause}. Replace it with a good copy.")

@@ -51,7 +51,7 @@ def data_equivariance_error(velocity: Tensor) -> float:
 
 
 def _generate(level: int, resolution: int) -> Tensor:
-    """`[direction, frame, (x, y), y, x]`. Equal buoyancies share a simulation, so level 0 is exactly closed."""
+    """`[direction, frame, (x, y), y, x]`. Equal buoyancies share a simulation, so level 0 is exact."""
     buoyancies = [0.005 * (2 + j * level) for j in range(4)]
     distinct = sorted(set(buoyancies))
     plumes = simulate_plumes(distinct, resolution, _DROPPED + _FRAMES)[:, _DROPPED:]

@@ -24,8 +24,7 @@ def import_escnn() -> Any:
     except (ImportError, ValueError) as error:  # lie_learn raises ValueError under NumPy 2
         raise InputError(
             f"The steerable models need escnn, which does not import ({error}).\n"
-            f"Install it, without needing a Fortran compiler, by\n    {INSTALL}\n"
-            "or use model=group, which needs nothing more."
+            f"Use model=group, or install escnn, with no need for a Fortran compiler:\n    {INSTALL}"
         ) from None
     return escnn
 

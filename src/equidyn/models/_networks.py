@@ -8,7 +8,7 @@ from equidyn.symmetry import FieldType
 
 
 class Network(nn.Module):
-    """`layers`, with the field types of the whole. Its scales come from the training split, by `calibrate`."""
+    """`layers`, with the field types of the whole. `calibrate` takes its scales from training data."""
 
     def __init__(self, layers: nn.Sequential, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def penalty(self, kind: str) -> Tensor | None:
-        """The mean absolute (`l1`) or squared (`l2`) difference, summed over relaxed layers, if there are any."""
+        """The mean absolute (`l1`) or squared (`l2`) difference, summed over the relaxed layers, if any."""
         differences = [d for layer in self.convolutions if (d := layer.differences()) is not None]
         if not differences:
             return None

@@ -21,7 +21,7 @@ def skeleton(
     dropout: float,
     pool_after: Sequence[int],
 ) -> nn.Sequential:
-    """Convolutions through `types`. All but the last are followed by norm, activation, dropout and pooling."""
+    """Convolutions through `types`. Norm, activation, dropout and pooling follow all but the last."""
     check_choice("model.activation", activation, _ACTIVATIONS)
     check_choice("model.norm", norm, ("none", "batch"))
     check_number("model.dropout", dropout, zero=True, below=1)
@@ -52,7 +52,7 @@ class FieldBatchNorm(nn.BatchNorm2d):
 
 
 class CentredPool(nn.Module):
-    """Halves an axis by means of 2 pixels, or of 3 where its length is odd, so that it commutes with turns."""
+    """Halves an axis by means of 2 pixels, or of 3 if its length is odd. That commutes with turns."""
 
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.shape[-2:]

@@ -160,8 +160,8 @@ class Objective:
             first, second = loss.item(), self._forward(index).item()
             if not math.isclose(first, second, rel_tol=100 * torch.finfo(loss.dtype).eps):
                 raise MeasurementError(
-                    f"Two passes over one batch gave the losses {first!r} and {second!r}. Draw random numbers "
-                    "from the global generators of torch, NumPy or Python, and keep state in buffers."
+                    f"Two passes over one batch gave the losses {first!r} and {second!r}. Draw random "
+                    "numbers from the global generators of torch, NumPy or Python; keep state in buffers."
                 )
             self._is_known_to_repeat = True
         return loss

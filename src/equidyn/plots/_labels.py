@@ -1,13 +1,18 @@
 """Naming runs by what sets them apart."""
 
+import re
+
 import pandas as pd
 
 from equidyn.errors import InputError
 
 MODEL_ORDER = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable")
 
-_NOT_SETTINGS = ("run", "step", "epoch", "metric", "value", "status", "model", "run_dir", "data_dir", "seed")
-_FOLLOW_THE_MODEL = ("model.name", "model.layer._target_", "logger.")
+# Columns that are not settings, that the model's name says already, or that change no value.
+_NEVER_IN_A_LABEL = re.compile(
+    r"run|step|epoch|metric|value|status|seed|run_dir|data_dir|model(\.name|\.layer\._target_)?"
+    r"|logger\..*|checkpoint_every_n_steps|trainer\.enable_.*|callbacks\..*(enabled|bottom|every_n_steps)"
+)
 
 
 def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
@@ -21,7 +26,7 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
     table = runs.drop_duplicates("run").set_index("run", drop=False)
     rank = table["model"].map({name: i for i, name in enumerate(MODEL_ORDER)})
     table = table.loc[rank.sort_values(kind="stable").index]
-    settings = [c for c in table if c not in _NOT_SETTINGS and not c.startswith(_FOLLOW_THE_MODEL)]
+    settings = [key for key in table if not _NEVER_IN_A_LABEL.fullmatch(key)]
     # An experiment sets many keys at once, and is their name. A key that only some models have is theirs.
     scopes = table.groupby("experiment", dropna=False) if "experiment" in table else [(None, table)]
     differing = [key for key in settings if key == "experiment" and table[key].nunique() > 1]

@@ -23,7 +23,8 @@ class Sharpness:
     - `sharpness/worst`: the largest L(w + e) - L(w) with ||e|| <= `radius` (Foret et al. 2021).
     - `sharpness/adaptive`: the same with ||e / |w||| <= `adaptive_radius` (Kwon et al. 2021).
 
-    The last two are the best of `ascent_steps` steps of projected ascent, and so are lower bounds.
+    The last two come from projected ascent, so they are lower bounds. It takes `ascent_steps` steps
+    from the gradient's direction, and as many again from the point opposite the best one.
     """
 
     directions: int = 5
@@ -31,7 +32,7 @@ class Sharpness:
     paired: bool = False
     radius: float = 0.05
     adaptive_radius: float = 0.5
-    ascent_steps: int = 10
+    ascent_steps: int = 6
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -79,8 +80,13 @@ class Sharpness:
     def _highest_loss(self, objective: Objective, axes: Tensor, gradient: Tensor, nudge: Tensor) -> float:
         """The highest L(w + axes * u) found with ||u|| <= 1."""
         # The random part gives a start at a stationary point, and a way out of a symmetric subspace.
-        candidate = _unit(_unit(axes * gradient) + 0.3 * nudge)
-        best, best_point, slope = -math.inf, candidate, nudge
+        start = _unit(_unit(axes * gradient) + 0.3 * nudge)
+        highest, point = self._ascend(objective, axes, start)
+        # Near a minimum there is a peak at each end of the steepest axis, and either may be the higher.
+        return max(highest, self._ascend(objective, axes, -point)[0])
+
+    def _ascend(self, objective: Objective, axes: Tensor, candidate: Tensor) -> tuple[float, Tensor]:
+        best, best_point, slope = -math.inf, candidate, candidate
         step = 100.0  # so long that it lands on the gradient's direction: on a quadratic, power iteration
         for _ in range(self.ascent_steps):
             with objective.displaced(axes * candidate):
@@ -91,7 +97,7 @@ class Sharpness:
                 step = min(step, 2.0) / 2
             candidate = best_point + step * slope
             candidate = candidate / candidate.norm().clamp(min=1)
-        return best
+        return best, best_point
 
 
 def _unit(vector: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys as dotted ones. Lists become tuples, so that every value can be grouped by."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -37,13 +37,10 @@ def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeC
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
     callbacks = {}
     for name, section in settings.items():
-        if not isinstance(section, Mapping):
+        if not isinstance(section, Mapping) or not section.get("enabled", True):
             continue
-        arguments = dict(section)
-        if not arguments.pop("enabled", True):
-            continue
-        schedule = {key: arguments.pop(key, settings[key]) for key in _SCHEDULE_KEYS}
-        make_probe = bind(arguments, f"callbacks.{name}")
+        schedule = {key: section.get(key, settings[key]) for key in _SCHEDULE_KEYS}
+        make_probe = bind(section, f"callbacks.{name}", skip=("enabled", *_SCHEDULE_KEYS))
         try:
             for key, value in schedule.items():
                 check_integer(key, value)

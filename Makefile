@@ -1,0 +1,32 @@
+# BASE_PYTHON makes the environment. TORCH is installed only if that Python has no torch 2.11 or later.
+BASE_PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+PYTHON = $(VENV)/bin/python
+QUICKSTART_MODELS ?= cnn steerable relaxed_group
+
+.PHONY: quickstart setup test lint
+
+quickstart: setup
+	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
+	for model in $(QUICKSTART_MODELS); do \
+		$(PYTHON) -m src.train experiment=quick model=$$model run_dir=runs/$$name/$$model >/dev/null; \
+	done; \
+	echo; $(PYTHON) -m equidyn report runs/$$name --out reports/$$name
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml CMakeLists.txt scripts/make_env.py $(shell find csrc -type f)
+	$(BASE_PYTHON) scripts/make_env.py $(VENV) "$(TORCH)"
+	touch $@
+
+test: setup
+	$(PYTHON) -m pytest
+
+lint: setup
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(VENV)/bin/lint-imports
+
+-include kernels.mk

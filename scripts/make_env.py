@@ -1,0 +1,52 @@
+"""Create or update the development environment: `python scripts/make_env.py VENV TORCH_REQUIREMENT`."""
+
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+OLDEST_TORCH = (2, 11)
+
+
+def usable_torch_site() -> Path | None:
+    """The site folder of this interpreter's torch, if it has one that is new enough."""
+    try:
+        torch = metadata.distribution("torch")
+    except metadata.PackageNotFoundError:
+        return None
+    version = tuple(map(int, re.findall(r"\d+", torch.version)[:2]))
+    return Path(str(torch.locate_file(""))) if version >= OLDEST_TORCH else None
+
+
+def main(folder: Path, torch_requirement: str) -> None:
+    if not (3, 11) <= sys.version_info[:2] <= (3, 12):
+        sys.exit(
+            "Set-up needs Python 3.11 or 3.12, since escnn needs NumPy 1. Name one, as in "
+            "`make setup BASE_PYTHON=python3.12`, or use `pip install .`, which does without escnn."
+        )
+    python = folder / "bin" / "python"
+
+    def pip(*arguments: str, quiet: bool = False) -> bool:
+        return subprocess.run([python, "-m", "pip", *arguments], capture_output=quiet).returncode == 0
+
+    def install(*arguments: str) -> None:
+        if not pip("install", *arguments):
+            sys.exit(f"`pip install {' '.join(arguments)}` failed; its output is above.")
+
+    if not (folder / "bin" / "pip").exists():
+        venv.create(folder, with_pip=True, symlinks=True)
+        if site := usable_torch_site():
+            # It may be a build for this machine's GPU, so borrow it. What pip adds goes in the new folder.
+            own_site = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
+            Path(own_site, "borrowed_torch.pth").write_text(f"{site}\n")
+    if not pip("show", "torch", quiet=True):
+        install(torch_requirement)
+    install("--editable", ".[escnn,dev]")
+    install("--no-deps", "escnn==1.0.11")  # see the escnn extra in pyproject.toml
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), sys.argv[2])

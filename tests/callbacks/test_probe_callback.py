@@ -1,0 +1,177 @@
+import random
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import Logger
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+
+from equidyn import FieldType, InputError, ProbeCallback, probes
+
+SCALAR = FieldType("c4", ["scalar"])
+
+
+class Jittered(Dataset):
+    """Augments with each of the three global generators."""
+
+    def __init__(self):
+        self.images = torch.randn(24, 1, 5, 5)
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, i):
+        return self.images[i] + torch.rand(()) + random.random() + float(np.random.rand()), self.images[i]
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Conv2d(1, 3, 3, padding=1), nn.BatchNorm2d(3), nn.Tanh(), nn.Dropout(0.3), nn.Conv2d(3, 1, 1)
+        )
+        self.history = []
+
+    def forward(self, x):
+        return self.net(x)
+
+    def loss(self, batch):
+        return (self(batch[0]) - batch[1]).square().mean()
+
+    def training_step(self, batch):
+        optimizer_state = [v for state in self.optimizers().state.values() for v in state.values()]
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        tensors = [*batch, *self.state_dict().values(), *gradients, *optimizer_state, torch.get_rng_state()]
+        self.history.append([[t.tolist() for t in tensors], [m.training for m in self.modules()]])
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class Recorder(Logger):
+    name = version = "recorder"
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, metrics))
+
+    def steps(self, metric):
+        return [step for step, metrics in self.rows if metric in metrics]
+
+
+def loss_probe(objective):
+    return {"loss": objective.loss(), "missing": None}
+
+
+def fit(callbacks, loader=None, model_class=Model, ckpt_path=None, **options):
+    lightning.seed_everything(0, verbose=False)
+    model = model_class()
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"max_steps": 7, "accelerator": "cpu", **quiet, **options}
+    trainer = lightning.Trainer(callbacks=callbacks, logger=Recorder(), **options)
+    trainer.fit(model, loader() if loader else DataLoader(Jittered(), 4, shuffle=True), ckpt_path=ckpt_path)
+    return model, trainer
+
+
+@pytest.mark.parametrize(
+    ("loader_options", "trainer_options"),
+    [
+        ({}, {}),
+        ({"generator": True}, {"accumulate_grad_batches": 2}),
+        ({"num_workers": 1, "persistent_workers": True}, {"precision": "bf16-mixed"}),
+    ],
+)
+def test_training_is_bit_identical_at_every_step(loader_options, trainer_options):
+    def loader():
+        generator = torch.Generator().manual_seed(1) if "generator" in loader_options else None
+        return DataLoader(Jittered(), 4, shuffle=True, **loader_options | {"generator": generator})
+
+    every_probe = [
+        probes.HessianSpectrum(k=2),
+        probes.Sharpness(),
+        probes.GradientNoise(),
+        probes.Equivariance(SCALAR, SCALAR),
+    ]
+    callback = ProbeCallback(every_probe, loss_fn=Model.loss, every_n_steps=3, examples=12)
+    measured, trainer = fit([callback], loader, **trainer_options)
+    assert measured.history == fit([], loader, **trainer_options)[0].history
+    for metric in ("hessian/eig_2", "sharpness/worst", "noise/trace", "equivariance/error"):
+        assert trainer.logger.steps(metric) == [0, 3, 6, 7]
+        assert trainer.callback_metrics[metric] > 0
+
+
+def test_the_logged_value_is_that_of_the_weights_at_its_step():
+    batch = (torch.randn(4, 1, 5, 5), torch.randn(4, 1, 5, 5))
+    model, trainer = fit([ProbeCallback([loss_probe], Model.loss, batches=[batch], mode="eval")])
+    step, metrics = trainer.logger.rows[-1]
+    assert (step, metrics["loss"]) == (7, model.eval().loss(batch).item())
+    assert trainer.callback_metrics["missing"].isnan()
+
+
+def test_two_optimisers_skip_no_due_step():
+    class TwoOptimisers(Model):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.manual_backward(self.loss(batch))
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), 0.01) for part in (self.net[:2], self.net[2:])]
+
+    _, trainer = fit([ProbeCallback([loss_probe], Model.loss, 3)], model_class=TwoOptimisers, max_steps=10)
+    assert trainer.logger.steps("loss") == [0, 4, 6, 10]
+
+
+def test_two_callbacks_resume_from_a_checkpoint_without_repeating_a_step(tmp_path):
+    def callbacks():
+        return [
+            ProbeCallback([loss_probe], Model.loss, 3, mode=mode, prefix=f"{mode}/")
+            for mode in ("train", "eval")
+        ]
+
+    fit(callbacks(), max_steps=6)[1].save_checkpoint(tmp_path / "six.ckpt")
+    _, trainer = fit(callbacks(), max_steps=10, ckpt_path=tmp_path / "six.ckpt")
+    assert trainer.logger.steps("train/loss") == trainer.logger.steps("eval/loss") == [9, 10]
+
+
+def test_the_measuring_set_holds_only_examples_that_are_trained_on():
+    callback = ProbeCallback([lambda objective: {"population": objective.population}], Model.loss)
+    _, trainer = fit(
+        [callback], lambda: DataLoader(Jittered(), 4, sampler=SubsetRandomSampler(range(10, 20)))
+    )
+    assert sorted(i for batch in callback.indices for i in batch) == list(range(10, 20))
+    assert trainer.callback_metrics["population"] == 10
+
+
+def test_batches_pass_through_the_modules_transfer_hooks():
+    class Hooked(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [part + 1 for part in batch]
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [part * 3 for part in batch]
+
+    zeros = TensorDataset(torch.zeros(8, 1, 5, 5), torch.zeros(8, 1, 5, 5))
+    callback = ProbeCallback([lambda objective: {"seen": objective.batches[0][0].mean()}], Model.loss)
+    assert fit([callback], lambda: DataLoader(zeros, 4), Hooked)[1].callback_metrics["seen"] == 3
+
+
+def test_a_stream_needs_its_measuring_set_given():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(Jittered())
+
+    with pytest.raises(InputError, match=r"Pass batches="):
+        fit([ProbeCallback([loss_probe], Model.loss)], lambda: DataLoader(Stream(), 4))

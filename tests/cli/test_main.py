@@ -1,0 +1,144 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from equidyn.cli import main
+from equidyn.cli._config import resolve_config
+from equidyn.models import _escnn
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def refused(capsys, tmp_path, monkeypatch):
+    """Run the command, check that it fails briefly and makes no run, and return the message."""
+    monkeypatch.chdir(tmp_path)
+
+    def refused(*arguments):
+        assert main([str(argument) for argument in arguments]) == 2
+        message = capsys.readouterr().err.partition("error: ")[2]
+        assert 0 < len(message.splitlines()) <= 3
+        assert not (tmp_path / "runs").exists()
+        return message
+
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("experiment=smok", "Did you mean 'smoke'? Choose from: mnist, quick, smoke"),
+        ("model=steerabel", "Did you mean 'steerable'?"),
+        ("modle=cnn", "Unknown key 'modle'. Did you mean 'model'?"),
+        ("model.widht=8", "Did you mean 'model.width'?"),
+        ("+model.widht=8", "Did you mean 'model.width'?"),
+        ("lr=0.1", "Did you mean 'optimizer.lr'?"),
+        ("trainer.max_step=8", "Did you mean 'max_steps'?"),
+        ("data.levle=1", "Did you mean 'level'?"),
+        ("callbacks.hesian.k=1", "Did you mean 'callbacks.hessian.k'?"),
+        ("callbacks.hessian.toll=0.1", "Did you mean 'tol'?"),
+        ("callbacks.hessian.every_n_step=1", "Did you mean 'every_n_steps'?"),
+        ("callbacks.hessian=null", "callbacks.hessian.enabled"),
+        ("callbacks.hessian.enabled=no", "true or false"),
+        ("callbacks.hessian.k=0", "In callbacks.hessian: k is 0"),
+        ("callbacks.loss=penalty", "needs a relaxed model"),
+        ("smoke", "Write key=value"),
+        ("-m", "loop over them"),
+        ("seed=0,1", "Give each key one value"),
+        ("seed=(", "Cannot read the value"),
+        ("seed=one", "seed is 'one'"),
+        ("data.level=10", "from 0 to 9"),
+        ("optimizer.lr=-1", "above 0"),
+        ("model.group=c5", "Choose from: c4, d4"),
+        ("model.pool_after=1", "Set it to a list"),
+        ("model=group model.match=width model.width=6", "multiple of 4"),
+        ("trainer.max_steps=0", "at least 1"),
+        ("trainer.precision=12", "Lightning refuses"),
+        ("trainer.devices=2", "one device"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_fix(refused, tiny, arguments, message):
+    assert message in refused("train", *tiny, *arguments.split())
+
+
+def test_missing_and_damaged_data_files_are_named(refused, tmp_path, write_idx):
+    arguments = ("train", "experiment=mnist", "data.fallback=null", f"data_dir={tmp_path}")
+    assert "train-images-idx3-ubyte is missing" in refused(*arguments)
+    write_idx(tmp_path)
+    assert "Set task.classes=10" in refused(*arguments, "task.classes=5")
+    (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(b"\x1f\x8b")
+    assert "train-labels-idx1-ubyte.gz is damaged" in refused(*arguments)
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(refused, tiny, two_runs):
+    def contents():
+        return {path: path.read_bytes() for path in two_runs[0].rglob("*") if path.is_file()}
+
+    before = contents()
+    assert "already holds a run" in refused("train", *tiny, f"run_dir={two_runs[0]}")
+    assert contents() == before
+
+
+def test_without_escnn_a_steerable_model_says_how_to_get_it(refused, tiny, monkeypatch):
+    _escnn.steerable_basis.cache_clear()
+    monkeypatch.setitem(sys.modules, "escnn", None)
+    assert "pip install --no-deps escnn" in refused("train", *tiny, "model=steerable")
+
+
+def test_paths_are_taken_as_typed_and_the_table_ends_the_output(tiny, tmp_path, capsys):
+    folder = tmp_path / "my runs (é)" / "epoch=1,${x}"
+    assert main(["train", *tiny, f"run_dir={folder}", "callbacks=none"]) == 0
+    assert main(["report", str(folder.parent), "--out", str(tmp_path / "report")]) == 0
+    output = capsys.readouterr().out
+    assert output.count("test/rmse") == 2
+    assert output.splitlines()[-1] == f"Report: {tmp_path / 'report' / 'report.html'}"
+
+
+def test_each_run_without_a_run_dir_gets_a_fresh_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert main(["train", *tiny, "callbacks=none", "trainer.max_steps=1"]) == 0
+    assert len(list(tmp_path.glob("runs/*-quick-cnn*/metrics.jsonl"))) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+
+
+def test_a_typed_length_replaces_the_experiments_own():
+    trainer = resolve_config(["trainer.max_epochs=500", "trainer.gradient_clip_val=1e-3"])["trainer"]
+    assert (trainer["max_epochs"], trainer["max_steps"], trainer["gradient_clip_val"]) == (500, -1, 0.001)
+
+
+def test_info_names_versions_kernels_and_extras(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert all(line in output for line in ("  torch: 2.", "kernels\n  ", "steerable models: available"))
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_marks_the_run_as_interrupted(tiny, tmp_path, sent, status):
+    command = [
+        sys.executable,
+        "-m",
+        "src.train",
+        *tiny,
+        "trainer.max_steps=100000",
+        "callbacks=none",
+        f"run_dir={tmp_path}",
+    ]
+
+    def allow_interrupts():  # a shell's background jobs ignore them
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, cwd=ROOT, stderr=subprocess.PIPE, text=True, preexec_fn=allow_interrupts
+    ) as process:
+        while process.poll() is None and not (tmp_path / "checkpoints" / "last.ckpt").exists():
+            time.sleep(0.05)
+        process.send_signal(sent)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == status
+    assert json.loads((tmp_path / "meta.json").read_text())["status"] == "interrupted"

@@ -1,0 +1,144 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from torch import nn
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+MODELS = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable")
+TINY = (
+    "data.resolution=12",
+    "model.width=8",
+    "model.depth=3",
+    "trainer.max_steps=6",
+    "trainer.val_check_interval=4",
+    "trainer.log_every_n_steps=2",
+    "trainer.enable_progress_bar=false",
+    "trainer.accelerator=cpu",
+    "callbacks.every_n_steps=4",
+    "callbacks.examples=6",
+    "callbacks.batch_size=2",
+    "callbacks.gradient_noise.examples=12",
+)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_isolated():
+    torch.manual_seed(0)
+    yield
+    if torch.are_deterministic_algorithms_enabled():  # a Trainer turns this on for the process
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=MODELS)
+def model_name(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="session")
+def tiny(data_dir):
+    """The arguments of a run that takes about a second."""
+    return [*TINY, f"data_dir={data_dir}"]
+
+
+@pytest.fixture(scope="session")
+def run(tiny, tmp_path_factory):
+    """Train a tiny run with these further arguments, and return its folder."""
+    from equidyn.cli._config import resolve_config
+    from equidyn.training import train
+
+    def run(*overrides):
+        return train(resolve_config([*tiny, f"run_dir={tmp_path_factory.mktemp('run')}", *overrides]))
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def two_runs(run):
+    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all")]
+
+
+@pytest.fixture(scope="session")
+def network():
+    """Build the network of these command-line arguments."""
+    from equidyn.cli._config import resolve_config
+    from equidyn.models import build_network
+
+    def network(*overrides):
+        config = resolve_config(overrides)
+        return build_network(config["model"], config["task"])
+
+    return network
+
+
+@pytest.fixture(scope="session")
+def write_idx():
+    """Write a small set of four IDX files, and return its arrays by file name."""
+
+    def write_idx(folder, zipped=True, size=12):
+        random = np.random.default_rng(0)
+        arrays = {}
+        for split, count in (("train", 40), ("t10k", 10)):
+            arrays[f"{split}-images-idx3-ubyte"] = random.integers(
+                256, size=(count, size, size), dtype=np.uint8
+            )
+            arrays[f"{split}-labels-idx1-ubyte"] = random.integers(10, size=count, dtype=np.uint8)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in arrays.items():
+            content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
+            (folder / (name + ".gz" * zipped)).write_bytes(gzip.compress(content) if zipped else content)
+        return arrays
+
+    return write_idx
+
+
+@pytest.fixture(scope="session")
+def flat_loss():
+    """`loss_fn(model, batch)` as a pure function of a flat vector, and the model's own vector.
+
+    The oracles differentiate this, so they share no code with Objective.
+    """
+
+    def flat_loss(model, loss_fn, batch):
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+        def loss(flat):
+            parts = flat.split([p.numel() for p in named.values()])
+            weights = {name: part.view(p.shape) for (name, p), part in zip(named.items(), parts, strict=True)}
+            return loss_fn(lambda *inputs: torch.func.functional_call(model, weights, inputs), batch)
+
+        return loss, torch.cat([p.detach().flatten() for p in named.values()])
+
+    return flat_loss
+
+
+@pytest.fixture(scope="session")
+def mse():
+    return lambda model, batch: (model(batch[0]) - batch[1]).square().mean()
+
+
+@pytest.fixture
+def mlp():
+    return nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).double()
+
+
+@pytest.fixture
+def examples():
+    """24 inputs and targets for `mlp`."""
+    return torch.randn(24, 3, dtype=torch.float64), torch.randn(24, 2, dtype=torch.float64) + 1
+
+
+@pytest.fixture(scope="session")
+def split():
+    """Cut `(inputs, targets)` into batches of one size, or of a list of sizes."""
+    return lambda examples, sizes: list(zip(examples[0].split(sizes), examples[1].split(sizes), strict=True))

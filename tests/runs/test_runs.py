@@ -1,0 +1,58 @@
+import json
+import math
+
+import pytest
+
+from equidyn import InputError, load_runs
+from equidyn.runs import RunFolder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = RunFolder(tmp_path / "sweep" / "a", {"seed": 3, "model": {"name": "cnn", "pool_after": [1]}}, {})
+    folder.append(0, 0, {"val/loss": 2.0, "noise/scale": math.nan})
+    folder.append(5, 1, {"val/loss": math.inf})
+    return folder.path
+
+
+def test_lines_are_strict_json_with_null_for_what_is_not_finite(folder):
+    assert (folder / "metrics.jsonl").read_text().splitlines() == [
+        '{"step": 0, "epoch": 0, "val/loss": 2.0, "noise/scale": null}',
+        '{"step": 5, "epoch": 1, "val/loss": null}',
+    ]
+
+
+def test_runs_load_as_one_tidy_table_with_their_configs(folder, tmp_path):
+    RunFolder(tmp_path / "b", {"seed": 4, "model": {"name": "group"}}, {}).append(1, 0, {"val/loss": 1.0})
+    runs = load_runs(tmp_path, folder)  # a run that is named twice counts once
+    assert list(runs.columns[:5]) == ["run", "step", "epoch", "metric", "value"]
+    assert runs[["model", "seed", "step", "value"]].fillna(-1).to_numpy().tolist() == [
+        ["group", 4, 1, 1.0],
+        ["cnn", 3, 0, 2.0],
+        ["cnn", 3, 0, -1],
+        ["cnn", 3, 5, -1],
+    ]
+    assert runs["model.pool_after"].iloc[-1] == (1,)
+
+
+def test_an_unfinished_last_line_is_left_out_and_any_other_is_an_error(folder):
+    path = folder / "metrics.jsonl"
+    path.write_text(path.read_text() + '{"step": 6, "ep')
+    with pytest.warns(UserWarning, match="unfinished"):
+        assert len(load_runs(folder)) == 3
+    path.write_text(path.read_text() + "\n")
+    with pytest.raises(InputError, match=r"Line 3 of .* is damaged"):
+        load_runs(folder)
+
+
+def test_what_is_not_a_readable_run_is_refused(folder, tmp_path):
+    with pytest.raises(InputError, match="is not a folder"):
+        load_runs(tmp_path / "nowhere")
+    with pytest.raises(InputError, match="There is no run"):
+        load_runs(folder / "checkpoints")
+    (folder / "meta.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="Upgrade equidyn"):
+        load_runs(folder)
+    (folder / "meta.json").write_text("{")
+    with pytest.raises(InputError, match=r"meta\.json is damaged"):
+        load_runs(folder)
