@@ -23,7 +23,7 @@ sharpness:
   paired: false
   radius: 0.05
   adaptive_radius: 0.5
-  ascent_steps: 6
+  ascent_steps: 10
 
 gradient_noise:
   _target_: equidyn.probes.GradientNoise

@@ -32,6 +32,6 @@ def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> p
         except TypeError:
             known = [*signature.parameters, *skip]
             raise InputError(
-                f"Unknown key '{name}.{key}'.{nearest(key, known)} Its keys are: {', '.join(known) or 'none'}."
+                f"Unknown key '{name}.{key}'.{nearest(key, known)} Known: {', '.join(known) or 'none'}."
             ) from None
     return partial(target, **arguments)

@@ -131,7 +131,11 @@ def test_a_diverged_run_stops_and_is_marked(run, tmp_path):
 
 def test_every_model_learns_to_beat_repeating_the_last_frame(model_name, data_dir, tmp_path):
     options = [f"model={model_name}", "callbacks=none", f"data_dir={data_dir}", f"run_dir={tmp_path / 'run'}"]
-    folder = train(resolve_config(["experiment=quick", "trainer.val_check_interval=300", *options]))
+    folder = train(
+        resolve_config(
+            ["experiment=smoke", "trainer.max_steps=400", "trainer.val_check_interval=400", *options]
+        )
+    )
     assert series(folder, "test/rmse").item() < 0.8 * series(folder, "test/persistence_rmse").item()
 
 

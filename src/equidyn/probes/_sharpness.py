@@ -32,7 +32,7 @@ class Sharpness:
     paired: bool = False
     radius: float = 0.05
     adaptive_radius: float = 0.5
-    ascent_steps: int = 6
+    ascent_steps: int = 10
     seed: int = 0
 
     def __post_init__(self) -> None:
