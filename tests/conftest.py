@@ -21,8 +21,7 @@ TINY = (
     "trainer.enable_progress_bar=false",
     "trainer.accelerator=cpu",
     "callbacks.every_n_steps=4",
-    "callbacks.examples=6",
-    "callbacks.batch_size=2",
+    "callbacks.examples=8",
     "callbacks.gradient_noise.examples=12",
 )
 

@@ -1,7 +1,7 @@
 # Each probe's own section may override these three.
 every_n_steps: 100
 examples: 32
-batch_size: 8
+batch_size: null # the training size; without batch norm, at most a quarter of the examples
 
 mode: train # or eval
 loss: total # or task, or penalty
@@ -29,7 +29,6 @@ gradient_noise:
   _target_: equidyn.probes.GradientNoise
   enabled: true
   examples: 128
-  batch_size: 4
 
 equivariance:
   _target_: equidyn.probes.Equivariance

@@ -11,5 +11,4 @@ trainer: {max_steps: 2000, val_check_interval: 250, log_every_n_steps: 50}
 callbacks:
   every_n_steps: 500
   examples: 256
-  batch_size: 64
-  gradient_noise: {examples: 2048, batch_size: 32}
+  gradient_noise: {examples: 2048}

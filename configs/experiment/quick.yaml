@@ -5,4 +5,4 @@ experiment: quick
 model: {width: 16}
 optimizer: {lr: 3.0e-3}
 trainer: {max_steps: 300, val_check_interval: 25}
-callbacks: {every_n_steps: 50, examples: 16, batch_size: 4}
+callbacks: {every_n_steps: 50, examples: 16}

@@ -14,16 +14,22 @@ SCALAR = FieldType("c4", ["scalar"])
 
 
 class Jittered(Dataset):
-    """Augments with each of the three global generators."""
+    """Augments with each of the three global generators, and with four of its own."""
 
     def __init__(self):
         self.images = torch.randn(24, 1, 5, 5)
+        self.own = {
+            "torch": torch.Generator(),
+            "others": [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)],
+        }
 
     def __len__(self):
         return len(self.images)
 
     def __getitem__(self, i):
-        return self.images[i] + torch.rand(()) + random.random() + float(np.random.rand()), self.images[i]
+        shift = torch.rand(()) + torch.rand((), generator=self.own["torch"])
+        shift += sum(float(source.random()) for source in (random, np.random, *self.own["others"]))
+        return self.images[i] + shift, self.images[i]
 
 
 class Model(lightning.LightningModule):
@@ -147,12 +153,58 @@ def test_two_callbacks_resume_from_a_checkpoint_without_repeating_a_step(tmp_pat
 
 
 def test_the_measuring_set_holds_only_examples_that_are_trained_on():
-    callback = ProbeCallback([lambda objective: {"population": objective.population}], Model.loss)
+    images = torch.randn(24, 1, 5, 5)
+    callback = ProbeCallback(
+        [lambda objective: {"population": objective.population}], Model.loss, mode="eval"
+    )
     _, trainer = fit(
-        [callback], lambda: DataLoader(Jittered(), 4, sampler=SubsetRandomSampler(range(10, 20)))
+        [callback],
+        lambda: DataLoader(TensorDataset(images, images), 4, sampler=SubsetRandomSampler(range(10, 20))),
     )
     assert sorted(i for batch in callback.indices for i in batch) == list(range(10, 20))
     assert trainer.callback_metrics["population"] == 10
+
+
+class Linear(Model):
+    """An example's gradient is the example, times its dropout mask."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.net = nn.Sequential(nn.Dropout(dropout), nn.Linear(50, 1, bias=False))
+
+    def loss(self, batch):
+        return self(batch[0]).mean()
+
+
+def test_the_gradient_of_a_small_training_set_is_unbiased_under_dropout():
+    x = torch.randn(12, 50) + 0.3
+    callbacks = [
+        ProbeCallback([probes.GradientNoise()], Linear.loss, seed=7 * i, prefix=f"{i}/") for i in range(200)
+    ]
+    _, trainer = fit(callbacks, lambda: DataLoader(TensorDataset(x), 2), lambda: Linear(0.5), max_steps=1)
+    estimates = torch.stack([trainer.callback_metrics[f"{i}/noise/grad_sq"] for i in range(200)])
+    truth = x.mean(0).square().sum()
+    assert abs(estimates.mean() - truth) < 3 * estimates.std() / 200**0.5 < 0.1 * truth
+
+
+def test_time_first_batches_count_their_examples_not_their_time_steps():
+    x = torch.randn(16, 9, 50)
+
+    def trace(collate):
+        callback = ProbeCallback([probes.GradientNoise()], Linear.loss)
+        _, trainer = fit([callback], lambda: DataLoader(x, 4, collate_fn=collate), Linear, max_steps=1)
+        return trainer.callback_metrics["noise/trace"].item()
+
+    assert trace(lambda rows: [torch.stack(rows, 1)]) == pytest.approx(
+        trace(lambda rows: [torch.stack(rows)])
+    )
+
+
+def test_a_loader_with_its_own_batch_sampler_is_measured_on_its_batches():
+    own = [[0, 1, 2], [3, 4], [5, 6, 7, 8]]
+    callback = ProbeCallback([loss_probe], Model.loss)
+    fit([callback], lambda: DataLoader(Jittered(), batch_sampler=own))
+    assert callback.indices and all(batch in own for batch in callback.indices)
 
 
 def test_batches_pass_through_the_modules_transfer_hooks():

@@ -47,6 +47,13 @@ def refused(capsys, tmp_path, monkeypatch):
         ("callbacks.hessian.enabled=no", "true or false"),
         ("callbacks.hessian.k=0", "In callbacks.hessian: k is 0"),
         ("callbacks.loss=penalty", "needs a relaxed model"),
+        ("callbacks=none callbacks.hessian.kk=3", "Did you mean 'k'?"),
+        ("model.name=group", "Set model=... instead"),
+        ("model.layer.kernel_size=5", "Set model.kernel_size=... instead"),
+        ("model.layer._target_=equidyn.models.GroupConv", "Add model.name="),
+        ("trainer.val_check_interval=0", "Give a number of batches"),
+        ("trainer.num_sanity_val_steps=abc", "whole number"),
+        ("trainer.check_val_every_n_epoch=1 trainer.val_check_interval=50", "exceeds an epoch's 15"),
         ("smoke", "Write key=value"),
         ("-m", "loop over them"),
         ("seed=0,1", "Give each key one value"),
@@ -102,7 +109,7 @@ def test_paths_are_taken_as_typed_and_the_table_ends_the_output(tiny, tmp_path, 
 def test_each_run_without_a_run_dir_gets_a_fresh_folder(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        assert main(["train", *tiny, "callbacks=none", "trainer.max_steps=1"]) == 0
+        assert main(["train", *tiny, "callbacks=none", "trainer.max_steps=1", "run_dir=null"]) == 0
     assert len(list(tmp_path.glob("runs/*-quick-cnn*/metrics.jsonl"))) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]
 

@@ -74,7 +74,8 @@ def mirror(tmp_path, write_idx, monkeypatch):
 def test_absent_files_are_downloaded_once(tmp_path, mirror):
     url, served = mirror
     expected = idx_images(served, fallback=None).fingerprint()
-    assert idx_images(tmp_path / "data", mirror=url).fingerprint() == expected
+    with pytest.warns(UserWarning, match="uses data.fallback=mnist"):
+        assert idx_images(tmp_path / "data", mirror=url).fingerprint() == expected
     assert idx_images(tmp_path / "data", mirror=f"{url}/gone").fingerprint() == expected
 
 

@@ -62,3 +62,19 @@ def test_operators_that_have_no_answer_are_refused():
         top_eigenpairs(torch.randn(30, 30))
     with pytest.raises(MeasurementError, match="not finite"):
         top_eigenpairs(torch.full((9, 9), torch.nan))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_outliers_of_a_shifted_identity_are_not_missed(dtype):
+    diagonal = torch.tensor([5.0, -2.0, *[1.0] * 300_000], dtype=dtype)
+
+    class Diagonal:
+        shape, dtype, device = (len(diagonal),) * 2, diagonal.dtype, diagonal.device
+
+        def __matmul__(self, vectors):
+            return diagonal[:, None] * vectors
+
+    for solve, expected in ((top_eigenpairs, 5), (bottom_eigenpairs, -2)):
+        found = solve(Diagonal(), k=1)
+        assert found.converged
+        assert found.values.item() == pytest.approx(expected, rel=1e-4)

@@ -142,3 +142,31 @@ def test_curvature_that_autograd_would_drop_is_refused():
     hidden = Objective(model, lambda m, x: checkpoint(m, x.requires_grad_(), use_reentrant=True).sum(), [x])
     with pytest.raises(MeasurementError, match="use_reentrant=False"):
         hidden.loss_and_gradient()
+
+
+def test_a_cache_and_the_attribute_that_describes_it_are_restored_together():
+    class Positions(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 1)
+            self.length = self.calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if len(x) > self.length:
+                self.length = len(x)
+                self.register_buffer("table", torch.arange(len(x))[:, None])
+            return super().forward(x + self.table[: len(x)]) / self.calls
+
+    model, x = Positions(), torch.randn(4, 3)
+    measured = Objective(model, squared_output, [x, x]).loss()
+    assert (model.length, model.calls, list(model.buffers())) == (0, 0, [])
+    assert measured == squared_output(model, x).item()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_restored():
+    model, x = torch.jit.script(noisy_model()), torch.randn(12, 3)
+    squared_output(model, x).backward()
+    before = snapshot(model)
+    assert len({Objective(model, squared_output, [x], mode=mode).loss() for mode in ("train", "eval")}) == 2
+    assert snapshot(model) == before

@@ -67,7 +67,7 @@ def test_what_cannot_be_measured_is_refused_with_the_fix(mlp, mse, examples):
         Objective(mlp, mse, iter([]))
     with pytest.raises(InputError, match=r"pass \[batch\]"):
         Objective(mlp, mse, examples[0])
-    with pytest.raises(InputError, match="weight_fn"):
+    with pytest.raises(InputError, match="Pass sizes="):
         Objective(mlp, mse, [(torch.zeros(7, 4), torch.zeros(4))])
     with pytest.raises(InputError, match="mean loss"):
         Objective(mlp, lambda model, batch: model(batch[0]), [examples]).loss()
@@ -76,3 +76,16 @@ def test_what_cannot_be_measured_is_refused_with_the_fix(mlp, mse, examples):
     calls = itertools.count()
     with pytest.raises(MeasurementError, match="Two passes"):
         Objective(mlp, lambda model, batch: mse(model, batch) + next(calls), [examples]).loss()
+
+
+def test_one_batch_without_its_list_is_refused(mlp, mse, examples):
+    with pytest.raises(InputError, match=r"pass \[batch\]"):
+        Objective(mlp, mse, examples)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(2)])
+def test_a_population_is_refused_where_examples_have_no_fixed_loss(mlp, mse, examples, layer):
+    model = mlp.append(layer.double())
+    assert Objective(model, mse, [examples], population=48, mode="eval").sampled_fraction == 0.5
+    with pytest.raises(InputError, match="Leave population out"):
+        Objective(model, mse, [examples], population=48)

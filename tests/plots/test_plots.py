@@ -95,3 +95,21 @@ def test_the_notebook_runs_and_shows_its_figures(two_runs, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path / "notebooks"}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+
+
+def test_runs_on_different_data_are_never_labelled_alike(made_up):
+    rows = {0: {"val/loss": 1.0}}
+    runs = made_up(
+        ({"experiment": "quick", "data": {"level": 0}, "data_dir": "a", "lr": 1}, rows),
+        ({"experiment": "smoke", "data": {"level": 9}, "data_dir": "b", "lr": 2}, rows),
+    )
+    assert legend(plots.loss(runs)) == [
+        "cnn, experiment=quick, data.level=0",
+        "cnn, experiment=smoke, data.level=9",
+    ]
+    runs = runs.assign(experiment="mnist", lr=1, fingerprint=["1" * 64, "2" * 64], **{"data.level": 0})
+    assert legend(plots.loss(runs)) == ["cnn, data_dir=a", "cnn, data_dir=b"]
+    assert legend(plots.loss(runs.assign(data_dir="a"))) == [
+        "cnn, fingerprint=11111111",
+        "cnn, fingerprint=22222222",
+    ]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from equidyn import Objective, probes
+from equidyn import InputError, Objective, probes
 
 
 def objective_of(function, weights):
@@ -66,3 +66,23 @@ def test_both_maxima_match_a_search_of_the_circle(seed):
     for name, axes in (("worst", 0.7), ("adaptive", 0.4 * point.abs())):
         rise = (loss(point + axes * circle).max() - loss(point)).item()
         assert metrics[f"sharpness/{name}"] == pytest.approx(rise, rel=1e-4)
+
+
+def test_directions_are_unrelated_to_weights_drawn_with_the_same_seed():
+    torch.manual_seed(0)
+    weights = torch.randn(10_000)
+    along_weights = objective_of(lambda w: w @ (weights / weights.norm()).double(), [0.0] * 10_000)
+    assert probes.Sharpness(directions=1, distances=[1.0])(along_weights)["sharpness/random"] < 0.04
+
+
+def test_the_worst_rise_has_the_standard_error_of_the_batches_rises():
+    model, x = nn.Linear(1, 1, bias=False).double(), torch.rand(8, 1, dtype=torch.float64)
+    metrics = probes.Sharpness(radius=0.5)(Objective(model, lambda m, x: m(x).mean(), x.split(1)))
+    assert metrics["sharpness/worst"] == pytest.approx(0.5 * x.mean().item())
+    assert metrics["sharpness/worst_stderr"] == pytest.approx(0.5 * x.std().item() / math.sqrt(8))
+
+
+def test_half_precision_weights_are_refused():
+    objective = Objective(nn.Linear(1, 1).bfloat16(), lambda m, x: m(x).mean(), [torch.ones(1, 1).bfloat16()])
+    with pytest.raises(InputError, match="Use float32"):
+        probes.Sharpness()(objective)

@@ -56,3 +56,10 @@ def test_what_is_not_a_readable_run_is_refused(folder, tmp_path):
     (folder / "meta.json").write_text("{")
     with pytest.raises(InputError, match=r"meta\.json is damaged"):
         load_runs(folder)
+
+
+def test_linked_runs_are_found_and_a_loop_of_links_ends(folder, tmp_path):
+    (tmp_path / "picks").mkdir()
+    (tmp_path / "picks" / "best").symlink_to(folder)
+    (tmp_path / "picks" / "loop").symlink_to(tmp_path / "picks")
+    assert set(load_runs(tmp_path / "picks")["run"]) == {str(tmp_path / "picks" / "best")}

@@ -55,7 +55,7 @@ def test_the_folder_records_the_run(two_runs, data_dir):
     assert metas[0]["data"]["fingerprint"] == smoke_plumes(data_dir, resolution=12).fingerprint()
     assert metas[0]["data"]["equivariance_error"] == 0
     assert metas[0]["measuring_sets"] == metas[1]["measuring_sets"]
-    assert [len(batch) for batch in metas[0]["measuring_sets"]["hessian"]["indices"]] == [2, 2, 2]
+    assert [len(batch) for batch in metas[0]["measuring_sets"]["hessian"]["indices"]] == [2, 2, 2, 2]
     assert series(two_runs[0], "train/loss").index.tolist() == [2, 4, 6]
     assert series(two_runs[0], "val/loss").index.tolist() == [0, 4, 6]
     assert series(two_runs[1], "hessian/eig_min").index.tolist() == [0, 4, 6]
@@ -148,3 +148,10 @@ def test_a_short_run_learns_real_fashion_mnist(tmp_path):
         f"run_dir={tmp_path / 'run'}",
     ]
     assert series(train(resolve_config(["experiment=mnist", *options])), "test/accuracy").item() > 0.75
+
+
+def test_batch_norm_is_measured_at_the_training_batch_size(run):
+    sets = json.loads((run("model.norm=batch", "batch_size=10") / "meta.json").read_text())["measuring_sets"]
+    assert {len(batch) for probe in sets.values() for batch in probe["indices"]} == {10}
+    with pytest.warns(UserWarning, match="another function than is trained"):
+        run("model.norm=batch", "callbacks.hessian.batch_size=2")

@@ -5,56 +5,69 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-)
+from torch.utils import data
 
 from equidyn.errors import InputError
 from equidyn.objective import forked_randomness
+from equidyn.seeds import private_generator
 
+Indices = list[list[int]]
 _DEFAULT_BATCHES = 8
 
 
-def draw_indices(
-    loader: Any, examples: int | None, batch_size: int | None, seed: int
-) -> tuple[list[list[int]], int | None]:
-    """Batches of indices into the loader's dataset, and the size of the set they come from, if known."""
-    sampler: Any = getattr(loader, "batch_sampler", None)
-    if (
-        not isinstance(loader, DataLoader)
-        or isinstance(loader.dataset, IterableDataset)
-        or not _is_finite(sampler)
-    ):
-        raise InputError(
-            "ProbeCallback draws its measuring set from one DataLoader that batches an indexable dataset, "
-            "and this training loader is of another kind. Pass batches=[...], a few fixed batches."
-        )
-    generator = torch.Generator().manual_seed(seed)
-    # The sampler says which examples are trained on, which may be only part of the dataset.
-    # A copy of it is read, since the original may be in the middle of an epoch.
-    sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-    with forked_randomness() as seed_all:
-        seed_all(seed)
-        if type(sampler) is not BatchSampler:
-            if examples is not None or batch_size is not None:
-                raise InputError("This loader has its own batch sampler. Leave out examples and batch_size.")
-            batches = [[int(i) for i in batch] for batch in sampler]
-            return [
-                batches[i] for i in torch.randperm(len(batches), generator=generator)[:_DEFAULT_BATCHES]
-            ], None
-        pool = torch.tensor([int(i) for i in sampler.sampler]).sort().values
-    batch_size = batch_size or sampler.batch_size
-    drawn = pool[torch.randperm(len(pool), generator=generator)[: examples or _DEFAULT_BATCHES * batch_size]]
-    is_whole = type(sampler.sampler) in (SequentialSampler, RandomSampler, SubsetRandomSampler)
-    is_whole = is_whole and not getattr(sampler.sampler, "replacement", False)
-    is_whole = is_whole and getattr(sampler.sampler, "_num_samples", None) is None
-    return [batch.tolist() for batch in drawn.split(batch_size)], len(pool) if is_whole else None
+class TrainingExamples:
+    """The examples that a loader serves, which may be only part of its dataset.
 
+    `population` is their number, if an epoch is known to serve each exactly once.
+    """
 
-def _is_finite(sampler: Any) -> bool:
-    return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
+    def __init__(self, loader: Any, examples: int | None, batch_size: int | None, seed: int) -> None:
+        batch_sampler: Any = getattr(loader, "batch_sampler", None)
+        is_standard = type(batch_sampler) is data.BatchSampler
+        sampler = batch_sampler.sampler if is_standard else batch_sampler
+        if not isinstance(loader, data.DataLoader) or not isinstance(sampler, Sized):
+            raise InputError(
+                "ProbeCallback draws its measuring set from one DataLoader that batches an indexable "
+                "dataset, and this training loader is of another kind. Pass batches=[...], a few batches."
+            )
+        if not is_standard and (examples or batch_size):
+            raise InputError("This loader has its own batch sampler. Leave out examples and batch_size.")
+        self._loader, self._seed = loader, seed
+        # The original may be in the middle of an epoch.
+        own: Any = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+        with forked_randomness([own]) as generators:
+            generators.seed(seed)
+            epoch = list(own)
+
+        self.population: int | None = None
+        self._own_batches = None if is_standard else [[int(i) for i in batch] for batch in epoch]
+        if is_standard:
+            self._pool = torch.tensor([int(i) for i in epoch]).sort().values
+            self._batch_size = batch_size or batch_sampler.batch_size
+            self._count = min(examples or _DEFAULT_BATCHES * self._batch_size, len(epoch))
+            whole = type(own) in (data.SequentialSampler, data.RandomSampler)
+            whole = whole and len(self._pool.unique()) == len(epoch) == len(loader.dataset)  # type: ignore[arg-type]
+            if whole or type(own) is data.SubsetRandomSampler:
+                self.population = len(epoch)
+
+    def draw(self, independent: bool) -> Indices:
+        """Batches that share no example, or `independent` ones, each drawn as a training batch is."""
+        generator = private_generator(self._seed, "measuring set")
+        if self._own_batches is not None:
+            picks = torch.randint(len(self._own_batches), (_DEFAULT_BATCHES,), generator=generator)
+            return [self._own_batches[i] for i in picks]
+
+        def pick(count: int) -> torch.Tensor:
+            return self._pool[torch.randperm(len(self._pool), generator=generator)[:count]]
+
+        batches = pick(self._count).split(self._batch_size)
+        return [(pick(len(batches[0])) if independent else batch).tolist() for batch in batches]
+
+    def fetch(self, indices: Indices) -> tuple[list[Any], bool]:
+        """The batches, and whether making them drew random numbers, as augmentation does."""
+        dataset, collate = self._loader.dataset, self._loader.collate_fn
+        with forked_randomness([dataset, collate]) as generators:
+            generators.seed(self._seed)
+            batches = iter(data.DataLoader(dataset, batch_sampler=indices, collate_fn=collate))
+            before = generators.states()  # after iter(), which draws a seed for the workers
+            return list(batches), generators.states() != before

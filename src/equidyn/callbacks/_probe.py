@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
-from torch.utils.data import DataLoader
 
-from equidyn.callbacks._measuring_set import draw_indices
+from equidyn.callbacks._measuring_set import Indices, TrainingExamples
 from equidyn.callbacks._publish import publish
 from equidyn.errors import check_choice, check_integer
 from equidyn.monitor import Monitor, check_schedule, probe_name
-from equidyn.objective import LossFn, Objective, WeightFn, fixed_batches
+from equidyn.objective import LossFn, Objective, WeightFn, copy_batch, fixed_batches
 from equidyn.probes import Probe
 
 
@@ -22,9 +21,10 @@ class ProbeCallback(Callback):
     Args:
         loss_fn: `loss_fn(module, batch)` gives the batch's mean training loss. It must not call `self.log`.
         batches: The measuring set. By default it is drawn once from the training loader's examples,
-            without replacement, and `indices` lists them.
+            and `indices` lists them.
         examples, batch_size: The size of a drawn set. By default, 8 batches of the training size.
         mode, weight_fn: As for `Objective`.
+        sizes: As for `Objective`, with `batches`. The sizes of a drawn set are known.
         seed: Fixes the drawn set and the dropout masks. Keep it the same in runs that you compare.
         prefix: Put before each metric's name, to tell two callbacks with the same probes apart.
     """
@@ -40,6 +40,7 @@ class ProbeCallback(Callback):
         batch_size: int | None = None,
         mode: str = "train",
         weight_fn: WeightFn | None = None,
+        sizes: Sequence[int] | None = None,
         seed: int = 0,
         prefix: str = "",
     ) -> None:
@@ -51,8 +52,8 @@ class ProbeCallback(Callback):
                 check_integer(name, size)
         self.probes, self.loss_fn, self.every_n_steps = list(probes), loss_fn, every_n_steps
         self.examples, self.batch_size, self.weight_fn = examples, batch_size, weight_fn
-        self.mode, self.seed, self.prefix = mode, seed, prefix
-        self.indices: list[list[int]] | None = None
+        self.mode, self.sizes, self.seed, self.prefix = mode, sizes, seed, prefix
+        self.indices: Indices | None = None
         self._batches = None if batches is None else fixed_batches(batches, seed)
         self._monitor: Monitor | None = None
         self._restored: dict[str, Any] | None = None
@@ -70,21 +71,12 @@ class ProbeCallback(Callback):
         self._restored = state_dict["schedule"]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        batches: Iterable[Any] | None = self._batches
-        population = None
-        if batches is None:
-            loader: Any = trainer.train_dataloader
-            self.indices, population = draw_indices(loader, self.examples, self.batch_size, self.seed)
-            batches = DataLoader(loader.dataset, batch_sampler=self.indices, collate_fn=loader.collate_fn)
-        objective = Objective(
-            pl_module,
-            self.loss_fn,
-            _as_trained_on(batches, trainer),
-            mode=self.mode,
-            weight_fn=self.weight_fn,
-            population=population,
-            seed=self.seed,
-        )
+        if not pl_module.training:
+            self.mode = "eval"  # it is trained in eval mode, so that is what the optimiser sees
+        if self._batches is None:
+            objective = self._drawn_objective(trainer)
+        else:
+            objective = self._objective(trainer, self._batches, self.sizes)
         if self._restored is None and self._monitor is not None and trainer.global_step > 0:
             self._restored = self._monitor.state_dict()  # fit() was called again, to go on
         self._monitor = Monitor(objective, self.probes, self.every_n_steps)
@@ -99,6 +91,34 @@ class ProbeCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._measure(trainer, last=True)
 
+    def _drawn_objective(self, trainer: Trainer) -> Objective:
+        """Either way of drawing makes the estimates unbiased for the training set.
+
+        Where each example has one fixed loss, distinct examples with a correction for the set's size are
+        the more precise. Augmentation, dropout and batch statistics need independent batches.
+        """
+        examples = TrainingExamples(trainer.train_dataloader, self.examples, self.batch_size, self.seed)
+        if examples.population is not None:
+            self.indices = examples.draw(independent=False)
+            batches, augmented = examples.fetch(self.indices)
+            objective = self._objective(trainer, batches, [len(batch) for batch in self.indices])
+            if not augmented and objective.has_fixed_examples():
+                objective.population = examples.population
+                return objective
+        self.indices = examples.draw(independent=True)
+        return self._objective(trainer, examples.fetch(self.indices)[0], [len(b) for b in self.indices])
+
+    def _objective(self, trainer: Trainer, batches: list[Any], sizes: Sequence[int] | None) -> Objective:
+        return Objective(
+            trainer.lightning_module,
+            self.loss_fn,
+            _as_trained_on(batches, trainer),
+            mode=self.mode,
+            weight_fn=self.weight_fn,
+            sizes=sizes,
+            seed=self.seed,
+        )
+
     def _measure(self, trainer: Trainer, last: bool = False) -> None:
         assert self._monitor is not None, "on_train_start comes first"
         metrics = self._monitor.step(trainer.global_step, last=last)
@@ -108,6 +128,6 @@ class ProbeCallback(Callback):
 def _as_trained_on(batches: Iterable[Any], trainer: Trainer) -> Iterator[Any]:
     """The batches after what Lightning does to each before `training_step`: dtype, hooks and device."""
     for batch in batches:
-        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.precision_plugin.convert_input(copy_batch(batch))
         batch = trainer.lightning_module._on_before_batch_transfer(batch)
         yield trainer.strategy.batch_to_device(batch)

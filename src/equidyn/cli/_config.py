@@ -8,6 +8,14 @@ from equidyn.errors import InputError, check_choice, nearest
 
 _PATH_KEYS = ("run_dir", "data_dir")  # taken as typed: Hydra's grammar refuses many a valid path
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+# Keys that follow from another. Typing one would change a label and not the thing, or be ignored.
+_DERIVED_KEYS = {
+    "model.name": "model",
+    "logger.name": "logger",
+    "task.name": "experiment",
+    "model.layer.kernel_size": "model.kernel_size",
+    "data.data_dir": "data_dir",
+}
 
 
 def config_dir() -> Path:
@@ -37,6 +45,8 @@ def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
         _check_key(key, defaults, groups, typed)
     if len(typed.keys() & set(_LENGTH_KEYS)) == 1:  # or the experiment's own limit would cut the run short
         typed = dict.fromkeys(_LENGTH_KEYS, "-1") | typed
+    if typed.get("trainer.check_val_every_n_epoch", "null") != "null":
+        typed.setdefault("trainer.val_check_interval", "1.0")
     config = _compose([*selection, *(f"++{key}={value}" for key, value in typed.items())])
     values = dict(_entries(config))
     for key in typed.keys() & defaults.keys():
@@ -53,7 +63,9 @@ def _split(override: str) -> tuple[str, str]:
     return key.lstrip("+"), value
 
 
-def _path(key: str, value: str) -> str:
+def _path(key: str, value: str) -> str | None:
+    if (key, value) == ("run_dir", "null"):
+        return None
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted for Hydra, out of habit
         value = value[1:-1]
     if not value:
@@ -92,6 +104,12 @@ def _entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 def _check_key(
     key: str, defaults: Mapping[str, Any], groups: Mapping[str, Any], typed: Mapping[str, str]
 ) -> None:
+    if {"model.name", "model.layer._target_"} <= typed.keys() and key == "model.name":
+        return  # a layer of the user's own, under a name of its own
+    if key == "model.layer._target_" and "model.name" not in typed:
+        raise InputError("A layer of your own needs a name for the reports. Add model.name=<name>.")
+    if key in _DERIVED_KEYS:
+        raise InputError(f"{key} follows from another key. Set {_DERIVED_KEYS[key]}=... instead.")
     section = key.rpartition(".")[0]
     if isinstance(defaults.get(key), Mapping):
         inside = ", ".join(f"{key}.{name}" for name in defaults[key] if name != "_target_")

@@ -1,5 +1,6 @@
 """MNIST, Fashion-MNIST and other sets of four IDX files."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +64,9 @@ def idx_images(
         check_choice("data.fallback", fallback, _SOURCES)
     folder = data_dir
     if fallback is not None and not any(_find(data_dir, name) for name in _NAMES):
+        warnings.warn(
+            f"{data_dir} itself has no IDX files, so this run uses data.fallback={fallback}.", stacklevel=1
+        )
         folder = _complete(data_dir, _SOURCES[fallback], mirror)
     paths = []
     for name in _NAMES:
@@ -85,7 +89,7 @@ def idx_images(
         TensorDataset(images[:cut], labels[:cut]),
         TensorDataset(images[cut:], labels[cut:]),
         TensorDataset(test_images, test_labels),
-        {"folder": str(folder)},
+        {"source": str(folder)},
     )
 
 

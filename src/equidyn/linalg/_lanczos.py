@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, MeasurementError, check_integer, check_number
+from equidyn.seeds import private_generator
 
 _SMALLEST_BLOCK = 2
+_FEWEST_BLOCKS = 3
 _BLOCKS_BEFORE_RESTART = 12
 
 
@@ -86,8 +88,11 @@ def _outer_eigenpairs(
             values, rotation, residuals = krylov.ritz(sign)
             scale = values[:wanted].abs()
             scale[k:] = scale[k:].clamp(min=scale[k - 1])
-            limits = (tol * scale).clamp(min=krylov.rounding())
-            converged = len(values) >= wanted and bool((residuals[:wanted] <= limits).all())
+            # On a spectrum like 5, 1, 1, ..., 1 a random vector is nearly an eigenvector already. So
+            # measure residuals against the spread of the values too, and always take a few steps.
+            limits = (tol * scale.clamp(max=(values[0] - values[-1]).abs())).clamp(min=krylov.rounding())
+            explored = krylov.matvecs >= min(_FEWEST_BLOCKS * block, n)
+            converged = explored and bool((residuals[:wanted] <= limits).all())
             if converged or krylov.matvecs >= max_matvecs:
                 break
             if krylov.is_full():
@@ -110,7 +115,7 @@ class _Krylov:
         capacity = min(self.n, (_BLOCKS_BEFORE_RESTART + 1) * block)
         self.basis = torch.empty(capacity, self.n, dtype=operator.dtype, device=operator.device)
         self.projection = torch.zeros(capacity, capacity, dtype=torch.float64, device="cpu")
-        self.generator = torch.Generator().manual_seed(seed)
+        self.generator = private_generator(seed, "Lanczos")
         self.done = self.size = self.matvecs = 0
         self.norm = 0.0
         for _ in range(block):

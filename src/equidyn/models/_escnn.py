@@ -36,8 +36,8 @@ def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: in
     Layers keep a copy of it in place of an escnn module. That leaves them without escnn's eval-mode
     cache and its tensors shared between models, so they can be measured, copied and converted freely.
     """
-    with forked_randomness() as seed_all, contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        seed_all(0)
+    with forked_randomness() as generators, contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        generators.seed(0)
         escnn = import_escnn()
         space = {"c4": escnn.gspaces.rot2dOnR2, "d4": escnn.gspaces.flipRot2dOnR2}[group.name](4)
         kinds = {

@@ -20,10 +20,11 @@ def fixed_batches(batches: Iterable[Any], seed: int) -> list[Any]:
             "Reading a loader with persistent workers would restart the epoch that it is serving. "
             "Pass a loader without them, or a list of batches."
         )
-    batch_sampler = getattr(batches, "batch_sampler", None)
-    owners = [batches, getattr(batches, "sampler", None), getattr(batch_sampler, "sampler", None)]
-    with torch.inference_mode(False), forked_randomness(owners) as seed_all:
-        seed_all(seed)
+    bare = isinstance(batches, tuple) and all(isinstance(part, Tensor) for part in batches)
+    if bare and len({(part.shape[1:], part.dtype) for part in batches}) > 1:
+        raise InputError("batches looks like one (inputs, targets) batch. For a single one, pass [batch].")
+    with torch.inference_mode(False), forked_randomness([batches]) as generators:
+        generators.seed(seed)
         fixed = [copy_batch(batch) for batch in batches]
     if not fixed:
         raise InputError("batches is empty, or is an iterator that was used up. Pass at least one batch.")

@@ -1,35 +1,49 @@
 """The one context in which a model is safe to measure, with every workaround for other libraries."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from equidyn.objective._randomness import forked_randomness
+from equidyn.objective._randomness import Generators, forked_randomness
+
+
+@dataclass(frozen=True)
+class Guard:
+    generators: Generators
+    _measured: "_ModuleState"
+
+    def rewind(self, seed: int) -> None:
+        """Before each pass, this makes the loss a fixed function of the weights, dropout masks and all."""
+        self._measured.put_back(copy_buffers=True)
+        self.generators.seed(seed)
 
 
 @contextmanager
-def guarded(model: nn.Module, mode: str) -> Iterator[Callable[[int], None]]:
-    """Put `model` in `mode`, with plain twice-differentiable arithmetic, and undo everything on leaving.
-
-    Yields `rewind(seed)`, which resets buffers and seeds the generators. Calling it before each pass
-    makes the loss a fixed function of the weights, dropout masks and running statistics included.
-    """
+def guarded(model: nn.Module, mode: str) -> Iterator[Guard]:
+    """Put `model` in `mode`, with plain twice-differentiable arithmetic, and undo everything on leaving."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _use_plain_arithmetic(stack, model)
-        seed_all = stack.enter_context(forked_randomness(model.modules()))
-        reset_buffers = stack.enter_context(_borrowed(model, mode))
+        generators = stack.enter_context(forked_randomness(model.modules(), depth=1))
+        original = _ModuleState(model)
+        stack.callback(original.put_back, copy_buffers=False)
+        for parameter in model.parameters():
+            # Through .data, so that a graph that awaits its backward pass stays valid.
+            stack.callback(parameter.data.copy_, parameter.detach().clone())
 
-        def rewind(seed: int) -> None:
-            reset_buffers()
-            seed_all(seed)
-
-        yield rewind
+        original.put_back(copy_buffers=True)
+        # A model that is being trained keeps its flags: the optimiser sees frozen parts as frozen.
+        if mode == "eval" or not model.training:
+            model.train(mode == "train")
+        for module in filter(_caches_its_filter, model.modules()):
+            module.training = True
+        yield Guard(generators, _ModuleState(model))
 
 
 def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
@@ -45,40 +59,26 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-@contextmanager
-def _borrowed(model: nn.Module, mode: str) -> Iterator[Callable[[], None]]:
-    """Lend the model out on copies of its buffers; restore its flags, buffers and weights afterwards."""
-    modules = list(model.modules())
-    flags = [module.training for module in modules]
-    buffers = [dict(module._buffers) for module in modules]
-    weights = [(p, p.detach().clone()) for p in model.parameters()]
-    try:
-        _copy_buffers(modules, buffers)
-        # A model that is being trained keeps its flags: the optimiser sees frozen parts as frozen.
-        if mode == "eval" or not model.training:
-            model.train(mode == "train")
-        for module in filter(_caches_its_filter, modules):
-            module.training = True
-        measured = [dict(module._buffers) for module in modules]
-        yield lambda: _copy_buffers(modules, measured)
-    finally:
-        # Parents come first, and through train(), so that modules that override it can undo their work.
-        for module, flag in zip(modules, flags, strict=True):
-            if module.training != flag:
-                module.train(flag)
-                module.training = flag
-        for module, originals in zip(modules, buffers, strict=True):
-            module._buffers.clear()
-            module._buffers.update(originals)
-        for parameter, saved in weights:
-            parameter.data.copy_(saved)  # through .data, so that a graph awaiting backward stays valid
+class _ModuleState:
+    """Each module's attributes, train flag and buffers. They go together: a cache has a buffer and a size."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._saved = [(m, dict(vars(m)), m.training, dict(m._buffers.items())) for m in model.modules()]
 
-def _copy_buffers(modules: list[nn.Module], buffers: list[dict[str, torch.Tensor | None]]) -> None:
-    """Give each module fresh copies of these buffers. Shared ones stay shared."""
-    copies = {id(b): b.detach().clone() for named in buffers for b in named.values() if b is not None}
-    for module, named in zip(modules, buffers, strict=True):
-        module._buffers.update({name: copies[id(b)] for name, b in named.items() if b is not None})
+    def put_back(self, copy_buffers: bool) -> None:
+        """With `copy_buffers` the model gets copies to update. Buffers that were shared stay shared."""
+        buffers = {id(b): b for *_, named in self._saved for b in named.values() if b is not None}
+        if copy_buffers:
+            buffers = {key: buffer.detach().clone() for key, buffer in buffers.items()}
+        for module, attributes, training, named in self._saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+            if module.training != training:  # TorchScript keeps the flag elsewhere
+                module.training = training
+            for name in set(module._buffers.keys()) - named.keys():
+                del module._buffers[name]
+            for name, buffer in named.items():
+                module._buffers[name] = buffers.get(id(buffer))
 
 
 def _caches_its_filter(module: nn.Module) -> bool:

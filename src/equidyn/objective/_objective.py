@@ -11,10 +11,15 @@ from torch import Tensor, nn
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer
 from equidyn.objective._batches import copy_batch, count_examples, fixed_batches
 from equidyn.objective._graph import refuse_hidden_derivatives
-from equidyn.objective._guard import guarded
+from equidyn.objective._guard import Guard, guarded
 
 LossFn = Callable[[Any, Any], Tensor]
 WeightFn = Callable[[Any], float | Tensor]
+
+_UNCLEAR_SIZE = (
+    "A batch's tensors share no first axis, so its number of examples is unclear. "
+    "Pass sizes=[...], one number a batch."
+)
 
 
 class Objective:
@@ -30,6 +35,8 @@ class Objective:
             fixed per batch. `"eval"` makes the examples independent.
         weight_fn: The denominator of a batch's mean, where it is not the number of examples (class
             weights, masked tokens).
+        sizes: The number of examples in each batch, where that is not the length of its tensors' first
+            axis, as with time-first sequences.
         population: The size of the training set, if the examples were drawn from it without replacement.
             Estimates then refer to that set; otherwise, to the distribution behind the examples.
         seed: Fixes the dropout masks, and the order of a shuffling loader.
@@ -48,31 +55,66 @@ class Objective:
         *,
         mode: str = "train",
         weight_fn: WeightFn | None = None,
+        sizes: Sequence[int] | None = None,
         population: int | None = None,
         seed: int = 0,
     ) -> None:
         check_choice("mode", mode, ("train", "eval"))
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
-        self.sizes, self.weights = _sizes_and_weights(self.batches, weight_fn)
-        if population is not None:
-            check_integer("population", population, least=math.ceil(sum(self.sizes)))
-        self.population = population
-        self._rewind: Callable[[int], None] | None = None
+        self._sizes, self.weights = _sizes_and_weights(self.batches, sizes, weight_fn)
+        self._guard: Guard | None = None
         self._active_mode: str | None = None
         self._is_known_to_repeat = False
+        self.population = population
+        if population is not None:
+            check_integer("population", population, least=sum(self.sizes))
+            if not self.has_fixed_examples():
+                raise InputError(
+                    "population needs each example to have one fixed loss, and this loss has dropout or "
+                    "batch statistics. Leave population out, and draw each batch independently."
+                )
 
     @property
     def parameters(self) -> list[nn.Parameter]:
         trainable = [p for p in self.model.parameters() if p.requires_grad]
         if not trainable:
             raise InputError("The model has no trainable parameters. Set requires_grad on those to measure.")
+        for dtype in {p.dtype for p in trainable} - {torch.float32, torch.float64}:
+            raise InputError(f"Weights in {dtype} cannot be measured. Use float32, with mixed precision.")
         return trainable
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of examples in each batch."""
+        if self._sizes is None:
+            raise InputError(_UNCLEAR_SIZE)
+        return self._sizes
 
     @property
     def sampled_fraction(self) -> float:
         """The share of the population that the measuring set holds; 0 without a population."""
         return sum(self.sizes) / self.population if self.population else 0.0
+
+    def has_fixed_examples(self) -> bool:
+        """Whether the loss draws no random numbers and uses no batch statistics."""
+        with self.measuring(), torch.no_grad():
+            assert self._guard is not None
+            self._guard.rewind(self.seed)
+            before = self._guard.generators.states()
+            self.loss_fn(self.model, copy_batch(self.batches[0]))
+            norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+            coupled = any(norm.training or norm.running_mean is None for norm in norms)
+            return not coupled and self._guard.generators.states() == before
+
+    def standard_error(self, values: Sequence[float]) -> float | None:
+        """The standard error of the weighted mean of one value a batch; None for a single batch."""
+        if len(values) < 2:
+            return None
+        pairs = list(zip(self.weights, values, strict=True))
+        mean = sum(weight * value for weight, value in pairs)
+        scatter = sum((weight * (value - mean)) ** 2 / (1 - weight) for weight, value in pairs)
+        return math.sqrt(scatter * (1 - self.sampled_fraction))
 
     def point(self) -> Tensor:
         """A flat copy of the current weights."""
@@ -88,14 +130,14 @@ class Objective:
             yield
             return
         check_choice("mode", mode or self.mode, ("train", "eval"))
-        outer = self._rewind, self._active_mode
-        with guarded(self.model, mode or self.mode) as rewind:
-            self._rewind, self._active_mode = rewind, mode or self.mode
+        outer = self._guard, self._active_mode
+        with guarded(self.model, mode or self.mode) as guard:
+            self._guard, self._active_mode = guard, mode or self.mode
             try:
-                rewind(self.seed)
+                guard.rewind(self.seed)
                 yield
             finally:
-                self._rewind, self._active_mode = outer
+                self._guard, self._active_mode = outer
 
     @contextmanager
     def displaced(self, delta: Tensor) -> Iterator[None]:
@@ -108,9 +150,12 @@ class Objective:
             finally:
                 self._assign(start)  # subtracting delta would leave rounding behind
 
-    def loss(self) -> float:
+    def batch_losses(self) -> list[float]:
         with self.measuring(), torch.no_grad():
-            return sum(weight * self._batch_loss(i).item() for i, weight in enumerate(self.weights))
+            return [self._batch_loss(i).item() for i in range(len(self.batches))]
+
+    def loss(self) -> float:
+        return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
         loss, gradient = 0.0, torch.zeros_like(self.point())
@@ -167,8 +212,8 @@ class Objective:
         return loss
 
     def _forward(self, index: int) -> Tensor:
-        assert self._rewind is not None, "only inside measuring()"
-        self._rewind(self.seed + index)
+        assert self._guard is not None, "only inside measuring()"
+        self._guard.rewind(self.seed + index)
         loss = self.loss_fn(self.model, copy_batch(self.batches[index]))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
@@ -189,20 +234,21 @@ def _flatten(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1) for tensor in tensors])
 
 
-def _sizes_and_weights(batches: list[Any], weight_fn: WeightFn | None) -> tuple[list[float], list[float]]:
-    """Each batch's number of examples, and its share of the objective."""
-    sizes, weights = [], []
-    for i, batch in enumerate(batches):
-        count = count_examples(batch)
-        weight = count if weight_fn is None else float(weight_fn(batch))
-        if weight is None:
-            raise InputError(
-                f"The tensors of batch {i} share no first axis, so its number of examples is unclear. "
-                "Pass weight_fn=lambda batch: <that number>."
-            )
+def _sizes_and_weights(
+    batches: list[Any], sizes: Sequence[int] | None, weight_fn: WeightFn | None
+) -> tuple[list[int] | None, list[float]]:
+    """Each batch's number of examples, if that is clear, and its share of the objective."""
+    counts = [count_examples(batch) for batch in batches] if sizes is None else list(sizes)
+    if len(counts) != len(batches):
+        raise InputError(f"There are {len(counts)} sizes for {len(batches)} batches. Give one a batch.")
+    known = [count for count in counts if count is not None]
+    if weight_fn is None and len(known) < len(batches):
+        raise InputError(_UNCLEAR_SIZE)
+    for count in known:
+        check_integer("The size of a batch", count)
+    weights = [float(w) for w in (known if weight_fn is None else map(weight_fn, batches))]
+    for i, weight in enumerate(weights):
         if not 0 < weight < math.inf:
             raise InputError(f"Batch {i} has the weight {weight}. Leave out batches that count for nothing.")
-        sizes.append(float(count or weight))
-        weights.append(float(weight))
     total = sum(weights)
-    return sizes, [weight / total for weight in weights]
+    return known if len(known) == len(batches) else None, [weight / total for weight in weights]

@@ -10,7 +10,7 @@ MODEL_ORDER = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group"
 
 # Columns that are not settings, that the model's name says already, or that change no value.
 _NEVER_IN_A_LABEL = re.compile(
-    r"run|step|epoch|metric|value|status|seed|run_dir|data_dir|model(\.name|\.layer\._target_)?"
+    r"run|step|epoch|metric|value|status|fingerprint|seed|run_dir|data_dir|model(\.name|\.layer\._target_)?"
     r"|logger\..*|checkpoint_every_n_steps|trainer\.enable_.*|callbacks\..*(enabled|bottom|every_n_steps)"
 )
 
@@ -27,11 +27,19 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
     rank = table["model"].map({name: i for i, name in enumerate(MODEL_ORDER)})
     table = table.loc[rank.sort_values(kind="stable").index]
     settings = [key for key in table if not _NEVER_IN_A_LABEL.fullmatch(key)]
-    # An experiment sets many keys at once, and is their name. A key that only some models have is theirs.
+    # An experiment sets many keys at once and is their name, but it never hides a difference in the data.
     scopes = table.groupby("experiment", dropna=False) if "experiment" in table else [(None, table)]
-    differing = [key for key in settings if key == "experiment" and table[key].nunique() > 1]
+    data_keys = [key for key in settings if key.startswith("data.") and key != "data._target_"]
+    differing = [key for key in settings if key in ("experiment", *data_keys) and table[key].nunique() > 1]
     for _, scope in scopes:
         differing += [key for key in settings if key not in differing and _differs(scope, key)]
+    # The same settings give other data where data_dir holds other files.
+    for key in ("data_dir", "fingerprint"):
+        named = [*data_keys, *(["data_dir"] if "data_dir" in differing else [])]
+        alike = table.groupby([table[name].astype(str) for name in named] or (lambda _: 0), dropna=False)
+        if key in table and alike["fingerprint"].nunique().max() > 1 and _differs(table, key):
+            differing.append(key)
+    table["fingerprint"] = table["fingerprint"].map(lambda digest: str(digest)[:8])
 
     labels = [
         ", ".join([str(row["model"]), *(f"{key}={_show(row[key])}" for key in differing)])
@@ -46,6 +54,7 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def _differs(table: pd.DataFrame, key: str) -> bool:
+    """A key that only some models have is no difference between the others."""
     return bool(table[key].nunique(dropna=key.startswith("model.layer.")) > 1)
 
 

@@ -103,7 +103,9 @@ def _finish(axes: Axes, panel: Panel, letter: str, drawn: list[float], last_step
     elif panel.log and min(drawn) > 0 and max(drawn) > 3 * min(drawn):
         axes.set_yscale("log")
         spread = max(drawn) / min(drawn)
-        axes.set_ylim(min(drawn) / spread**0.1, max(drawn) * spread**0.1)  # a band may reach below zero
+        # Show the bands whole, unless one reaches for zero, which a log axis does not have.
+        low, high = max(axes.dataLim.ymin, min(drawn) / 3), axes.dataLim.ymax
+        axes.set_ylim(low / spread**0.06, high * spread**0.06)
         axes.yaxis.set_minor_formatter(NullFormatter())
         if spread < 100:
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

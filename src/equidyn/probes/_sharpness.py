@@ -11,6 +11,7 @@ from torch import Tensor
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
+from equidyn.seeds import private_generator
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Sharpness:
     - `sharpness/adaptive`: the same with ||e / |w||| <= `adaptive_radius` (Kwon et al. 2021).
 
     The last two come from projected ascent, so they are lower bounds. It takes `ascent_steps` steps
-    from the gradient's direction, and as many again from the point opposite the best one.
+    from the gradient's direction, and as many again from the point opposite the best one. Their
+    `_stderr` is over data, at the point that was found.
     """
 
     directions: int = 5
@@ -47,7 +49,7 @@ class Sharpness:
             check_number("A distance", distance)
 
     def __call__(self, objective: Objective) -> Metrics:
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = private_generator(self.seed, "sharpness")
         with objective.measuring():
             weights = objective.point()
 
@@ -58,16 +60,21 @@ class Sharpness:
 
             base, gradient = objective.loss_and_gradient()
             changes = [self._mean_change(objective, direction(), base) for _ in range(self.directions)]
-            nudge = direction()
-            worst = self._highest_loss(objective, torch.full_like(weights, self.radius), gradient, nudge)
-            adaptive = self._highest_loss(objective, self.adaptive_radius * weights.abs(), gradient, nudge)
-        stderr = statistics.stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None
-        return {
-            "sharpness/random": statistics.fmean(changes),
-            "sharpness/random_stderr": stderr,
-            "sharpness/worst": max(worst - base, 0.0),
-            "sharpness/adaptive": max(adaptive - base, 0.0),
-        }
+            stderr = statistics.stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None
+            metrics = {"sharpness/random": statistics.fmean(changes), "sharpness/random_stderr": stderr}
+
+            nudge, before = direction(), objective.batch_losses()
+            balls = {
+                "worst": torch.full_like(weights, self.radius),
+                "adaptive": self.adaptive_radius * weights.abs(),
+            }
+            for name, axes in balls.items():
+                highest, point = self._highest_loss(objective, axes, gradient, nudge)
+                with objective.displaced(axes * point):
+                    rises = [b - a for a, b in zip(before, objective.batch_losses(), strict=True)]
+                metrics[f"sharpness/{name}"] = max(highest - base, 0.0)
+                metrics[f"sharpness/{name}_stderr"] = objective.standard_error(rises)
+        return metrics
 
     def _mean_change(self, objective: Objective, direction: Tensor, base: float) -> float:
         def loss_at(t: float) -> float:
@@ -77,13 +84,15 @@ class Sharpness:
         losses = [(loss_at(t) + loss_at(-t)) / 2 if self.paired else loss_at(t) for t in self.distances]
         return statistics.fmean(abs(loss - base) for loss in losses)
 
-    def _highest_loss(self, objective: Objective, axes: Tensor, gradient: Tensor, nudge: Tensor) -> float:
-        """The highest L(w + axes * u) found with ||u|| <= 1."""
+    def _highest_loss(
+        self, objective: Objective, axes: Tensor, gradient: Tensor, nudge: Tensor
+    ) -> tuple[float, Tensor]:
+        """The highest L(w + axes * u) found with ||u|| <= 1, and its u."""
         # The random part gives a start at a stationary point, and a way out of a symmetric subspace.
         start = _unit(_unit(axes * gradient) + 0.3 * nudge)
-        highest, point = self._ascend(objective, axes, start)
+        first = self._ascend(objective, axes, start)
         # Near a minimum there is a peak at each end of the steepest axis, and either may be the higher.
-        return max(highest, self._ascend(objective, axes, -point)[0])
+        return max(first, self._ascend(objective, axes, -first[1]), key=lambda peak: peak[0])
 
     def _ascend(self, objective: Objective, axes: Tensor, candidate: Tensor) -> tuple[float, Tensor]:
         best, best_point, slope = -math.inf, candidate, candidate

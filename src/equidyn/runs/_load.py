@@ -23,7 +23,7 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
     """Every run in or below `paths`, one row a value.
 
     The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
-    `model` (its name), and the config under dotted names such as `seed` and `data.level`.
+    `model` (its name), `fingerprint` (of the data), and the config under names such as `data.level`.
     """
     import pandas as pd
 
@@ -34,9 +34,8 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
         check_format(meta.get("format"), folder / META)
         config = flatten(_read_mapping(folder / CONFIG, yaml.safe_load))
         run = folder.as_posix()
-        settings.append(
-            {**config, "run": run, "status": meta.get("status"), "model": config.get("model.name")}
-        )
+        facts = {"run": run, "status": meta.get("status"), "model": config.get("model.name")}
+        settings.append({**config, **facts, "fingerprint": meta.get("data", {}).get("fingerprint")})
         rows += [(run, *row) for row in _read_metrics(folder / METRICS)]
     values = pd.DataFrame(rows, columns=["run", "step", "epoch", "metric", "value"])
     return values.astype({"run": str, "step": int, "epoch": int, "value": float}).merge(
@@ -65,7 +64,7 @@ def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:
     for root in roots:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Pass a run folder, or a folder of them.")
-        folders = sorted(file.parent for file in root.rglob(METRICS))
+        folders = list(_runs_below(root, set()))
         if not folders:
             raise InputError(
                 f"There is no run in {root}: no {METRICS} below it. Check the path, or train first."
@@ -73,6 +72,17 @@ def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:
         for folder in folders:
             found.setdefault(folder.resolve(), folder)
     return list(found.values())
+
+
+def _runs_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Unlike rglob, this follows links, which is how users gather runs."""
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    if (folder / METRICS).is_file():
+        yield folder
+    for child in sorted(filter(Path.is_dir, folder.iterdir())):
+        yield from _runs_below(child, visited)
 
 
 def _read_text(path: Path) -> str:

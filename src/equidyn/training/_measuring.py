@@ -1,5 +1,6 @@
 """From the config's `callbacks` section to one ProbeCallback a probe."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,22 +36,43 @@ def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeC
     check_choice("callbacks.loss", settings["loss"], _LOSSES)
     if settings["loss"] == "penalty" and task.penalty() is None:
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
+    coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
     callbacks = {}
     for name, section in settings.items():
-        if not isinstance(section, Mapping) or not section.get("enabled", True):
+        if not isinstance(section, Mapping):
             continue
-        schedule = {key: section.get(key, settings[key]) for key in _SCHEDULE_KEYS}
         make_probe = bind(section, f"callbacks.{name}", skip=("enabled", *_SCHEDULE_KEYS))
+        if not section.get("enabled", True):
+            continue
+        every_n_steps, examples, batch_size = (section.get(key, settings[key]) for key in _SCHEDULE_KEYS)
         try:
-            for key, value in schedule.items():
-                check_integer(key, value)
             probe = make_probe()
-            if isinstance(probe, GradientNoise) and schedule["examples"] <= schedule["batch_size"]:
+            check_integer("examples", examples)
+            fewest_batches = 3 if isinstance(probe, GradientNoise) else 1
+            trained = task.config["batch_size"]
+            if batch_size is None and coupled:  # the batch size is part of the function that is trained
+                batch_size, examples = trained, max(examples, fewest_batches * trained)
+            elif batch_size is None:  # enough batches for a standard error
+                batch_size = max(min(trained, examples // 4), 1)
+            check_integer("batch_size", batch_size)
+            if examples <= (fewest_batches - 1) * batch_size:
                 raise InputError(
                     "Gradient noise compares batches. Make examples at least 3 times batch_size."
                 )
+            if coupled and batch_size != trained:
+                warnings.warn(
+                    f"callbacks.{name} measures batch norm on batches of {batch_size}, and training uses "
+                    f"{trained}, so it measures another function than is trained.",
+                    stacklevel=1,
+                )
             callbacks[name] = ProbeCallback(
-                [probe], _LOSSES[settings["loss"]], mode=settings["mode"], seed=settings["seed"], **schedule
+                [probe],
+                _LOSSES[settings["loss"]],
+                every_n_steps,
+                examples=examples,
+                batch_size=batch_size,
+                mode=settings["mode"],
+                seed=settings["seed"],
             )
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None

@@ -1,5 +1,6 @@
 """The order of work in a run. Whatever can be refused is refused before the run folder is made."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ from equidyn.training._loggers import FolderLogger, close_mirror, mirror_logger
 from equidyn.training._measuring import probe_callbacks
 from equidyn.training._scores import ScoreKeeper
 from equidyn.training._tasks import Classification, Forecasting, Task
-from equidyn.training._trainer import build_trainer
+from equidyn.training._trainer import build_trainer, check_validation_interval
 
 
 def train(config: Mapping[str, Any]) -> Path:
@@ -45,6 +46,7 @@ def train(config: Mapping[str, Any]) -> Path:
     )
     splits: Splits = bind(config["data"], "data")(Path(config["data_dir"]))
     task.adapt_to(splits)
+    check_validation_interval(trainer, math.ceil(len(splits.train) / config["batch_size"]))
     with torch.no_grad():
         network.eval()(splits.train.tensors[0][:1])  # a layout that does not fit the data fails here
     network.train()
@@ -56,9 +58,10 @@ def train(config: Mapping[str, Any]) -> Path:
     folder = RunFolder(run_dir, config, meta)
     checkpoints.folder = folder.checkpoints
     trainer.loggers = [FolderLogger(folder), *([mirror] if mirror else [])]
+    source = splits.facts.get("source", config["data_dir"])
     print(
         f"Training {config['model']['name']} ({meta['model']['parameters']:,} parameters) "
-        f"on {len(splits.train):,} examples, into {run_dir}",
+        f"on {len(splits.train):,} examples from {source}, into {run_dir}",
         file=sys.stderr,
     )
 
