@@ -2,6 +2,7 @@
 # The smoke task, small enough for seconds.
 experiment: quick
 
+data: {resolution: 24}
 model: {width: 16}
 optimizer: {lr: 3.0e-3}
 trainer: {max_steps: 300, val_check_interval: 25}
