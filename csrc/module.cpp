@@ -6,9 +6,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/runtime.h"
+#include "cuda/chunk.h"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 using namespace equidyn;
 
 namespace {
@@ -18,13 +18,15 @@ using RowsFields = std::array<int64_t, 5>;
 
 void* address(int64_t value) { return reinterpret_cast<void*>(value); }
 
+Rows rows(const RowsFields& f) { return {address(f[0]), f[1], f[2], f[3], f[4]}; }
+
 template <class T>
 void copy_axes(T (&to)[3], const Axes& from) {
   for (size_t axis = 0; axis < 3; ++axis) to[axis] = axis < from.size() ? T(from[axis]) : 1;
 }
 
 void def_rows(nb::class_<Problem>& type, const char* name, Rows Problem::*member) {
-  type.def(name, [member](Problem& p, const RowsFields& f) { p.*member = {address(f[0]), f[1], f[2], f[3], f[4]}; });
+  type.def(name, [member](Problem& p, const RowsFields& f) { p.*member = rows(f); });
 }
 
 void def_address(nb::class_<Problem>& type, const char* name, void* Problem::*member) {
@@ -77,10 +79,34 @@ void bind_problem(nb::module_& module) {
   def_address(type, "set_grad_bias", &Problem::grad_bias);
 }
 
+void bind_cuda(nb::module_& module) {
+  nb::enum_<Step>(module, "Step").value("read", Step::read).value("list", Step::list).value("sum", Step::sum);
+  nb::class_<Chunk>(module, "Chunk")
+      .def("__init__",
+           [](Chunk* c, int64_t first_image, int64_t images, int64_t first_point, int64_t points) {
+             new (c) Chunk{};
+             c->first_image = first_image, c->images = images, c->first_point = first_point, c->points = points;
+           })
+      .def("set_samples", [](Chunk& c, const RowsFields& f) { c.samples = rows(f); })
+      .def("set_cotangent", [](Chunk& c, const RowsFields& f) { c.cotangent = rows(f); })
+      .def("set_entries", [](Chunk& c, int64_t keys, bool wide_keys, int64_t weights, int64_t sorted_from) {
+        c.keys = address(keys), c.wide_keys = wide_keys, c.weights = address(weights);
+        c.sorted_from = static_cast<const int64_t*>(address(sorted_from));
+      });
+  module.def("emulate", emulate, nb::call_guard<nb::gil_scoped_release>());
+#ifdef EQUIDYN_CUDA
+  module.def("launch", launch, nb::call_guard<nb::gil_scoped_release>());
+  module.attr("cuda") = EQUIDYN_CUDA;
+#else
+  module.attr("cuda") = nb::none();
+#endif
+}
+
 }  // namespace
 
 NB_MODULE(_C, module) {
   bind_problem(module);
+  bind_cuda(module);
   module.def("instruction_sets", instruction_sets);
   module.def("threading", threading);
   module.def("solve_on_cpu", solve_on_cpu, nb::call_guard<nb::gil_scoped_release>());

@@ -32,7 +32,7 @@ constexpr int64_t guard_voxels = 32;
 
 // Room for one lane of a packed plane that up to `threads` threads share.
 inline int64_t plane_pitch(const Problem& problem, int threads) {
-  return round_up(problem.voxels, 16) + guard_voxels * threads;
+  return round_up(problem.voxels, 16) + guard_voxels * (threads + 1);
 }
 
 // The offset of a tap in an image that is used in place, or -1 where zero is read.
@@ -93,7 +93,7 @@ class Source {
   // Writes `tile.padded()` values in each of the block's rows.
   void gather_rows(const Tile<T>& tile, const Block& block, T* rows, int64_t stride) const {
     if (buffer)
-      return with_lanes<T>(block.lanes, [&](auto V) { gather<V(), 0>(tile, plane(block), rows, stride, block.channels); });
+      return with_lanes<T>(block.lanes, [&](auto V) { gather<V()>(tile, plane(block), rows, stride, block.channels); });
     for (int p = 0; p < tile.padded(); ++p) {
       T sum[full_lanes<T>] = {};
       for (int tap = 0; tap < tile.taps; ++tap) {

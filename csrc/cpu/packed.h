@@ -8,10 +8,16 @@
 
 namespace equidyn::EQUIDYN_ISA {
 
+// Eight or more rows of a tensor at once are more streams than the processor prefetches by itself.
+constexpr int look_ahead = 128;
+
 template <int V, class T>
 EQUIDYN_INLINE void load_transposed(Vector<T, V> (&block)[V], const T* rows, int64_t stride, int channels) {
 #pragma GCC unroll 16
-  for (int c = 0; c < V; ++c) block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+  for (int c = 0; c < V; ++c) {
+    if (V >= 8 && c < channels && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 0, 2);
+    block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+  }
   transpose<V>(block);
 }
 
@@ -20,12 +26,15 @@ EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t 
   transpose<V>(block);
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c)
-    if (c < channels) store(rows + c * stride, block[c]);
+    if (c < channels) {
+      if (V >= 8 && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 1, 2);
+      store(rows + c * stride, block[c]);
+    }
 }
 
 // plane[i * pitch + c] = rows[c][i], for `count` values of i.
 template <int V, class T>
-void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels, int64_t count) {
+EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels, int64_t count) {
   int64_t i = 0;
   if constexpr (V == 1) {
     if (step == 1 && pitch == 1) return void(std::memcpy(plane, rows, count * sizeof(T)));
@@ -44,7 +53,7 @@ void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, 
 }
 
 template <int V, class T>
-void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
+EQUIDYN_LOOP void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
   if constexpr (V == 1) {
     std::memcpy(rows, plane, count * sizeof(T));
   } else {
@@ -60,29 +69,50 @@ void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count
   }
 }
 
-// With a single channel the vectors run across points instead.
-template <class T>
-EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4)
-    return _mm512_mask_i32gather_ps(Vector<T>{}, 0xffff, __m512i(load<16>(voxel)), plane, 4);
-#endif
-  Vector<T> values{};
-#pragma GCC unroll 16
-  for (int i = 0; i < full_lanes<T>; ++i) values[i] = plane[voxel[i]];
-  return values;
+template <class T, int... I>
+EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel, std::integer_sequence<int, I...>) {
+  return Vector<T>{plane[voxel[I]]...};
+}
+
+// Two neighbouring floats at every other listed voxel, each pair fetched by one load.
+template <int... I>
+EQUIDYN_INLINE Vector<float> look_up_pairs(const float* plane, const int32_t* voxel, std::integer_sequence<int, I...>) {
+  typedef double Pair __attribute__((aligned(4), may_alias));
+  return Vector<float>(Vector<double>{*reinterpret_cast<const Pair*>(plane + voxel[2 * I])...});
+}
+
+// With a single channel the vectors run across points instead. Calls use(tap, values) for each tap in turn.
+template <class T, class Use>
+EQUIDYN_INLINE void for_each_tap(const Tile<T>& tile, const T* plane, int p, Use&& use) {
+  constexpr int W = full_lanes<T>;
+  constexpr auto lanes = std::make_integer_sequence<int, W>{};
+  if constexpr (sizeof(T) == 4) {
+    if (tile.paired) {
+      for (int tap = 0, taps = tile.taps; tap < taps; tap += 2) {
+        const auto left = load<W>(tile.voxel[tap] + p), right = load<W>(tile.voxel[tap + 1] + p);
+        alignas(64) int32_t first[W];
+        store(first, left < 0 ? right - 1 : left);
+        asm("" : "+m"(first));  // Loading the indices is quicker than extracting them from the vector.
+        const auto even = look_up_pairs(plane, first, std::make_integer_sequence<int, W / 2>{});
+        const auto odd = look_up_pairs(plane, first + 1, std::make_integer_sequence<int, W / 2>{});
+        use(tap, left < 0 ? Vector<T>{} : interleave<1, false>(even, odd, lanes));
+        use(tap + 1, right < 0 ? Vector<T>{} : interleave<1, true>(even, odd, lanes));
+      }
+      return;
+    }
+  }
+  for (int tap = 0, taps = tile.taps; tap < taps; ++tap) use(tap, look_up(plane, tile.voxel[tap] + p, lanes));
 }
 
 // rows[c][p] = sum over taps of weight * plane[voxel][c]
-template <int V, int Taps, class T>
-void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
-  const int taps = Taps ? Taps : tile.taps, end = tile.padded();
+template <int V, class T>
+EQUIDYN_LOOP void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
+  const int taps = tile.taps, end = tile.padded();
   if constexpr (V == 1) {
     constexpr int W = full_lanes<T>;
     for (int p = 0; p < end; p += W) {
       Vector<T> sum{};
-      for (int tap = 0; tap < taps; ++tap)
-        sum = mul_add(load<W>(tile.weight[tap] + p), look_up(plane, tile.voxel[tap] + p), sum);
+      for_each_tap(tile, plane, p, [&](int tap, auto value) { sum = mul_add(load<W>(tile.weight[tap] + p), value, sum); });
       store(rows + p, sum);
     }
   } else {
@@ -103,15 +133,14 @@ void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int ch
 
 // product[tap][p] += sum over channels of plane[voxel][c] * columns[p][c]
 template <int V, class T>
-void multiply(Tile<T>& tile, const T* plane, const T* columns) {
+EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
   const int taps = tile.taps, end = tile.padded();
   if constexpr (V == 1) {
     constexpr int W = full_lanes<T>;
     for (int p = 0; p < end; p += W)
-      for (int tap = 0; tap < taps; ++tap) {
-        T* product = tile.product[tap] + p;
-        store(product, mul_add(load<W>(columns + p), look_up(plane, tile.voxel[tap] + p), load<W>(product)));
-      }
+      for_each_tap(tile, plane, p, [&](int tap, auto value) {
+        store(tile.product[tap] + p, mul_add(load<W>(columns + p), value, load<W>(tile.product[tap] + p)));
+      });
   } else {
     for (int p = 0; p < end; p += V)
       for (int tap = 0; tap < taps; ++tap) {
@@ -124,17 +153,29 @@ void multiply(Tile<T>& tile, const T* plane, const T* columns) {
   }
 }
 
-// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points in turn.
+// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a
+// sum does not depend on which other points are listed.
 template <int V, int Taps, class T>
-void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points, int count, T* plane,
+EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points, int count, T* plane,
              const T* columns) {
   const int taps = Taps ? Taps : tile.taps;
-  for (int i = 0; i < count; ++i) {
-    const int64_t p = points[i];
-    if constexpr (V == 1) {
-      const T value = columns[p];
-      for (int tap = 0; tap < taps; ++tap) plane[voxel[tap][p]] += tile.weight[tap][p] * value;
-    } else {
+  if constexpr (V == 1) {
+    for (int tap = 0; tap < taps; ++tap) {
+      constexpr int W = full_lanes<T>;
+      alignas(64) T term[tile_points];
+      for (int p = 0; p < tile.padded(); p += W) store(term + p, load<W>(tile.weight[tap] + p) * load<W>(columns + p));
+      const int32_t* at = voxel[tap];
+      if (count == tile_points) {
+#pragma GCC unroll 16
+        for (int p = 0; p < tile_points; ++p) plane[at[p]] += term[p];
+      } else {
+#pragma GCC unroll 4
+        for (int i = 0; i < count; ++i) plane[at[points[i]]] += term[points[i]];
+      }
+    }
+  } else {
+    for (int i = 0; i < count; ++i) {
+      const int64_t p = points[i];
       const auto value = load<V>(columns + p * V);
       for (int tap = 0; tap < taps; ++tap) {
         T* sum = plane + int64_t(voxel[tap][p]) * V;

@@ -4,6 +4,10 @@
 #include <system_error>
 #include <thread>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace equidyn {
 
 namespace baseline {
@@ -48,6 +52,11 @@ std::vector<std::string> instruction_sets() {
 }
 
 void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
+  const size_t per_channel = problem.batch * (problem.is_double ? 8 : 4);
+  const size_t sites = problem.offset_groups * problem.kernel_taps;
+  prefer_huge_pages(problem.output.data, per_channel * problem.out_channels * problem.points);
+  prefer_huge_pages(problem.grad_input, per_channel * problem.channels * problem.voxels);
+  prefer_huge_pages(problem.grad_coordinates.data, per_channel * sites * problem.sampling.dims * problem.points);
   available().at(instruction_set).solve(problem, threads);
 }
 
@@ -78,7 +87,21 @@ void run_parallel(int count, void (*call)(const void*, int), const void* functio
 }
 #endif
 
-void* allocate(size_t bytes) { return ::operator new(bytes, std::align_val_t(64)); }
+// Faulting in a large new array 4 KiB at a time takes longer than sampling into it. NumPy does the same.
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 2 << 20;
+  const uintptr_t begin = (uintptr_t(memory) + page - 1) / page * page, end = (uintptr_t(memory) + bytes) / page * page;
+  if (memory && bytes >= 2 * page) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void* allocate(size_t bytes) {
+  void* memory = ::operator new(bytes, std::align_val_t(64));
+  prefer_huge_pages(memory, bytes);
+  return memory;
+}
+
 void release(void* memory) { ::operator delete(memory, std::align_val_t(64)); }
 
 }  // namespace equidyn

@@ -10,6 +10,9 @@
 
 #include "../stencil.h"
 
+// A hot loop: kept out of line, it gets the registers to itself and its own row in a profile.
+#define EQUIDYN_LOOP __attribute__((noinline))
+
 namespace equidyn::EQUIDYN_ISA {
 
 #if defined(__AVX512F__)

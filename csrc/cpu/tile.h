@@ -51,6 +51,7 @@ struct alignas(64) Tile {
 
   int64_t first;
   int count, taps;
+  bool paired;  // taps 2i and 2i + 1 are neighbours in memory, unless one of them is outside
 
   // Vector loops run to here. Points past `count` are harmless, and their results are dropped.
   int padded() const { return (count + 15) & ~15; }
@@ -93,7 +94,11 @@ struct alignas(64) Tile {
 
   // Fills `voxel` (or `pixel`) and `weight`.
   void locate(const Problem& problem, bool in_place) {
-    with_shape(problem.sampling, [&](auto shape) { locate<shape.dims, shape.width>(problem, in_place); });
+    with_shape(problem.sampling, [&](auto shape) {
+      if constexpr (shape.width == 2)
+        if (problem.sampling.padding == Padding::zeros && !in_place) return locate<shape.dims, 2, true>(problem, false);
+      locate<shape.dims, shape.width, false>(problem, in_place);
+    });
   }
 
   void clear_products() { std::memset(product, 0, taps * sizeof(Row)); }
@@ -124,13 +129,17 @@ struct alignas(64) Tile {
     EQUIDYN_INLINE Real operator()(int i, int axis) const { return load<W>(point[i][axis] + p); }
   };
 
-  template <int D, int K>
-  __attribute__((noinline)) void locate(const Problem& problem, bool in_place) {
+  // `Usual` spares the commonest options their tests inside the loop.
+  template <int D, int K, bool Usual>
+  EQUIDYN_LOOP void locate(const Problem& problem, bool in_place) {
     using S = Stencil<L, D, K>;
-    const Sampling s = problem.sampling;
+    Sampling s = problem.sampling;
+    s.dims = D;
+    if (Usual) s.padding = Padding::zeros, in_place = false;
     const bool masked = problem.mask.data;
     const int order = problem.order, end = padded();
     taps = S::taps;
+    paired = K == 2 ? s.padding != Padding::periodic : K == 4 && s.padding == Padding::zeros;
     for (int p = 0; p < end; p += W) {
       S stencil;
       Place<L, K> at[D];
@@ -147,17 +156,22 @@ struct alignas(64) Tile {
       } else {
         // Unsigned, because the offsets of pixels outside may overflow before they are replaced by -1.
         using Offset = Vector<uint32_t, W>;
+        Offset offset[D][K];
+        uint32_t step = 1;
+        EQUIDYN_UNROLL
+        for (int axis = D - 1; axis >= 0; --axis) {
+          EQUIDYN_UNROLL
+          for (int k = 0; k < K; ++k) offset[axis][k] = Offset(at[axis].pixel[k]) * step;
+          step *= s.size[axis];
+        }
         EQUIDYN_UNROLL
         for (int tap = 0; tap < S::taps; ++tap) {
           Offset flat{};
-          Int outside{};
-          uint32_t step = 1;
+          Int signs{};
           EQUIDYN_UNROLL
-          for (int axis = D - 1; axis >= 0; --axis) {
-            const Int i = at[axis].pixel[S::digit(tap, axis)];
-            flat += Offset(i) * step, outside |= i >> 31, step *= s.size[axis];
-          }
-          store(voxel[tap] + p, Int(flat) | outside);
+          for (int axis = 0; axis < D; ++axis)
+            flat += offset[axis][S::digit(tap, axis)], signs |= at[axis].pixel[S::digit(tap, axis)];
+          store(voxel[tap] + p, Int(flat) | signs >> 31);
         }
       }
       Real weights[S::taps];
@@ -168,7 +182,7 @@ struct alignas(64) Tile {
   }
 
   template <int D, int K>
-  __attribute__((noinline)) void differentiate(const Problem& problem) {
+  EQUIDYN_LOOP void differentiate(const Problem& problem) {
     using S = Stencil<L, D, K>;
     const bool masked = problem.mask.data;
     const int order = problem.order, end = padded();

@@ -150,3 +150,11 @@ def assert_same_bits(found, expected):
     assert len(found) == len(expected) > 0
     for index, (a, b) in enumerate(zip(found, expected, strict=True)):
         assert torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)), f"tensor {index}"
+
+
+def import_torchvision():
+    try:
+        import torchvision
+    except (ImportError, RuntimeError):  # RuntimeError: it was built for another torch
+        pytest.skip("needs a torchvision that matches the installed torch")
+    return torchvision

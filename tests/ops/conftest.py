@@ -1,10 +1,36 @@
+import itertools
+from functools import partial
+
 import pytest
 import torch
 
+from equidyn.ops import _cpu, _cuda, _library
+from equidyn.ops._build import extension
 
-@pytest.fixture(params=["cpu"])
-def device(request):
+
+@pytest.fixture(params=["cpu", "emulated", *["cuda"] * torch.cuda.is_available()])
+def backend(request):
+    """The emulated one is CUDA's on CPU tensors: its threads run on the host, in a new order each time."""
+    return request.param
+
+
+@pytest.fixture
+def device(backend, monkeypatch):
+    if backend == "cuda":
+        if "cuda" not in _library.SOLVERS:
+            pytest.skip("There is a GPU, but equidyn was built without nvcc.")
+        return torch.device("cuda")
+    if backend == "emulated":
+        seeds = itertools.count()
+        solve = partial(_cuda.solve_with, lambda *step: extension.emulate(*step, next(seeds)))
+        monkeypatch.setitem(_library.SOLVERS, "cpu", solve)
     return torch.device("cpu")
+
+
+@pytest.fixture(params=extension.instruction_sets())
+def instruction_set(request, monkeypatch):
+    index = extension.instruction_sets().index(request.param)
+    monkeypatch.setitem(_library.SOLVERS, "cpu", partial(_cpu.solve, instruction_set=index))
 
 
 @pytest.fixture(autouse=True)

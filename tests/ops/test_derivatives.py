@@ -1,3 +1,6 @@
+import itertools
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import grad, gradcheck, gradgradcheck
@@ -69,3 +72,40 @@ def test_fifth_derivatives_match_the_twin(device, case):
         derivatives(case.twin, case.tensors(), 5),
     )
     assert_all_close(found, expected, 1e-9)
+
+
+@every_op
+def test_any_subset_of_the_inputs_may_require_gradients(device, case):
+    """https://github.com/pytorch/pytorch/issues/4812"""
+    tensors = case.tensors()
+    for count in range(1, len(tensors) + 1):
+        for subset in itertools.combinations(range(len(tensors)), count):
+            found = derivatives(case.ours, case.tensors(device), 3, subset)
+            assert_all_close(found, derivatives(case.twin, tensors, 3, subset))
+    assert not case.ours(*case.tensors(device)).requires_grad
+
+
+@every_op
+def test_any_one_gradient_may_be_differentiated_while_the_others_get_no_cotangent(device, case):
+    def gradient(function, index, *tensors):
+        return grad(function(*tensors).sin().sum(), tensors, create_graph=True)[index]
+
+    for index in range(len(case.tensors())):
+        found = derivatives(partial(gradient, case.ours, index), case.tensors(device), 2)
+        assert_all_close(found, derivatives(partial(gradient, case.twin, index), case.tensors(), 2))
+
+
+@every_op
+def test_a_gradient_without_storage_counts_as_zero(device, case):
+    """An L1 term's second derivative is one: https://github.com/pytorch/pytorch/issues/69855"""
+
+    def l1(function, *tensors):
+        return function(*tensors).abs().sum()
+
+    found = derivatives(partial(l1, case.ours), case.tensors(device), 3)
+    assert_all_close(found, derivatives(partial(l1, case.twin), case.tensors(), 3))
+
+    tensors = [tensor.requires_grad_() for tensor in case.tensors(device)]
+    output = case.ours(*tensors)
+    nothing = torch._efficientzerotensor(output.shape, dtype=output.dtype, device=device)
+    assert not any(gradient.any() for gradient in grad(output, tensors, nothing))

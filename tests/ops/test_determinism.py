@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from .cases import Convolution, Sampler, assert_same_bits, normal
+from .cases import Convolution, Sampler, assert_same_bits, every_op, normal
 
 # Large enough that seven threads all get work, and that images are both shared and taken whole.
 PLANE = {"size": (150, 131), "points": (181, 190)}
@@ -39,8 +41,18 @@ def three_orders(case, device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
-def test_results_and_derivatives_keep_their_bits_between_runs_and_thread_counts(device, case, dtype):
-    expected = three_orders(case, device, dtype)
+def test_cpu_results_and_derivatives_keep_their_bits_between_runs_and_thread_counts(case, dtype):
+    expected = three_orders(case, "cpu", dtype)
     for threads in (1, 2, 7):
         torch.set_num_threads(threads)
-        assert_same_bits(three_orders(case, device, dtype), expected)
+        assert_same_bits(three_orders(case, "cpu", dtype), expected)
+
+
+@every_op
+def test_results_and_derivatives_keep_their_bits_when_many_points_share_few_pixels(device, case):
+    """Where threads would collide. The emulated back end runs its threads in another order each time."""
+    if isinstance(case, Sampler):
+        case = replace(case, channels=5, points=(*case.points[:-1], 300 if device.type == "cpu" else 30000))
+    else:
+        case = replace(case, channels=5, padding=3, spread=3)
+    assert_same_bits(three_orders(case, device, torch.float32), three_orders(case, device, torch.float32))

@@ -34,7 +34,7 @@ def partials(options: Options, operands: Operands, places: Iterable[int]) -> dic
     places = tuple(places)
     results: dict[int, Tensor] = {}
     if wanted := tuple(place for place in places if place < FIRST_DIRECTION):
-        results.update(zip(wanted, _Partials.apply(_Request(options, wanted), *operands), strict=True))
+        results.update(zip(wanted, _apply(_Request(options, wanted), operands), strict=True))
     # The form is linear in a direction, and its slope there is the gradient by the point without it.
     for pair in range(FIRST_DIRECTION, len(operands), 2):
         if wanted := tuple(COORDINATES + half for half in (0, 1) if pair + half in places):
@@ -83,7 +83,7 @@ def _given(places: Iterable[int], values: Iterable[Tensor | None]) -> dict[int, 
 class _Partials(torch.autograd.Function):
     @staticmethod
     def forward(request: _Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
-        return _library.partials(request.options, request.wanted, operands)
+        return _library.call(_library.PARTIALS, request.options, request.wanted, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -96,9 +96,11 @@ class _Partials(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         request, operands = ctx.request, ctx.saved_tensors
         needed = (place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
-        totals = _second_partials(
-            request.options, operands, _given(request.wanted, gradients), needed, torch.add
-        )
+        along = _given(request.wanted, gradients)
+        # The terms are new tensors, so unless a transform is watching, the first can take the sum.
+        watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        add = torch.add if watched or _is_legacy_batched(gradients) else Tensor.add_
+        totals = _second_partials(request.options, operands, along, needed, add)
         return None, *(totals.get(place) for place in range(len(operands)))
 
     @staticmethod
@@ -121,21 +123,21 @@ class _Partials(torch.autograd.Function):
         def axis(place: int) -> int:
             return 1 if as_groups and place not in (WEIGHT, BIAS) else 0
 
-        def mapped_at_axis(place: int, operand: Tensor) -> Tensor:
-            dim = dims[place]
-            whole = operand.expand(size, *operand.shape) if dim is None else operand.movedim(dim, 0)
-            return whole.movedim(0, axis(place))
+        folded, lengths = list(operands), {}
+        for place, operand in enumerate(operands):
+            if operand is not None and (as_groups or place not in (WEIGHT, BIAS)):
+                whole = _mapped_first(operand, dims[place], size).movedim(0, axis(place))
+                lengths[place] = whole.shape[axis(place) + 1]
+                folded[place] = whole.flatten(axis(place), axis(place) + 1)
+        lengths[COTANGENT] = lengths[WEIGHT if as_groups else INPUT]
 
-        spread = [None if one is None else mapped_at_axis(place, one) for place, one in enumerate(operands)]
-        folded = [None if one is None else one.flatten(axis(p), axis(p) + 1) for p, one in enumerate(spread)]
-        results = _Partials.apply(request, *folded)
+        pairs = zip(request.wanted, _Partials.apply(request, *folded), strict=True)
+        results = tuple(result.unflatten(axis(place), (size, lengths[place])) for place, result in pairs)
+        return results, tuple(map(axis, request.wanted))
 
-        def unfolded(place: int, result: Tensor) -> Tensor:
-            like = WEIGHT if as_groups and place == COTANGENT else INPUT if place == COTANGENT else place
-            return result.unflatten(axis(place), present(spread[like]).shape[axis(like) : axis(like) + 2])
 
-        pairs = zip(request.wanted, results, strict=True)
-        return tuple(unfolded(place, result) for place, result in pairs), tuple(map(axis, request.wanted))
+def _mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
 class _Add(torch.autograd.Function):
@@ -160,10 +162,24 @@ class _Add(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *terms: Tensor) -> tuple[Tensor, int]:
         pairs = zip(terms, in_dims, strict=True)
-        size = info.batch_size
-        return _Add.apply(
-            *(t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0) for t, dim in pairs)
-        ), 0
+        return _Add.apply(*(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
+
+
+def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
+    return any(one is not None and torch._C._functorch.is_legacy_batchedtensor(one) for one in tensors)
+
+
+def _apply(request: _Request, operands: Operands) -> tuple[Tensor, ...]:
+    # `is_grads_batched=True` wraps tensors so that a Function silently records no graph. An operator is
+    # called once for each entry instead, with the wrappers off.
+    if _is_legacy_batched(operands):
+        return _library.call(_DIFFERENTIABLE, request.options, request.wanted, operands)
+    return _Partials.apply(request, *operands)
+
+
+_DIFFERENTIABLE = _library.define_differentiable(
+    lambda options, wanted, operands: _Partials.apply(_Request(options, wanted), *operands)
+)
 
 
 def evaluate(

@@ -22,5 +22,5 @@ def build_info() -> dict[str, str]:
     return {
         "cpu": f"{widest} ({_VECTOR_BITS[widest]}-bit vectors)",
         "threading": extension.threading(),
-        "cuda": "not built",
+        "cuda": extension.cuda or "not built",
     }

@@ -1,4 +1,4 @@
-"""The one torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
+"""The torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
 
 Going through torch's dispatcher gives tensors without storage and negated views real memory, and lets
 `torch.compile` trace the call.
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops import _cpu
+from equidyn.ops import _cpu, _cuda
+from equidyn.ops._build import extension
 from equidyn.ops._form import (
     COORDINATES,
     FIRST_DIRECTION,
@@ -25,13 +26,16 @@ from equidyn.ops._form import (
 Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
 
 SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
+if extension.cuda and torch.version.hip is None:
+    SOLVERS["cuda"] = _cuda.solve
 
 _LIBRARY = torch.library.Library("equidyn", "DEF")
-_LIBRARY.define(
-    "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
-    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, "
-    "int[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+_SCHEMA = (
+    "(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, Tensor? mask, "
+    "Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
+_LIBRARY.define("partials" + _SCHEMA)
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
@@ -55,7 +59,7 @@ def _compute(*arguments: Any) -> tuple[Tensor, ...]:
 for _device in SOLVERS:
     _LIBRARY.impl("partials", _compute, _device.upper())
 torch.library.register_fake("equidyn::partials", _allocate, lib=_LIBRARY)
-_PARTIALS = torch.ops.equidyn.partials.default
+PARTIALS = torch.ops.equidyn.partials.default
 
 
 def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
@@ -65,9 +69,9 @@ def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
     return filled[0].unsqueeze(0) if len(filled) == 1 else torch.stack(filled)
 
 
-def partials(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
-    """The form's derivatives by the operands at the places `wanted`. Not differentiable."""
-    results = _PARTIALS(
+def call(operator: Any, options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
+    """The form's derivatives by the operands at the places `wanted`."""
+    results = operator(
         *operands[:FIRST_DIRECTION],
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
@@ -76,3 +80,20 @@ def partials(options: Options, wanted: Sequence[int], operands: Operands) -> tup
         wanted,
     )
     return tuple(results[place] for place in wanted)
+
+
+def define_differentiable(function: Callable[[Options, tuple[int, ...], Operands], Sequence[Tensor]]) -> Any:
+    """An operator with the arguments of `PARTIALS`, which runs `function` above autograd."""
+
+    def unstacked(*arguments: Any) -> tuple[Tensor, ...]:
+        *operands, directions, mask_directions, integers, cubic_a, wanted = arguments
+        for i in range(0 if directions is None else len(directions)):
+            operands += [directions[i], None if mask_directions is None else mask_directions[i]]
+        results = dict(
+            zip(wanted, function(Options(tuple(integers), cubic_a), tuple(wanted), operands), strict=True)
+        )
+        return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
+
+    _LIBRARY.define("differentiable_partials" + _SCHEMA)
+    _LIBRARY.impl("differentiable_partials", unstacked, "CompositeImplicitAutograd")
+    return torch.ops.equidyn.differentiable_partials.default

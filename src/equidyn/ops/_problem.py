@@ -23,6 +23,11 @@ from equidyn.ops._form import (
 )
 
 
+def describe_rows(tensor: Tensor) -> tuple[int, ...]:
+    """([order,] batch, row, point)"""
+    return (tensor.data_ptr(), *(0, *tensor.stride())[-4:])
+
+
 class Problem:
     """One call of a kernel. It keeps alive any copy that had to be made for it.
 
@@ -34,14 +39,13 @@ class Problem:
         directions, mask_directions = operands[FIRST_DIRECTION:]
         output = output_shape(operands)[2:]
         self._dims = dims = len(output)
-        self._points = math.prod(output)
         self._alive: list[Tensor] = []
         self.native: Any = extension.Problem(
             input.dtype == torch.float64,
             input.data_ptr(),
             input.shape,
             input.stride(),
-            self._points,
+            math.prod(output),
             0 if directions is None else len(directions),
         )
         native = self.native
@@ -54,31 +58,31 @@ class Problem:
             window = [options.integers[i * dims : (i + 1) * dims] for i in range(3)]
             groups = present(operands[COORDINATES]).shape[1] // (dims * math.prod(weight.shape[2:]))
             native.set_window(weight.shape, *window, output, groups)
-            vectors = self.rows
+            vectors = self._rows
 
         for setter, describe, tensor in (
-            (native.set_cotangent, self.rows, operands[COTANGENT]),
+            (native.set_cotangent, self._rows, operands[COTANGENT]),
             (native.set_weight, self._dense, weight),
             (native.set_bias, self._dense, operands[BIAS]),
             (native.set_coordinates, vectors, operands[COORDINATES]),
-            (native.set_mask, self.rows, operands[MASK]),
+            (native.set_mask, self._rows, operands[MASK]),
             (native.set_directions, vectors, directions),
-            (native.set_mask_directions, self.rows, mask_directions),
-            (native.set_output, self.rows, results.get(COTANGENT)),
+            (native.set_mask_directions, self._rows, mask_directions),
+            (native.set_output, self._rows, results.get(COTANGENT)),
             (native.set_grad_input, self._dense, results.get(INPUT)),
             (native.set_grad_weight, self._dense, results.get(WEIGHT)),
             (native.set_grad_bias, self._dense, results.get(BIAS)),
             (native.set_grad_coordinates, vectors, results.get(COORDINATES)),
-            (native.set_grad_mask, self.rows, results.get(MASK)),
+            (native.set_grad_mask, self._rows, results.get(MASK)),
         ):
             if tensor is not None:
                 setter(describe(tensor))
 
-    def rows(self, tensor: Tensor) -> tuple[int, ...]:
+    def _rows(self, tensor: Tensor) -> tuple[int, ...]:
         """([order,] batch, row, *points)"""
         tensor = tensor.flatten(-self._dims)
         self._alive.append(tensor)
-        return (tensor.data_ptr(), *(0, *tensor.stride())[-4:])
+        return describe_rows(tensor)
 
     def _grid(self, tensor: Tensor) -> tuple[int, ...]:
         """([order,] batch, *points, component), where the components run x, y, z: against the axes."""

@@ -1,0 +1,124 @@
+"""The tensors that are timed, and the three passes over them."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd import grad
+from torch.nn import functional
+
+from equidyn import ops
+
+OPS = ("3D sampler", "2D sampler", "deformable 2D")
+PASSES = ("forward", "backward", "double backward")
+CHANNELS = (1, 3, 16, 64)
+GRIDS = ("smooth", "random")
+
+# No batch is 1, because torch's samplers spread only the batch over threads.
+_BATCH = {"3D sampler": 2, "2D sampler": 4, "deformable 2D": 8}
+_SIZE = {"3D sampler": (64, 64, 64), "2D sampler": (256, 256), "deformable 2D": (64, 64)}
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Linear, zero-padded sampling of a point per pixel, or a C-to-C 3x3 convolution with mask and bias.
+
+    A smooth grid is the identity plus a slowly varying shift of about two pixels. A random one is uniform
+    over the image; random offsets are normal with a deviation of four pixels.
+    """
+
+    op: str
+    channels: int
+    grid: str
+    device: str = "cpu"
+    batch: int | None = None
+    stretch: int = 1  # of the first spatial axis
+
+    def tensors(self) -> list[Tensor]:
+        torch.manual_seed(0)
+        batch, channels = self.batch or _BATCH[self.op], self.channels
+        size = (_SIZE[self.op][0] * self.stretch, *_SIZE[self.op][1:])
+        tensors = [torch.randn(batch, channels, *size)]
+        if self.op == "deformable 2D":
+            offset = (
+                self._shifts(batch, 18, size) if self.grid == "smooth" else 4 * torch.randn(batch, 18, *size)
+            )
+            weight, bias = torch.randn(channels, channels, 3, 3), torch.randn(channels)
+            tensors += [offset, weight, bias, torch.rand(batch, 9, *size)]
+        elif self.grid == "smooth":
+            pixels = torch.stack(torch.meshgrid(*map(torch.arange, size), indexing="ij"))
+            moved = (pixels + self._shifts(batch, len(size), size)).movedim(1, -1)
+            tensors.append(((2 * moved + 1) / torch.tensor(size) - 1).flip(-1).contiguous())
+        else:
+            tensors.append(2 * torch.rand(batch, *size, len(size)) - 1)
+        return [tensor.to(self.device) for tensor in tensors]
+
+    @staticmethod
+    def _shifts(batch: int, components: int, size: Sequence[int]) -> Tensor:
+        coarse = 2 * torch.randn(batch, components, *(length // 16 for length in size))
+        return functional.interpolate(coarse, size, mode="bilinear" if len(size) == 2 else "trilinear")
+
+    def ours(self) -> Function:
+        return _convolution(ops.deform_conv2d) if self.op == "deformable 2D" else ops.grid_sample
+
+    def peer(self) -> Function:
+        if self.op != "deformable 2D":
+            return lambda input, grid: functional.grid_sample(input, grid, align_corners=False)
+        from torchvision.ops import deform_conv2d
+
+        return _convolution(deform_conv2d)
+
+    def plain_convolution(self) -> Function:
+        return lambda input, weight, bias: functional.conv2d(input, weight, bias, padding=1)
+
+    def has_peer(self, which: str) -> bool:
+        if self.op == "deformable 2D":
+            return which != "double backward" and importlib.util.find_spec("torchvision") is not None
+        return which != "double backward" or torch.__version__ >= "2.13"
+
+
+def _convolution(function: Function) -> Function:
+    return lambda input, offset, weight, bias, mask: function(
+        input, offset, weight, bias, padding=1, mask=mask
+    )
+
+
+def prepare(function: Function, tensors: Sequence[Tensor], which: str) -> Callable[[], Sequence[Tensor]]:
+    """One pass alone, with the earlier ones done. Every tensor, the cotangent too, gets its gradient."""
+    if which == "forward":
+        return lambda: [function(*tensors)]
+    torch.manual_seed(1)
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+    output = function(*tensors)
+    cotangent = torch.randn_like(output).requires_grad_()
+    if which == "backward":
+        return lambda: grad(output, tensors, cotangent, retain_graph=True)
+    gradients = grad(output, tensors, cotangent, create_graph=True)
+    probes = [torch.randn_like(gradient) for gradient in gradients]
+    return lambda: grad(gradients, [*tensors, cotangent], probes, retain_graph=True, allow_unused=True)
+
+
+def seconds(call: Callable[[], object], budget: float = 0.15) -> float:
+    """The median of at least five calls after a warm-up. Calls that take long are repeated less."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        call()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    if torch.cuda.is_initialized():
+        once()
+    if (first := once()) > 1:
+        return first
+    times = [once()]
+    while sum(times) < budget or (len(times) < 5 and sum(times) < 4 * budget):
+        times.append(once())
+    return statistics.median(times)

@@ -1,0 +1,22 @@
+# Targets for the compiled kernels. The Makefile includes this file, and defines PYTHON and `setup`.
+.PHONY: check-cuda sanitize benchmark-ops gpu-wheels
+
+# Needs no GPU. Fetches nvcc into build/ if the machine has none.
+check-cuda: setup
+	$(PYTHON) scripts/check_cuda.py
+	$(PYTHON) -m pytest -q tests/ops -k emulated
+
+sanitize: setup
+	PYTHON=$(PYTHON) scripts/sanitize.sh
+
+# torchvision needs the torch that it was built for, so the peers get an environment of their own.
+benchmark-ops:
+	python3 -m venv build/peers
+	build/peers/bin/pip install torch==2.14.1 torchvision==0.29.1
+	build/peers/bin/pip install --no-deps --force-reinstall .
+	build/peers/bin/python benchmarks/ops/run.py
+
+# What scripts/run_on_gpu.sh needs on a machine without a network. GPU_PYTHON is that machine's version.
+gpu-wheels: setup
+	$(PYTHON) -m pip download --only-binary :all: $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) \
+		--dest build/gpu-wheels scikit-build-core nanobind pytest hypothesis
