@@ -3,8 +3,9 @@
 import argparse
 import itertools
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import geometric_mean
 
 import torch
@@ -45,11 +46,11 @@ def collect(pairs: Iterable[tuple[Workload, str, float]]) -> dict[tuple[str, str
     return values
 
 
-def time_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -> float:
+def prepare_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -> Callable[[], object]:
     """A plain convolution's same pass, or a copy that moves as many bytes as the sampler reads and writes."""
     if workload.op == "deformable 2D":
         input, _, weight, bias, _ = tensors
-        return seconds(prepare(workload.plain_convolution(), [input, weight, bias], which))
+        return prepare(workload.plain_convolution(), [input, weight, bias], which)
     image, grid = (tensor.numel() for tensor in tensors)
     moved = {
         "forward": 2 * image + grid,
@@ -58,7 +59,7 @@ def time_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -> f
     }
     source = torch.ones(moved[which] // 2, device=workload.device)
     target = source.clone()
-    return seconds(lambda: target.copy_(source))
+    return lambda: target.copy_(source)
 
 
 def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
@@ -68,9 +69,10 @@ def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
         tensors = workload.tensors()
         for threads, which in itertools.product(thread_counts, PASSES):
             torch.set_num_threads(threads)
-            ours = seconds(prepare(workload.ours(), tensors, which))
-            peer = seconds(prepare(workload.peer(), tensors, which)) if workload.has_peer(which) else None
-            timings.append(Timing(workload, which, threads, ours, peer, time_limit(workload, tensors, which)))
+            functions = [workload.ours(), *([workload.peer()] if workload.has_peer(which) else [])]
+            calls = [prepare(function, tensors, which) for function in functions]
+            limit, ours, *peer = seconds(prepare_limit(workload, tensors, which), *calls)
+            timings.append(Timing(workload, which, threads, ours, peer[0] if peer else None, limit))
 
     by_op_and_pass(
         "The peer's time over ours",
@@ -93,14 +95,17 @@ def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
     table("Milliseconds, ours / the peer's", ["", "channels", "grid", "threads", *PASSES], map(row, cases))
 
 
+def on_threads(count: int, call: Callable[[], object]) -> None:
+    torch.set_num_threads(count)
+    call()
+
+
 def threads(workloads: list[Workload]) -> None:
     ratios = []
     for workload, which in itertools.product(workloads, PASSES):
         call = prepare(workload.ours(), replace(workload, batch=1).tensors(), which)
-        torch.set_num_threads(1)
-        alone = seconds(call)
-        torch.set_num_threads(2)
-        ratios.append((workload, which, alone / seconds(call)))
+        alone, together = seconds(partial(on_threads, 1, call), partial(on_threads, 2, call))
+        ratios.append((workload, which, alone / together))
     by_op_and_pass("Speed-up from a second thread at batch size 1", collect(ratios))
 
 
@@ -115,7 +120,7 @@ def growth(workloads: list[Workload]) -> None:
     torch.set_num_threads(1)
     ratios = []
     for workload, which, sizes in stretched(workloads):
-        small, large = (seconds(prepare(workload.ours(), tensors, which)) for tensors in sizes)
+        small, large = seconds(*(prepare(workload.ours(), tensors, which) for tensors in sizes))
         ratios.append((workload, which, large / small))
     by_op_and_pass("Time at ten times the size, over time at one", collect(ratios))
 

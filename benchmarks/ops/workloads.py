@@ -104,21 +104,25 @@ def prepare(function: Function, tensors: Sequence[Tensor], which: str) -> Callab
     return lambda: grad(gradients, [*tensors, cotangent], probes, retain_graph=True, allow_unused=True)
 
 
-def seconds(call: Callable[[], object], budget: float = 0.15) -> float:
-    """The median of at least five calls after a warm-up. Calls that take long are repeated less."""
-
-    def once() -> float:
-        start = time.perf_counter()
-        call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
+def _once(call: Callable[[], object]) -> float:
     if torch.cuda.is_initialized():
-        once()
-    if (first := once()) > 1:
-        return first
-    times = [once()]
-    while sum(times) < budget or (len(times) < 5 and sum(times) < 4 * budget):
-        times.append(once())
-    return statistics.median(times)
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def seconds(*calls: Callable[[], object]) -> list[float]:
+    """The median time of each call, after a warm-up. They take turns, so that they meet the same noise.
+
+    Each gets up to five turns, and no more once it has used 0.6 s. One that takes over a second runs once.
+    """
+    times = [[first] if (first := _once(call)) > 1 else [] for call in calls]
+    for _ in range(5):
+        for call, found in zip(calls, times, strict=True):
+            until = min(0.6, sum(found) + 0.02)
+            while sum(found) < until:
+                found.append(_once(call))
+    return [statistics.median(found) for found in times]

@@ -148,10 +148,9 @@ class Convolution {
           scatters = scatters && problem.grad_input && sink.select(tile);
           if (own && differentiates) tile.clear_products();
         }
-        if (own && gathers) push_forward(s, piece, tap, from, sum);
         if (scatters && !has_cotangent) read_cotangent(s, n), has_cotangent = true;
-        if (scatters || (own && differentiates))
-          pull_back(s, piece, tap, own && differentiates ? &from : nullptr, scatters ? &sink : nullptr);
+        if (own || scatters) sample(s, piece, tap, own ? &from : nullptr, scatters ? &sink : nullptr);
+        if (own) use_samples(s, piece, tap, sum);
         if (piece.closes && own && differentiates) write_point_gradients(tile, n, site);
       }
     }
@@ -164,11 +163,30 @@ class Convolution {
     return weights.data + (tap * problem.out_channels + piece.weight_group * group_out) * group_in + piece.first % group_in;
   }
 
-  // Samples a piece, and feeds the samples to the output and to the weight's gradient.
-  void push_forward(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>& from, T* sum) const {
+  // Reads a piece from the image, and takes the cotangent back through the weight to the points and the input.
+  void sample(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from, const Sink<T>* sink) const {
+    Tile<T>& tile = *s.tile;
+    const bool pulls = sink || (from && differentiates);
+    if (pulls)
+      Product<T>{piece.channels, tile.padded(), group_out,
+                 weights_of(piece, tap), 1, group_in,
+                 s.cotangent.data + piece.weight_group * group_out * tile_points, tile_points,
+                 s.pulled.data, tile_points, false}.run();
+    Columns<T> columns;
+    for (size_t b = piece.first_block; b < piece.end_block; ++b) {
+      const Block& block = blocks[b];
+      const int64_t row = (block.first - piece.first) * tile_points;
+      if (pulls) columns.read(block, s.pulled.data + row, tile_points, 1, tile.padded());
+      if (from && (gathers || differentiates))
+        from->read(tile, block, gathers ? s.sampled.data + row : nullptr, tile_points,
+                   differentiates ? columns.values : nullptr);
+      if (sink) sink->add(tile, block, columns);
+    }
+  }
+
+  // Feeds the samples of a piece to the output and to the weight's gradient.
+  void use_samples(const Scratch& s, const Piece& piece, int64_t tap, T* sum) const {
     const Tile<T>& tile = *s.tile;
-    for (size_t b = piece.first_block; b < piece.end_block; ++b)
-      from.gather_rows(tile, blocks[b], s.sampled.data + (blocks[b].first - piece.first) * tile_points, tile_points);
     if (problem.output.data)
       Product<T>{group_out, tile.padded(), piece.channels,
                  weights_of(piece, tap), group_in, 1,
@@ -179,22 +197,6 @@ class Convolution {
                  s.sampled.data, tile_points, 1,
                  s.transposed.data + piece.weight_group * tile_points * padded_out, padded_out,
                  sum + (tap * problem.channels + piece.first) * padded_out, padded_out, true}.run();
-  }
-
-  // Takes the cotangent back through the weight, and on to the points (`from`) and the input (`sink`).
-  void pull_back(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from, const Sink<T>* sink) const {
-    Tile<T>& tile = *s.tile;
-    Product<T>{piece.channels, tile.padded(), group_out,
-               weights_of(piece, tap), 1, group_in,
-               s.cotangent.data + piece.weight_group * group_out * tile_points, tile_points,
-               s.pulled.data, tile_points, false}.run();
-    Columns<T> columns;
-    for (size_t b = piece.first_block; b < piece.end_block; ++b) {
-      const Block& block = blocks[b];
-      columns.read(block, s.pulled.data + (block.first - piece.first) * tile_points, tile_points, 1, tile.padded());
-      if (from) from->add_products(tile, block, columns);
-      if (sink) sink->add(tile, block, columns);
-    }
   }
 
   void find_origins(const Scratch& s) const {

@@ -4,6 +4,7 @@
 // more than the reads. Then it is used in place, with 64-bit offsets.
 #pragma once
 
+#include "narrow.h"
 #include "packed.h"
 
 namespace equidyn::EQUIDYN_ISA {
@@ -53,6 +54,7 @@ struct Columns {
   alignas(64) T values[tile_points * full_lanes<T>];
 
   void read(const Block& block, const T* rows, int64_t stride, int64_t step, int count) {
+    if (block.lanes == 1) return read_row(values, rows, step, count);
     with_lanes<T>(block.lanes, [&](auto V) { pack<V()>(values, V(), rows, stride, step, block.channels, count); });
     std::fill(values + count * block.lanes, values + round_up(count, 16) * block.lanes, T(0));
   }
@@ -90,36 +92,40 @@ class Source {
     }
   }
 
-  // Writes `tile.padded()` values in each of the block's rows.
-  void gather_rows(const Tile<T>& tile, const Block& block, T* rows, int64_t stride) const {
-    if (buffer)
-      return with_lanes<T>(block.lanes, [&](auto V) { gather<V()>(tile, plane(block), rows, stride, block.channels); });
+  // Writes `tile.padded()` samples into each of the block's `rows`, and adds the block's share to the tile's
+  // products with `columns`. Either may be null.
+  void read(Tile<T>& tile, const Block& block, T* rows, int64_t stride, const T* columns) const {
+    if (!buffer) return read_in_place(tile, block, rows, stride, columns);
+    with_lanes<T>(block.lanes, [&](auto V) {
+      if constexpr (V() == 1 || V() == 4) {
+        read_narrow<V()>(tile, plane(block), rows, stride, block.channels, columns);
+      } else {
+        if (rows) gather<V()>(tile, plane(block), rows, stride, block.channels);
+        if (columns) multiply<V()>(tile, plane(block), columns);
+      }
+    });
+  }
+
+ private:
+  EQUIDYN_LOOP void read_in_place(Tile<T>& tile, const Block& block, T* rows, int64_t stride, const T* columns) const {
     for (int p = 0; p < tile.padded(); ++p) {
       T sum[full_lanes<T>] = {};
       for (int tap = 0; tap < tile.taps; ++tap) {
         const int64_t offset = offset_of(tile, problem.sampling, problem.input.step, tap, p);
-        for (int c = 0; c < block.channels; ++c) sum[c] += tile.weight[tap][p] * value(block.first + c, offset);
+        T product = 0;
+        for (int c = 0; c < block.channels; ++c) {
+          const T value = offset < 0 ? T(0) : channel(block.first + c)[offset];
+          sum[c] += tile.weight[tap][p] * value;
+          if (columns) product += columns[p * block.lanes + c] * value;
+        }
+        if (columns) tile.product[tap][p] += product;
       }
-      for (int c = 0; c < block.channels; ++c) rows[c * stride + p] = sum[c];
+      for (int c = 0; rows && c < block.channels; ++c) rows[c * stride + p] = sum[c];
     }
   }
 
-  void add_products(Tile<T>& tile, const Block& block, const Columns<T>& columns) const {
-    if (buffer) return with_lanes<T>(block.lanes, [&](auto V) { multiply<V()>(tile, plane(block), columns.values); });
-    for (int p = 0; p < tile.count; ++p)
-      for (int tap = 0; tap < tile.taps; ++tap) {
-        const int64_t offset = offset_of(tile, problem.sampling, problem.input.step, tap, p);
-        T sum = 0;
-        for (int c = 0; c < block.channels; ++c)
-          sum += columns.values[p * block.lanes + c] * value(block.first + c, offset);
-        tile.product[tap][p] += sum;
-      }
-  }
-
- private:
   T* plane(const Block& block) const { return buffer + block.lanes_before * pitch + guard_voxels * block.lanes; }
   const T* channel(int64_t c) const { return image + c * problem.input.channel; }
-  T value(int64_t c, int64_t offset) const { return offset < 0 ? T(0) : channel(c)[offset]; }
 
   const Problem& problem;
   const T* image;

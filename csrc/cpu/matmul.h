@@ -34,7 +34,8 @@ struct Product {
 
   // Rows from i on, of N vectors of columns from j on, M rows at a time.
   template <int M, int N>
-  void panel(int64_t j, int64_t i = 0) const {
+  EQUIDYN_LOOP void panel(int64_t j, int64_t i = 0) const {
+    const auto [rows, columns, depth, a, a_row, a_depth, b, b_row, c, c_row, add] = *this;
     for (; i + M <= rows; i += M) {
       Vector<T> sum[M][N] = {};
       const T *left = a + i * a_row, *right = b + j;

@@ -8,14 +8,14 @@
 
 namespace equidyn::EQUIDYN_ISA {
 
-// Eight or more rows of a tensor at once are more streams than the processor prefetches by itself.
+// A block's rows of a tensor are more streams than the processor prefetches by itself.
 constexpr int look_ahead = 128;
 
 template <int V, class T>
 EQUIDYN_INLINE void load_transposed(Vector<T, V> (&block)[V], const T* rows, int64_t stride, int channels) {
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c) {
-    if (V >= 8 && c < channels && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 0, 2);
+    if (c < channels && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 0, 2);
     block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
   }
   transpose<V>(block);
@@ -27,7 +27,7 @@ EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t 
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c)
     if (c < channels) {
-      if (V >= 8 && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 1, 2);
+      if (stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 1, 2);
       store(rows + c * stride, block[c]);
     }
 }
@@ -69,65 +69,21 @@ EQUIDYN_LOOP void unpack(const T* plane, T* rows, int64_t stride, int channels, 
   }
 }
 
-template <class T, int... I>
-EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel, std::integer_sequence<int, I...>) {
-  return Vector<T>{plane[voxel[I]]...};
-}
-
-// Two neighbouring floats at every other listed voxel, each pair fetched by one load.
-template <int... I>
-EQUIDYN_INLINE Vector<float> look_up_pairs(const float* plane, const int32_t* voxel, std::integer_sequence<int, I...>) {
-  typedef double Pair __attribute__((aligned(4), may_alias));
-  return Vector<float>(Vector<double>{*reinterpret_cast<const Pair*>(plane + voxel[2 * I])...});
-}
-
-// With a single channel the vectors run across points instead. Calls use(tap, values) for each tap in turn.
-template <class T, class Use>
-EQUIDYN_INLINE void for_each_tap(const Tile<T>& tile, const T* plane, int p, Use&& use) {
-  constexpr int W = full_lanes<T>;
-  constexpr auto lanes = std::make_integer_sequence<int, W>{};
-  if constexpr (sizeof(T) == 4) {
-    if (tile.paired) {
-      for (int tap = 0, taps = tile.taps; tap < taps; tap += 2) {
-        const auto left = load<W>(tile.voxel[tap] + p), right = load<W>(tile.voxel[tap + 1] + p);
-        alignas(64) int32_t first[W];
-        store(first, left < 0 ? right - 1 : left);
-        asm("" : "+m"(first));  // Loading the indices is quicker than extracting them from the vector.
-        const auto even = look_up_pairs(plane, first, std::make_integer_sequence<int, W / 2>{});
-        const auto odd = look_up_pairs(plane, first + 1, std::make_integer_sequence<int, W / 2>{});
-        use(tap, left < 0 ? Vector<T>{} : interleave<1, false>(even, odd, lanes));
-        use(tap + 1, right < 0 ? Vector<T>{} : interleave<1, true>(even, odd, lanes));
-      }
-      return;
-    }
-  }
-  for (int tap = 0, taps = tile.taps; tap < taps; ++tap) use(tap, look_up(plane, tile.voxel[tap] + p, lanes));
-}
-
 // rows[c][p] = sum over taps of weight * plane[voxel][c]
 template <int V, class T>
 EQUIDYN_LOOP void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
   const int taps = tile.taps, end = tile.padded();
-  if constexpr (V == 1) {
-    constexpr int W = full_lanes<T>;
-    for (int p = 0; p < end; p += W) {
-      Vector<T> sum{};
-      for_each_tap(tile, plane, p, [&](int tap, auto value) { sum = mul_add(load<W>(tile.weight[tap] + p), value, sum); });
-      store(rows + p, sum);
-    }
-  } else {
-    for (int p = 0; p < end; p += V) {
-      Vector<T, V> block[V] = {};
+  for (int p = 0; p < end; p += V) {
+    Vector<T, V> block[V] = {};
 #pragma GCC unroll 1
-      for (int tap = 0; tap < taps; ++tap) {
+    for (int tap = 0; tap < taps; ++tap) {
 #pragma GCC unroll 16
-        for (int j = 0; j < V; ++j) {
-          const auto value = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V);
-          block[j] = mul_add(splat<V>(tile.weight[tap][p + j]), value, block[j]);
-        }
+      for (int j = 0; j < V; ++j) {
+        const auto value = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V);
+        block[j] = mul_add(splat<V>(tile.weight[tap][p + j]), value, block[j]);
       }
-      store_transposed<V>(block, rows + p, stride, channels);
     }
+    store_transposed<V>(block, rows + p, stride, channels);
   }
 }
 
@@ -135,22 +91,14 @@ EQUIDYN_LOOP void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t s
 template <int V, class T>
 EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
   const int taps = tile.taps, end = tile.padded();
-  if constexpr (V == 1) {
-    constexpr int W = full_lanes<T>;
-    for (int p = 0; p < end; p += W)
-      for_each_tap(tile, plane, p, [&](int tap, auto value) {
-        store(tile.product[tap] + p, mul_add(load<W>(columns + p), value, load<W>(tile.product[tap] + p)));
-      });
-  } else {
-    for (int p = 0; p < end; p += V)
-      for (int tap = 0; tap < taps; ++tap) {
-        Vector<T, V> block[V];
+  for (int p = 0; p < end; p += V)
+    for (int tap = 0; tap < taps; ++tap) {
+      Vector<T, V> block[V];
 #pragma GCC unroll 16
-        for (int j = 0; j < V; ++j)
-          block[j] = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V) * load<V>(columns + (p + j) * V);
-        store(tile.product[tap] + p, load<V>(tile.product[tap] + p) + row_sums<V>(block));
-      }
-  }
+      for (int j = 0; j < V; ++j)
+        block[j] = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V) * load<V>(columns + (p + j) * V);
+      store(tile.product[tap] + p, load<V>(tile.product[tap] + p) + row_sums<V>(block));
+    }
 }
 
 // plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a

@@ -82,12 +82,11 @@ class Sampler {
 
       const bool scatters = writing && sink.select(tile);
       const bool differentiates = own && reading && problem.grad_coordinates.data;
-      if (own && reading && problem.output.data) write_output(tile, from, block, n);
       if (scatters || differentiates)
         columns.read(block, cotangent.at<T>(n, block.first, tile.first), cotangent.row, cotangent.point, tile.count);
+      if (differentiates) tile.clear_products();
+      if (own && reading) read(tile, from, block, n, differentiates ? columns.values : nullptr);
       if (differentiates) {
-        tile.clear_products();
-        from.add_products(tile, block, columns);
         tile.differentiate(problem);
         problem.sampling.dims == 2 ? write_gradient<2>(tile, n, block.first > 0)
                                    : write_gradient<3>(tile, n, block.first > 0);
@@ -97,11 +96,12 @@ class Sampler {
     if (writing) sink.finish(block);
   }
 
-  void write_output(const Tile<T>& tile, const Source<T>& from, const Block& block, int64_t n) const {
+  void read(Tile<T>& tile, const Source<T>& from, const Block& block, int64_t n, const T* columns) const {
+    if (!problem.output.data) return from.read(tile, block, nullptr, 0, columns);
     T* to = problem.output.at<T>(n, block.first, tile.first);
-    if (tile.count == tile.padded()) return from.gather_rows(tile, block, to, problem.output.row);
+    if (tile.count == tile.padded()) return from.read(tile, block, to, problem.output.row, columns);
     alignas(64) T rows[full_lanes<T>][tile_points];
-    from.gather_rows(tile, block, rows[0], tile_points);
+    from.read(tile, block, rows[0], tile_points, columns);
     for (int c = 0; c < block.channels; ++c) write_row(to + c * problem.output.row, rows[c], tile.count);
   }
 
@@ -110,6 +110,7 @@ class Sampler {
   void write_gradient(const Tile<T>& tile, int64_t n, bool add) const {
     T* __restrict to = problem.grad_coordinates.at<T>(n, D - 1, tile.first);
     const int count = tile.count;
+    for (int axis = 0; axis < D; ++axis) prefetch_next_tile<1>(to + (2 * D - 1 + axis) * tile_points);
     if (add) {
       for (int p = 0; p < count; ++p)
         for (int j = 0; j < D; ++j) to[p * D + j] += tile.gradient[D - 1 - j][p];

@@ -117,10 +117,11 @@ EQUIDYN_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, I...>) {
 #endif
 }
 
+// Transposes each V x V square of the rows.
 template <int V, int S = 1, class Vec>
 EQUIDYN_INLINE void transpose(Vec (&rows)[V]) {
   if constexpr (S < V) {
-    constexpr auto lanes = std::make_integer_sequence<int, V>{};
+    constexpr auto lanes = std::make_integer_sequence<int, sizeof(Vec) / sizeof(rows[0][0])>{};
 #pragma GCC unroll 16
     for (int i = 0; i < V; ++i) {
       if (i & S) continue;

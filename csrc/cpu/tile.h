@@ -11,11 +11,18 @@ namespace equidyn::EQUIDYN_ISA {
 constexpr int tile_points = 64;
 constexpr int most_taps = 64;
 
+// A convolution walks along dozens of rows at once, more than the processor prefetches by itself.
+template <int ForWriting, class T>
+EQUIDYN_INLINE void prefetch_next_tile(const T* row) {
+  for (int p = 0; p < tile_points; p += 64 / sizeof(T)) __builtin_prefetch(row + tile_points + p, ForWriting, 2);
+}
+
 // Copies `count` strided values into a row of a tile, and zeroes the rest of the row.
 template <class T>
 EQUIDYN_INLINE void read_row(T* __restrict row, const T* __restrict from, int64_t step, int count) {
   constexpr int W = full_lanes<T>;
   if (step == 1 && count == tile_points) {
+    prefetch_next_tile<0>(from);
     for (int p = 0; p < tile_points; p += W) store(row + p, load<W>(from + p));
     return;
   }
@@ -27,6 +34,7 @@ template <class T>
 EQUIDYN_INLINE void write_row(T* __restrict to, const T* __restrict row, int count) {
   constexpr int W = full_lanes<T>;
   if (count == tile_points) {
+    prefetch_next_tile<1>(to);
     for (int p = 0; p < tile_points; p += W) store(to + p, load<W>(row + p));
   } else {
     for (int p = 0; p < count; ++p) to[p] = row[p];
@@ -119,6 +127,7 @@ struct alignas(64) Tile {
   // From a contiguous grid's (x, y, z) triples to rows z, y, x.
   template <int D>
   static void split(T* __restrict to, const T* __restrict from) {
+    for (int axis = 0; axis < D; ++axis) prefetch_next_tile<0>(from + (2 * D - 1 + axis) * tile_points);
     for (int p = 0; p < tile_points; ++p)
       for (int axis = 0; axis < D; ++axis) to[axis * tile_points + p] = from[p * D + D - 1 - axis];
   }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from equidyn.ops import _library
 from equidyn.ops._form import (
@@ -98,8 +99,7 @@ class _Partials(torch.autograd.Function):
         needed = (place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
         along = _given(request.wanted, gradients)
         # The terms are new tensors, so unless a transform is watching, the first can take the sum.
-        watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
-        add = torch.add if watched or _is_legacy_batched(gradients) else Tensor.add_
+        add = torch.add if _is_watched() or _is_legacy_batched(gradients) else Tensor.add_
         totals = _second_partials(request.options, operands, along, needed, add)
         return None, *(totals.get(place) for place in range(len(operands)))
 
@@ -165,6 +165,15 @@ class _Add(torch.autograd.Function):
         return _Add.apply(*(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
+def _is_watched() -> bool:
+    """Whether reverse mode, forward mode or a transform may be recording."""
+    return (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
     return any(one is not None and torch._C._functorch.is_legacy_batchedtensor(one) for one in tensors)
 
@@ -174,7 +183,9 @@ def _apply(request: _Request, operands: Operands) -> tuple[Tensor, ...]:
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
         return _library.call(_DIFFERENTIABLE, request.options, request.wanted, operands)
-    return _Partials.apply(request, *operands)
+    if _is_watched():
+        return _Partials.apply(request, *operands)
+    return _Partials.forward(request, *operands)
 
 
 _DIFFERENTIABLE = _library.define_differentiable(
