@@ -25,11 +25,11 @@ void copy_axes(T (&to)[3], const Axes& from) {
   for (size_t axis = 0; axis < 3; ++axis) to[axis] = axis < from.size() ? T(from[axis]) : 1;
 }
 
-void def_rows(nb::class_<Problem>& type, const char* name, Rows Problem::*member) {
+void def_rows(nb::class_<Problem>& type, const char* name, Rows Problem::* member) {
   type.def(name, [member](Problem& p, const RowsFields& f) { p.*member = rows(f); });
 }
 
-void def_address(nb::class_<Problem>& type, const char* name, void* Problem::*member) {
+void def_address(nb::class_<Problem>& type, const char* name, void* Problem::* member) {
   type.def(name, [member](Problem& p, int64_t data) { p.*member = address(data); });
 }
 
@@ -85,7 +85,8 @@ void bind_cuda(nb::module_& module) {
       .def("__init__",
            [](Chunk* c, int64_t first_image, int64_t images, int64_t first_point, int64_t points) {
              new (c) Chunk{};
-             c->first_image = first_image, c->images = images, c->first_point = first_point, c->points = points;
+             c->first_image = first_image, c->images = images, c->first_point = first_point,
+             c->points = points;
            })
       .def("set_samples", [](Chunk& c, const RowsFields& f) { c.samples = rows(f); })
       .def("set_cotangent", [](Chunk& c, const RowsFields& f) { c.cotangent = rows(f); })

@@ -59,9 +59,11 @@ EQUIDYN_INLINE Place<L, K> place(typename L::Real coordinate, int size, const Sa
   const int period = periodic ? size : mirrored;
 
   const Real nan_unless_finite = coordinate - coordinate;
-  const Real poison = reflects || periodic ? nan_unless_finite : (coordinate == coordinate ? zero : coordinate);
+  const Real poison =
+      reflects || periodic ? nan_unless_finite : (coordinate == coordinate ? zero : coordinate);
 
-  Real x = clamp(coordinate, -huge, huge), slope = L::all(1);
+  // A finite coordinate that wraps must not overflow. The others are clamped to the image further down.
+  Real x = reflects || periodic ? clamp(coordinate, -huge, huge) : coordinate, slope = L::all(1);
   if (s.normalised) {
     const T scale = (s.align_corners ? n - 1 : n) / 2;
     const Real shift = L::all(T(s.align_corners ? 0 : -0.5));
@@ -69,7 +71,7 @@ EQUIDYN_INLINE Place<L, K> place(typename L::Real coordinate, int size, const Sa
     // identity grid on the same side of their kinks.
     x = s.dims == 2 ? L::fma(x + T(1), L::all(scale), shift) : (x + T(1)) * scale + shift;
     slope = L::all(scale);
-    if (scale == 0) x = nan_unless_finite == zero ? x : -huge;
+    if (scale == 0) x = nan_unless_finite == zero ? x : L::all(-4);
   }
 
   // As in torch, nearest and linear pad the coordinate, while cubic pads each pixel's index.
@@ -99,8 +101,9 @@ EQUIDYN_INLINE Place<L, K> place(typename L::Real coordinate, int size, const Sa
   if (wraps) cell = clamp(cell - L::floor(cell / T(period)) * T(period), zero, L::all(T(period)));
 
   const Int first = L::to_int(cell) - (K == 4 ? 1 : 0);
-  const Int dead = L::to_int(poison == zero ? zero : L::all(-1));
+  // A point without a value reads nothing. Under zero padding, the clamp has already moved it outside.
   const Int origin = Int{};
+  const Int dead = s.padding == Padding::zeros ? origin : L::to_int(poison == zero ? zero : L::all(-1));
   EQUIDYN_UNROLL
   for (int k = 0; k < K; ++k) {
     Int i = first + k;
@@ -125,7 +128,9 @@ struct Stencil {
   using Real = typename L::Real;
   static constexpr int taps = D == 2 ? K * K : K * K * K;
 
-  static EQUIDYN_INLINE constexpr int stride(int axis) { return axis == D - 1 ? 1 : axis == D - 2 ? K : K * K; }
+  static EQUIDYN_INLINE constexpr int stride(int axis) {
+    return axis == D - 1 ? 1 : axis == D - 2 ? K : K * K;
+  }
   static EQUIDYN_INLINE constexpr int digit(int tap, int axis) { return tap / stride(axis) % K; }
 
   Real basis[D][K][K];  // [axis][order of the derivative][pixel]
@@ -262,7 +267,8 @@ struct Shape {
 // Calls `f(Shape<dims, width>{})`, turning the two run-time numbers into constants.
 template <class F>
 inline void with_shape(const Sampling& s, F&& f) {
-  if (s.dims == 2) return s.width == 1 ? f(Shape<2, 1>{}) : s.width == 2 ? f(Shape<2, 2>{}) : f(Shape<2, 4>{});
+  if (s.dims == 2)
+    return s.width == 1 ? f(Shape<2, 1>{}) : s.width == 2 ? f(Shape<2, 2>{}) : f(Shape<2, 4>{});
   return s.width == 1 ? f(Shape<3, 1>{}) : s.width == 2 ? f(Shape<3, 2>{}) : f(Shape<3, 4>{});
 }
 

@@ -31,11 +31,12 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
         print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
-def by_op_and_pass(title: str, values: dict[tuple[str, str], list[float]]) -> None:
-    def cell(found: list[float] | None) -> str:
-        return f"{geometric_mean(found):.2f} ({min(found):.2f} to {max(found):.2f})" if found else "-"
+def summary(values: list[float] | None) -> str:
+    return f"{geometric_mean(values):.2f} ({min(values):.2f} to {max(values):.2f})" if values else "-"
 
-    rows = ([op, *(cell(values.get((op, which))) for which in PASSES)] for op in OPS)
+
+def by_op_and_pass(title: str, values: dict[tuple[str, str], list[float]]) -> None:
+    rows = ([op, *(summary(values.get((op, which))) for which in PASSES)] for op in OPS)
     table(f"{title}: geometric mean (range)", ["", *PASSES], rows)
 
 
@@ -100,13 +101,20 @@ def on_threads(count: int, call: Callable[[], object]) -> None:
     call()
 
 
+def second_thread(call: Callable[[], object]) -> float:
+    alone, together = seconds(partial(on_threads, 1, call), partial(on_threads, 2, call))
+    return alone / together
+
+
 def threads(workloads: list[Workload]) -> None:
-    ratios = []
-    for workload, which in itertools.product(workloads, PASSES):
-        call = prepare(workload.ours(), replace(workload, batch=1).tensors(), which)
-        alone, together = seconds(partial(on_threads, 1, call), partial(on_threads, 2, call))
-        ratios.append((workload, which, alone / together))
+    ratios, controls = [], []
+    angles = torch.rand(2**18)
+    for workload in workloads:
+        tensors = workload.as_one_image().tensors()
+        ratios += [(workload, p, second_thread(prepare(workload.ours(), tensors, p))) for p in PASSES]
+        controls.append(second_thread(partial(torch.sinh, angles, out=torch.empty_like(angles))))
     by_op_and_pass("Speed-up from a second thread at batch size 1", collect(ratios))
+    print(f"\nFor torch.sinh, whose threads share nothing: {summary(controls)}")
 
 
 def stretched(workloads: list[Workload]) -> Iterable[tuple[Workload, str, list[list[torch.Tensor]]]]:

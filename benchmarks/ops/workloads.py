@@ -4,7 +4,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -63,6 +63,10 @@ class Workload:
     def _shifts(batch: int, components: int, size: Sequence[int]) -> Tensor:
         coarse = 2 * torch.randn(batch, components, *(length // 16 for length in size))
         return functional.interpolate(coarse, size, mode="bilinear" if len(size) == 2 else "trilinear")
+
+    def as_one_image(self) -> "Workload":
+        """As many pixels as the whole batch has."""
+        return replace(self, batch=1, stretch=_BATCH[self.op])
 
     def ours(self) -> Function:
         return _convolution(ops.deform_conv2d) if self.op == "deformable 2D" else ops.grid_sample

@@ -13,19 +13,26 @@ template <class T>
 class Convolution {
  public:
   Convolution(const Problem& problem, int most_threads)
-      : problem(problem), in_place(used_in_place(problem)), group_in(problem.channels / problem.weight_groups),
-        group_out(problem.out_channels / problem.weight_groups), padded_out(round_up(group_out, W)),
+      : problem(problem),
+        in_place(used_in_place(problem)),
+        group_in(problem.channels / problem.weight_groups),
+        group_out(problem.out_channels / problem.weight_groups),
+        padded_out(round_up(group_out, W)),
         gathers(problem.output.data || problem.grad_weight),
         differentiates(problem.grad_coordinates.data || problem.grad_mask.data),
-        sums(problem.grad_weight || problem.grad_bias), tile_count(ceil_div(problem.points, tile_points)),
+        sums(problem.grad_weight || problem.grad_bias),
+        tile_count(ceil_div(problem.points, tile_points)),
         sum_size(sums ? (problem.kernel_taps * problem.channels + problem.weight_groups) * padded_out : 0),
-        segments(count_segments()), threads(useful_threads(most_threads, work())),
-        pitch(plane_pitch(problem, threads)), weights(problem.out_channels * group_in * problem.kernel_taps) {
+        segments(count_segments()),
+        threads(useful_threads(most_threads, work())),
+        pitch(plane_pitch(problem, threads)),
+        weights(problem.out_channels * group_in * problem.kernel_taps) {
     cut_into_pieces();
     const T* weight = static_cast<const T*>(problem.weight);
     const int64_t filters = problem.out_channels * group_in;
     for (int64_t tap = 0; tap < problem.kernel_taps; ++tap)
-      for (int64_t i = 0; i < filters; ++i) weights.data[tap * filters + i] = weight[i * problem.kernel_taps + tap];
+      for (int64_t i = 0; i < filters; ++i)
+        weights.data[tap * filters + i] = weight[i * problem.kernel_taps + tap];
 
     const int64_t size = in_place ? 0 : std::min<int64_t>(threads, problem.batch) * total_lanes * pitch;
     if (gathers || differentiates) sources = Buffer<T>(size);
@@ -38,8 +45,9 @@ class Convolution {
   // depends on the threads; waves only bound how many partial sums exist at a time.
   void run() {
     const int64_t per_image = segments * sum_size;
-    const int64_t wave = !sums ? problem.batch
-                               : std::min(problem.batch, threads * std::max<int64_t>(1, (1 << 17) / per_image));
+    const int64_t wave = !sums
+                             ? problem.batch
+                             : std::min(problem.batch, threads * std::max<int64_t>(1, (1 << 17) / per_image));
     Buffer<T> partial(wave * per_image);
     Buffer<double> total(sum_size);
     std::fill_n(total.data, sum_size, 0.0);
@@ -69,19 +77,24 @@ class Convolution {
 
   struct Scratch {
     OwnedTile<T> tile;
-    Buffer<T> sampled, pulled;   // [channel of a piece][point]: the samples, and their cotangent
+    Buffer<T> sampled, pulled;    // [channel of a piece][point]: the samples, and their cotangent
     Buffer<T> output, cotangent;  // [output channel][point]
     Buffer<T> transposed;         // [weight group][point][output channel]
     Buffer<T> origin;             // [axis][point]: output position times stride
 
     explicit Scratch(const Convolution& c)
-        : tile(c.problem), sampled(c.group_in * tile_points), pulled(c.group_in * tile_points),
-          output(c.problem.out_channels * tile_points), cotangent(c.problem.out_channels * tile_points),
-          transposed(c.problem.weight_groups * tile_points * c.padded_out), origin(3 * tile_points) {}
+        : tile(c.problem),
+          sampled(c.group_in * tile_points),
+          pulled(c.group_in * tile_points),
+          output(c.problem.out_channels * tile_points),
+          cotangent(c.problem.out_channels * tile_points),
+          transposed(c.problem.weight_groups * tile_points * c.padded_out),
+          origin(3 * tile_points) {}
   };
 
   double work() const {
-    return double(problem.batch) * problem.points * problem.kernel_taps * ceil_div(problem.channels, W) * (4 + group_out);
+    return double(problem.batch) * problem.points * problem.kernel_taps * ceil_div(problem.channels, W) *
+           (4 + group_out);
   }
 
   int64_t count_segments() const {
@@ -127,8 +140,8 @@ class Convolution {
   }
 
   // Another thread's tile (`own` is false) is visited only for what it adds to this thread's slab.
-  void work_on_tile(const Scratch& s, int64_t n, int64_t index, bool own, const Source<T>& from, Sink<T>& sink,
-                    T* sum) const {
+  void work_on_tile(const Scratch& s, int64_t n, int64_t index, bool own, const Source<T>& from,
+                    Sink<T>& sink, T* sum) const {
     Tile<T>& tile = *s.tile;
     tile.start(problem, index);
     find_origins(s);
@@ -160,18 +173,29 @@ class Convolution {
   }
 
   const T* weights_of(const Piece& piece, int64_t tap) const {
-    return weights.data + (tap * problem.out_channels + piece.weight_group * group_out) * group_in + piece.first % group_in;
+    return weights.data + (tap * problem.out_channels + piece.weight_group * group_out) * group_in +
+           piece.first % group_in;
   }
 
-  // Reads a piece from the image, and takes the cotangent back through the weight to the points and the input.
-  void sample(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from, const Sink<T>* sink) const {
+  // Reads a piece from the image, and takes the cotangent back through the weight to the points and the
+  // input.
+  void sample(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from,
+              const Sink<T>* sink) const {
     Tile<T>& tile = *s.tile;
     const bool pulls = sink || (from && differentiates);
     if (pulls)
-      Product<T>{piece.channels, tile.padded(), group_out,
-                 weights_of(piece, tap), 1, group_in,
-                 s.cotangent.data + piece.weight_group * group_out * tile_points, tile_points,
-                 s.pulled.data, tile_points, false}.run();
+      Product<T>{piece.channels,
+                 tile.padded(),
+                 group_out,
+                 weights_of(piece, tap),
+                 1,
+                 group_in,
+                 s.cotangent.data + piece.weight_group * group_out * tile_points,
+                 tile_points,
+                 s.pulled.data,
+                 tile_points,
+                 false}
+          .run();
     Columns<T> columns;
     for (size_t b = piece.first_block; b < piece.end_block; ++b) {
       const Block& block = blocks[b];
@@ -188,15 +212,31 @@ class Convolution {
   void use_samples(const Scratch& s, const Piece& piece, int64_t tap, T* sum) const {
     const Tile<T>& tile = *s.tile;
     if (problem.output.data)
-      Product<T>{group_out, tile.padded(), piece.channels,
-                 weights_of(piece, tap), group_in, 1,
-                 s.sampled.data, tile_points,
-                 s.output.data + piece.weight_group * group_out * tile_points, tile_points, true}.run();
+      Product<T>{group_out,
+                 tile.padded(),
+                 piece.channels,
+                 weights_of(piece, tap),
+                 group_in,
+                 1,
+                 s.sampled.data,
+                 tile_points,
+                 s.output.data + piece.weight_group * group_out * tile_points,
+                 tile_points,
+                 true}
+          .run();
     if (problem.grad_weight)
-      Product<T>{piece.channels, padded_out, tile.count,
-                 s.sampled.data, tile_points, 1,
-                 s.transposed.data + piece.weight_group * tile_points * padded_out, padded_out,
-                 sum + (tap * problem.channels + piece.first) * padded_out, padded_out, true}.run();
+      Product<T>{piece.channels,
+                 padded_out,
+                 tile.count,
+                 s.sampled.data,
+                 tile_points,
+                 1,
+                 s.transposed.data + piece.weight_group * tile_points * padded_out,
+                 padded_out,
+                 sum + (tap * problem.channels + piece.first) * padded_out,
+                 padded_out,
+                 true}
+          .run();
   }
 
   void find_origins(const Scratch& s) const {
@@ -204,9 +244,11 @@ class Convolution {
     const int last = problem.sampling.dims - 1;
     for (int p = 0; p < tile_points;) {
       int64_t rest = (*s.tile).first + p;
-      const int run = int(std::min<int64_t>(tile_points - p, window.output[last] - rest % window.output[last]));
+      const int run =
+          int(std::min<int64_t>(tile_points - p, window.output[last] - rest % window.output[last]));
       for (int axis = last; axis >= 0; rest /= window.output[axis--]) {
-        const T start = T(rest % window.output[axis] * window.stride[axis]), step = axis == last ? window.stride[axis] : 0;
+        const T start = T(rest % window.output[axis] * window.stride[axis]),
+                step = axis == last ? window.stride[axis] : 0;
         for (int i = 0; i < run; ++i) s.origin.data[axis * tile_points + p + i] = start + step * T(i);
       }
       p += run;
@@ -220,15 +262,16 @@ class Convolution {
       const T shift = T(tap_origin(problem.window, problem.sampling.dims, tap, axis));
       T* position = tile.point[0][axis];
       for (int p = 0; p < tile_points; p += W)
-        store(position + p, (load<W>(s.origin.data + axis * tile_points + p) + shift) + load<W>(position + p));
+        store(position + p,
+              (load<W>(s.origin.data + axis * tile_points + p) + shift) + load<W>(position + p));
     }
   }
 
   void read_cotangent(const Scratch& s, int64_t n) const {
     const Tile<T>& tile = *s.tile;
     for (int64_t o = 0; o < problem.out_channels; ++o)
-      read_row(s.cotangent.data + o * tile_points, problem.cotangent.at<T>(n, o, tile.first), problem.cotangent.point,
-               tile.count);
+      read_row(s.cotangent.data + o * tile_points, problem.cotangent.at<T>(n, o, tile.first),
+               problem.cotangent.point, tile.count);
   }
 
   void begin_output(const Scratch& s) const {
@@ -238,17 +281,21 @@ class Convolution {
   }
 
   // A sum holds [kernel tap][input channel][output of its group], then the bias as [weight group][output].
-  T* bias_sum(T* sum, int64_t group) const { return sum + (problem.kernel_taps * problem.channels + group) * padded_out; }
+  T* bias_sum(T* sum, int64_t group) const {
+    return sum + (problem.kernel_taps * problem.channels + group) * padded_out;
+  }
 
   void begin_sums(const Scratch& s, T* sum) const {
     const T one = 1;
     for (int64_t group = 0; group < problem.weight_groups; ++group) {
       T* transposed = s.transposed.data + group * tile_points * padded_out;
       for (int64_t o = 0; o < group_out; o += W)
-        pack<W>(transposed + o, padded_out, s.cotangent.data + (group * group_out + o) * tile_points, tile_points, 1,
-                int(std::min<int64_t>(W, group_out - o)), tile_points);
+        pack<W>(transposed + o, padded_out, s.cotangent.data + (group * group_out + o) * tile_points,
+                tile_points, 1, int(std::min<int64_t>(W, group_out - o)), tile_points);
       if (problem.grad_bias)
-        Product<T>{1, padded_out, (*s.tile).count, &one, 0, 0, transposed, padded_out, bias_sum(sum, group), 0, true}.run();
+        Product<T>{1,          padded_out, (*s.tile).count,      &one, 0,   0,
+                   transposed, padded_out, bias_sum(sum, group), 0,    true}
+            .run();
     }
   }
 
@@ -257,8 +304,10 @@ class Convolution {
     tile.differentiate(problem);
     if (problem.grad_coordinates.data)
       for (int axis = 0; axis < dims; ++axis)
-        write_row(problem.grad_coordinates.at<T>(n, site * dims + axis, tile.first), tile.gradient[axis], tile.count);
-    if (problem.grad_mask.data) write_row(problem.grad_mask.at<T>(n, site, tile.first), tile.gradient[dims], tile.count);
+        write_row(problem.grad_coordinates.at<T>(n, site * dims + axis, tile.first), tile.gradient[axis],
+                  tile.count);
+    if (problem.grad_mask.data)
+      write_row(problem.grad_mask.at<T>(n, site, tile.first), tile.gradient[dims], tile.count);
   }
 
   void reduce(const T* partial, int64_t images, double* total) const {

@@ -55,7 +55,8 @@ struct Columns {
 
   void read(const Block& block, const T* rows, int64_t stride, int64_t step, int count) {
     if (block.lanes == 1) return read_row(values, rows, step, count);
-    with_lanes<T>(block.lanes, [&](auto V) { pack<V()>(values, V(), rows, stride, step, block.channels, count); });
+    with_lanes<T>(block.lanes,
+                  [&](auto V) { pack<V()>(values, V(), rows, stride, step, block.channels, count); });
     std::fill(values + count * block.lanes, values + round_up(count, 16) * block.lanes, T(0));
   }
 };
@@ -65,8 +66,10 @@ class Source {
  public:
   // `buffer` is null for an image that is used in place.
   Source(const Problem& problem, int64_t n, T* buffer, int64_t pitch)
-      : problem(problem), image(static_cast<const T*>(problem.input.data) + n * problem.input.batch),
-        buffer(buffer), pitch(pitch) {}
+      : problem(problem),
+        image(static_cast<const T*>(problem.input.data) + n * problem.input.batch),
+        buffer(buffer),
+        pitch(pitch) {}
 
   void pack_part(const Block& block, Part part) const {
     const Sampling& s = problem.sampling;
@@ -78,12 +81,14 @@ class Source {
     int outer = s.dims - 1;
     const int64_t step = input.step[outer];
     int64_t run = s.size[outer];
-    while (outer > 0 && (s.size[outer - 1] == 1 || input.step[outer - 1] == run * step)) run *= s.size[--outer];
+    while (outer > 0 && (s.size[outer - 1] == 1 || input.step[outer - 1] == run * step))
+      run *= s.size[--outer];
 
     for (int64_t voxel = part.begin(problem.voxels), end = part.end(problem.voxels); voxel < end;) {
       const T* from = channel(block.first) + voxel % run * step;
       int64_t rest = voxel / run;
-      for (int axis = outer - 1; axis >= 0; rest /= s.size[axis--]) from += rest % s.size[axis] * input.step[axis];
+      for (int axis = outer - 1; axis >= 0; rest /= s.size[axis--])
+        from += rest % s.size[axis] * input.step[axis];
       const int64_t count = std::min(run - voxel % run, end - voxel);
       with_lanes<T>(block.lanes, [&](auto V) {
         pack<V()>(to + voxel * V(), V(), from, input.channel, step, block.channels, count);
@@ -107,7 +112,8 @@ class Source {
   }
 
  private:
-  EQUIDYN_LOOP void read_in_place(Tile<T>& tile, const Block& block, T* rows, int64_t stride, const T* columns) const {
+  EQUIDYN_LOOP void read_in_place(Tile<T>& tile, const Block& block, T* rows, int64_t stride,
+                                  const T* columns) const {
     for (int p = 0; p < tile.padded(); ++p) {
       T sum[full_lanes<T>] = {};
       for (int tap = 0; tap < tile.taps; ++tap) {
@@ -124,7 +130,9 @@ class Source {
     }
   }
 
-  T* plane(const Block& block) const { return buffer + block.lanes_before * pitch + guard_voxels * block.lanes; }
+  T* plane(const Block& block) const {
+    return buffer + block.lanes_before * pitch + guard_voxels * block.lanes;
+  }
   const T* channel(int64_t c) const { return image + c * problem.input.channel; }
 
   const Problem& problem;
@@ -139,16 +147,23 @@ template <class T>
 class Sink {
  public:
   Sink(const Problem& problem, int64_t n, T* buffer, int64_t pitch, Part part)
-      : problem(problem), n(n), buffer(buffer), pitch(pitch), part(part), begin(part.begin(problem.voxels)),
+      : problem(problem),
+        n(n),
+        buffer(buffer),
+        pitch(pitch),
+        part(part),
+        begin(part.begin(problem.voxels)),
         length(part.end(problem.voxels) - begin) {
     int64_t slice = 1;
-    for (int axis = problem.sampling.dims - 1; axis >= 0; slice *= problem.sampling.size[axis--]) step[axis] = slice;
+    for (int axis = problem.sampling.dims - 1; axis >= 0; slice *= problem.sampling.size[axis--])
+      step[axis] = slice;
     low = int(begin / step[0]), high = int((begin + length - 1) / step[0]);
     for (int p = 0; p < tile_points; ++p) points[p] = uint8_t(p);
   }
 
   void clear(const Block& block) const {
-    if (buffer) return void(std::memset(slab(block) - block.lanes, 0, (length + 1) * block.lanes * sizeof(T)));
+    if (buffer)
+      return void(std::memset(slab(block) - block.lanes, 0, (length + 1) * block.lanes * sizeof(T)));
     for (int c = 0; c < block.channels; ++c) std::memset(channel(block.first + c), 0, length * sizeof(T));
   }
 

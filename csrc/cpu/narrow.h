@@ -13,7 +13,8 @@ EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel, std::inte
 
 // Two neighbouring floats at every other listed voxel, each pair fetched by one load.
 template <int... I>
-EQUIDYN_INLINE Vector<float> look_up_pairs(const float* plane, const int32_t* voxel, std::integer_sequence<int, I...>) {
+EQUIDYN_INLINE Vector<float> look_up_pairs(const float* plane, const int32_t* voxel,
+                                           std::integer_sequence<int, I...>) {
   typedef double Pair __attribute__((aligned(4), may_alias));
   return Vector<float>(Vector<double>{*reinterpret_cast<const Pair*>(plane + voxel[2 * I])...});
 }
@@ -28,11 +29,13 @@ EQUIDYN_INLINE Vector<T> join_quads(const At& at) {
     joined = _mm512_mask_broadcast_f32x4(joined, 0x0f00, load<4>(at(8)));
     return _mm512_mask_broadcast_f32x4(joined, 0xf000, load<4>(at(12)));
   } else {
-    return _mm512_mask_broadcast_f64x4(_mm512_maskz_broadcast_f64x4(0xff, load<4>(at(0))), 0xf0, load<4>(at(4)));
+    return _mm512_mask_broadcast_f64x4(_mm512_maskz_broadcast_f64x4(0xff, load<4>(at(0))), 0xf0,
+                                       load<4>(at(4)));
   }
 #else
 #if defined(__AVX2__)
-  if constexpr (sizeof(T) == 4) return _mm256_insertf128_ps(_mm256_castps128_ps256(load<4>(at(0))), load<4>(at(4)), 1);
+  if constexpr (sizeof(T) == 4)
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(load<4>(at(0))), load<4>(at(4)), 1);
   else
 #endif
     return load<4>(at(0));
@@ -72,7 +75,8 @@ EQUIDYN_INLINE void for_each_tap(const Tile<T>& tile, const T* plane, int p, Use
 
 // `gather` and `multiply` of packed.h in one. `rows` or `columns` may be null.
 template <int V, class T>
-EQUIDYN_LOOP void read_narrow(Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels, const T* columns) {
+EQUIDYN_LOOP void read_narrow(Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels,
+                              const T* columns) {
   constexpr int W = full_lanes<T>;
   for (int p = 0, end = tile.padded(); p < end; p += W) {
     Vector<T> sum[V] = {}, cotangent[V] = {};

@@ -34,7 +34,8 @@ EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t 
 
 // plane[i * pitch + c] = rows[c][i], for `count` values of i.
 template <int V, class T>
-EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels, int64_t count) {
+EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels,
+                       int64_t count) {
   int64_t i = 0;
   if constexpr (V == 1) {
     if (step == 1 && pitch == 1) return void(std::memcpy(plane, rows, count * sizeof(T)));
@@ -104,14 +105,15 @@ EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
 // plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a
 // sum does not depend on which other points are listed.
 template <int V, int Taps, class T>
-EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points, int count, T* plane,
-             const T* columns) {
+EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points,
+                          int count, T* plane, const T* columns) {
   const int taps = Taps ? Taps : tile.taps;
   if constexpr (V == 1) {
     for (int tap = 0; tap < taps; ++tap) {
       constexpr int W = full_lanes<T>;
       alignas(64) T term[tile_points];
-      for (int p = 0; p < tile.padded(); p += W) store(term + p, load<W>(tile.weight[tap] + p) * load<W>(columns + p));
+      for (int p = 0; p < tile.padded(); p += W)
+        store(term + p, load<W>(tile.weight[tap] + p) * load<W>(columns + p));
       const int32_t* at = voxel[tap];
       if (count == tile_points) {
 #pragma GCC unroll 16

@@ -56,7 +56,8 @@ void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
   const size_t sites = problem.offset_groups * problem.kernel_taps;
   prefer_huge_pages(problem.output.data, per_channel * problem.out_channels * problem.points);
   prefer_huge_pages(problem.grad_input, per_channel * problem.channels * problem.voxels);
-  prefer_huge_pages(problem.grad_coordinates.data, per_channel * sites * problem.sampling.dims * problem.points);
+  prefer_huge_pages(problem.grad_coordinates.data,
+                    per_channel * sites * problem.sampling.dims * problem.points);
   available().at(instruction_set).solve(problem, threads);
 }
 
@@ -91,7 +92,8 @@ void run_parallel(int count, void (*call)(const void*, int), const void* functio
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t page = 2 << 20;
-  const uintptr_t begin = (uintptr_t(memory) + page - 1) / page * page, end = (uintptr_t(memory) + bytes) / page * page;
+  const uintptr_t begin = (uintptr_t(memory) + page - 1) / page * page,
+                  end = (uintptr_t(memory) + bytes) / page * page;
   if (memory && bytes >= 2 * page) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

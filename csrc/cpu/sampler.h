@@ -11,11 +11,18 @@ template <class T>
 class Sampler {
  public:
   Sampler(const Problem& problem, int most_threads)
-      : problem(problem), in_place(used_in_place(problem)), lanes(choose_lanes()),
-        blocks(ceil_div(problem.channels, lanes)), threads(useful_threads(most_threads, work())),
-        pitch(plane_pitch(problem, threads)), reads(problem.output.data || problem.grad_coordinates.data),
-        writes(problem.grad_input), passes(reads && writes && !fits_cache(lanes) ? 2 : 1),
-        planes_per_slot(in_place ? 0 : reads && writes && passes == 1 ? 2 : 1),
+      : problem(problem),
+        in_place(used_in_place(problem)),
+        lanes(choose_lanes()),
+        blocks(ceil_div(problem.channels, lanes)),
+        threads(useful_threads(most_threads, work())),
+        pitch(plane_pitch(problem, threads)),
+        reads(problem.output.data || problem.grad_coordinates.data),
+        writes(problem.grad_input),
+        passes(reads && writes && !fits_cache(lanes) ? 2 : 1),
+        planes_per_slot(in_place                         ? 0
+                        : reads && writes && passes == 1 ? 2
+                                                         : 1),
         planes(std::min<int64_t>(threads, problem.batch) * planes_per_slot * lanes * pitch) {
     tiles.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) tiles.emplace_back(problem);
@@ -38,7 +45,8 @@ class Sampler {
 
   // Narrow enough that a large packed plane stays within half the size of the forward pass's own tensors.
   int choose_lanes() const {
-    const int64_t own = problem.channels * (problem.voxels + problem.points) + problem.sampling.dims * problem.points;
+    const int64_t own =
+        problem.channels * (problem.voxels + problem.points) + problem.sampling.dims * problem.points;
     int width = lanes_for<T>(problem.channels);
     while (!in_place && width > 1 && !fits_cache(width) && 2 * width * problem.voxels > own)
       width = width > 4 ? width / 2 : 1;
@@ -46,7 +54,8 @@ class Sampler {
   }
 
   double work() const {
-    return double(problem.batch) * blocks * (4.0 * problem.points + (in_place && !problem.grad_input ? 0 : problem.voxels));
+    return double(problem.batch) * blocks *
+           (4.0 * problem.points + (in_place && !problem.grad_input ? 0 : problem.voxels));
   }
 
   Block block_of(const Task& task) const {
@@ -83,7 +92,8 @@ class Sampler {
       const bool scatters = writing && sink.select(tile);
       const bool differentiates = own && reading && problem.grad_coordinates.data;
       if (scatters || differentiates)
-        columns.read(block, cotangent.at<T>(n, block.first, tile.first), cotangent.row, cotangent.point, tile.count);
+        columns.read(block, cotangent.at<T>(n, block.first, tile.first), cotangent.row, cotangent.point,
+                     tile.count);
       if (differentiates) tile.clear_products();
       if (own && reading) read(tile, from, block, n, differentiates ? columns.values : nullptr);
       if (differentiates) {

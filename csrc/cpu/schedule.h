@@ -8,7 +8,9 @@ namespace equidyn::EQUIDYN_ISA {
 // Waking a thread costs about as much as this many vector operations.
 constexpr double work_per_thread = 20000;
 
-inline int useful_threads(int threads, double work) { return int(std::clamp(work / work_per_thread, 1.0, double(threads))); }
+inline int useful_threads(int threads, double work) {
+  return int(std::clamp(work / work_per_thread, 1.0, double(threads)));
+}
 
 struct Task {
   int64_t image;
@@ -38,7 +40,8 @@ void schedule(int64_t first, int64_t images, int64_t stages, int threads, Prepar
   const int parts = threads / rest;
   for (int64_t stage = 0; stage < stages; ++stage) {
     const auto task = [&](int thread) {
-      return Task{first + threads * each + thread / parts, stage, thread, thread / parts, {thread % parts, parts}};
+      return Task{
+          first + threads * each + thread / parts, stage, thread, thread / parts, {thread % parts, parts}};
     };
     parallel(rest * parts, [&](int thread) { prepare(task(thread)); });
     parallel(rest * parts, [&](int thread) { work(task(thread)); });

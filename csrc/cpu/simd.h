@@ -139,7 +139,8 @@ EQUIDYN_INLINE Vec row_sums(Vec (&rows)[V]) {
     constexpr auto lanes = std::make_integer_sequence<int, V>{};
 #pragma GCC unroll 16
     for (int i = 0; i < V; i += 2 * S)
-      rows[i] = interleave<S, false>(rows[i], rows[i + S], lanes) + interleave<S, true>(rows[i], rows[i + S], lanes);
+      rows[i] = interleave<S, false>(rows[i], rows[i + S], lanes) +
+                interleave<S, true>(rows[i], rows[i + S], lanes);
     return row_sums<V, 2 * S>(rows);
   } else {
     return rows[0];

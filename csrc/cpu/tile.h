@@ -14,7 +14,8 @@ constexpr int most_taps = 64;
 // A convolution walks along dozens of rows at once, more than the processor prefetches by itself.
 template <int ForWriting, class T>
 EQUIDYN_INLINE void prefetch_next_tile(const T* row) {
-  for (int p = 0; p < tile_points; p += 64 / sizeof(T)) __builtin_prefetch(row + tile_points + p, ForWriting, 2);
+  for (int p = 0; p < tile_points; p += 64 / sizeof(T))
+    __builtin_prefetch(row + tile_points + p, ForWriting, 2);
 }
 
 // Copies `count` strided values into a row of a tile, and zeroes the rest of the row.
@@ -103,9 +104,14 @@ struct alignas(64) Tile {
   // Fills `voxel` (or `pixel`) and `weight`.
   void locate(const Problem& problem, bool in_place) {
     with_shape(problem.sampling, [&](auto shape) {
-      if constexpr (shape.width == 2)
-        if (problem.sampling.padding == Padding::zeros && !in_place) return locate<shape.dims, 2, true>(problem, false);
-      locate<shape.dims, shape.width, false>(problem, in_place);
+      constexpr int D = shape.dims, K = shape.width;
+      if constexpr (K == 2) {
+        const bool slopes = problem.order > 0 || problem.grad_coordinates.data || problem.grad_mask.data;
+        if (problem.sampling.padding == Padding::zeros && !in_place)
+          return slopes ? locate<D, K, true, true>(problem, false)
+                        : locate<D, K, true, false>(problem, false);
+      }
+      locate<D, K, false, true>(problem, in_place);
     });
   }
 
@@ -138,15 +144,16 @@ struct alignas(64) Tile {
     EQUIDYN_INLINE Real operator()(int i, int axis) const { return load<W>(point[i][axis] + p); }
   };
 
-  // `Usual` spares the commonest options their tests inside the loop.
-  template <int D, int K, bool Usual>
+  // `Usual` and `Slopes` spare the commonest calls the tests and the arithmetic that they do not need.
+  template <int D, int K, bool Usual, bool Slopes>
   EQUIDYN_LOOP void locate(const Problem& problem, bool in_place) {
     using S = Stencil<L, D, K>;
     Sampling s = problem.sampling;
     s.dims = D;
     if (Usual) s.padding = Padding::zeros, in_place = false;
     const bool masked = problem.mask.data;
-    const int order = problem.order, end = padded();
+    const int order = Slopes ? problem.order : 0, end = padded();
+    const auto* const point = this->point;
     taps = S::taps;
     paired = K == 2 ? s.padding != Padding::periodic : K == 4 && s.padding == Padding::zeros;
     for (int p = 0; p < end; p += W) {
@@ -156,8 +163,7 @@ struct alignas(64) Tile {
       for (int axis = 0; axis < D; ++axis) {
         at[axis] = place<L, K>(load<W>(point[0][axis] + p), s.size[axis], s);
         stencil.set_axis(axis, at[axis].fraction, at[axis].slope, T(s.cubic_a));
-        store(fraction[axis] + p, at[axis].fraction);
-        store(slope[axis] + p, at[axis].slope);
+        if (Slopes) store(fraction[axis] + p, at[axis].fraction), store(slope[axis] + p, at[axis].slope);
       }
       if (in_place) {
         for (int axis = 0; axis < D; ++axis)

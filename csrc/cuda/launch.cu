@@ -12,7 +12,8 @@ constexpr int block_size = 128;
 constexpr int64_t most_blocks = 1 << 20;
 
 template <class Thread>
-__global__ void __launch_bounds__(block_size) kernel(const Problem problem, const Chunk chunk, int64_t count) {
+__global__ void __launch_bounds__(block_size)
+    kernel(const Problem problem, const Chunk chunk, int64_t count) {
   const int64_t stride = int64_t(gridDim.x) * block_size;
   for (int64_t index = int64_t(blockIdx.x) * block_size + threadIdx.x; index < count; index += stride)
     Thread::run(problem, chunk, index);
@@ -20,9 +21,10 @@ __global__ void __launch_bounds__(block_size) kernel(const Problem problem, cons
 
 static void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("equidyn.ops: CUDA failed while ") + doing + ": " + cudaGetErrorString(status) +
-                           ". If the driver or the GPU does not suit this build (see `equidyn info`), reinstall with a "
-                           "matching nvcc in CUDACXX and the GPU's architecture in CUDAARCHS.");
+  throw std::runtime_error(
+      std::string("equidyn.ops: CUDA failed while ") + doing + ": " + cudaGetErrorString(status) +
+      ". If the driver or the GPU does not suit this build (see `equidyn info`), reinstall with a "
+      "matching nvcc in CUDACXX and the GPU's architecture in CUDAARCHS.");
 }
 
 struct Launcher {

@@ -83,9 +83,11 @@ struct ReadThread {
     EQUIDYN_UNROLL
     for (int tap = 0; tap < taps; ++tap) offset[tap] = at.offset(tap, problem.input.step), product[tap] = 0;
 
-    const int64_t channels = problem.channels / problem.offset_groups, first = at.site / problem.kernel_taps * channels;
+    const int64_t channels = problem.channels / problem.offset_groups,
+                  first = at.site / problem.kernel_taps * channels;
     for (int64_t c = first; c < first + channels; ++c) {
-      const T* plane = static_cast<const T*>(problem.input.data) + at.n * problem.input.batch + c * problem.input.channel;
+      const T* plane =
+          static_cast<const T*>(problem.input.data) + at.n * problem.input.batch + c * problem.input.channel;
       const int64_t row = c * problem.kernel_taps + at.site % problem.kernel_taps;
       const T cotangent = differentiates ? *chunk.cotangent.at<T>(at.image, row, at.point) : T(0);
       T sum = 0;
@@ -103,7 +105,8 @@ struct ReadThread {
     at.stencil.gradient(problem.order, problem.mask.data != nullptr, at, product, gradient);
     if (problem.grad_coordinates.data) {
       EQUIDYN_UNROLL
-      for (int axis = 0; axis < D; ++axis) *problem.grad_coordinates.at<T>(at.n, at.site * D + axis, at.p) = gradient[axis];
+      for (int axis = 0; axis < D; ++axis)
+        *problem.grad_coordinates.at<T>(at.n, at.site * D + axis, at.p) = gradient[axis];
     }
     if (problem.grad_mask.data) *problem.grad_mask.at<T>(at.n, at.site, at.p) = gradient[D];
   }
@@ -127,7 +130,8 @@ struct ListThread {
     const int64_t plane = (at.image * problem.offset_groups + at.site / problem.kernel_taps) * problem.voxels;
     EQUIDYN_UNROLL
     for (int tap = 0; tap < taps; ++tap) {
-      const int64_t voxel = at.offset(tap, step), key = voxel < 0 ? -1 : plane + voxel, entry = index * taps + tap;
+      const int64_t voxel = at.offset(tap, step), key = voxel < 0 ? -1 : plane + voxel,
+                    entry = index * taps + tap;
       if (chunk.wide_keys) static_cast<int64_t*>(chunk.keys)[entry] = key;
       else static_cast<int32_t*>(chunk.keys)[entry] = int32_t(key);
       static_cast<T*>(chunk.weights)[entry] = weight[tap];
@@ -140,12 +144,15 @@ template <class T>
 struct SumThread {
   static constexpr int width = 4;
 
-  static EQUIDYN_INLINE int taps(const Sampling& s) { return s.width * s.width * (s.dims == 3 ? s.width : 1); }
+  static EQUIDYN_INLINE int taps(const Sampling& s) {
+    return s.width * s.width * (s.dims == 3 ? s.width : 1);
+  }
   static EQUIDYN_INLINE int64_t entries(const Problem& problem, const Chunk& chunk) {
     return chunk.images * problem.offset_groups * problem.kernel_taps * chunk.points * taps(problem.sampling);
   }
   static EQUIDYN_INLINE int64_t key_of(const Chunk& chunk, int64_t i) {
-    return chunk.wide_keys ? static_cast<const int64_t*>(chunk.keys)[i] : static_cast<const int32_t*>(chunk.keys)[i];
+    return chunk.wide_keys ? static_cast<const int64_t*>(chunk.keys)[i]
+                           : static_cast<const int32_t*>(chunk.keys)[i];
   }
 
   static int64_t count(const Problem& problem, const Chunk& chunk) {
@@ -167,7 +174,8 @@ struct SumThread {
       EQUIDYN_UNROLL
       for (int c = 0; c < width; ++c) {
         if (skipped + c >= channels) continue;
-        const T cotangent = *chunk.cotangent.at<T>(image, (first + c) * problem.kernel_taps + kernel_tap, point);
+        const T cotangent =
+            *chunk.cotangent.at<T>(image, (first + c) * problem.kernel_taps + kernel_tap, point);
         sum[c] = OneLane<T>::fma(weight, cotangent, sum[c]);
       }
     }

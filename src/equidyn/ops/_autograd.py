@@ -99,7 +99,11 @@ class _Partials(torch.autograd.Function):
         needed = (place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
         along = _given(request.wanted, gradients)
         # The terms are new tensors, so unless a transform is watching, the first can take the sum.
-        add = torch.add if _is_watched() or _is_legacy_batched(gradients) else Tensor.add_
+        add = (
+            torch.add
+            if _is_watched((*operands, *gradients)) or _is_legacy_batched(gradients)
+            else Tensor.add_
+        )
         totals = _second_partials(request.options, operands, along, needed, add)
         return None, *(totals.get(place) for place in range(len(operands)))
 
@@ -165,13 +169,11 @@ class _Add(torch.autograd.Function):
         return _Add.apply(*(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
-def _is_watched() -> bool:
-    """Whether reverse mode, forward mode or a transform may be recording."""
-    return (
-        torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-    )
+def _is_watched(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether reverse mode, forward mode or a transform may be recording what happens to the tensors."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return True
+    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
 
 
 def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
@@ -183,7 +185,7 @@ def _apply(request: _Request, operands: Operands) -> tuple[Tensor, ...]:
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
         return _library.call(_DIFFERENTIABLE, request.options, request.wanted, operands)
-    if _is_watched():
+    if _is_watched(operands):
         return _Partials.apply(request, *operands)
     return _Partials.forward(request, *operands)
 
@@ -204,4 +206,4 @@ def evaluate(
 ) -> Tensor:
     """The forward pass of either operation, on checked tensors of one dtype."""
     request = _Request(Options(tuple(integers), cubic_a), (COTANGENT,))
-    return _Partials.apply(request, None, input, weight, bias, coordinates, mask)[0]
+    return _apply(request, (None, input, weight, bias, coordinates, mask))[0]
