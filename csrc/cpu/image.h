@@ -181,7 +181,7 @@ class Sink {
       auto all_outside = splat<W>(int32_t(-1));
       for (int tap = 0; tap < tile.taps; ++tap) {
         const auto at = load<W>(tile.voxel[tap] + p);
-        const auto outside = ((at - first) | ((last - 1) - at + 1)) >> 31;
+        const auto outside = ((at - first) | (last - at)) >> 31;
         store(local[tap] + p, (at - first) | outside);
         all_outside &= outside;
       }

@@ -129,9 +129,21 @@ def test_torch_compile_captures_a_transformed_function(device, case):
     assert_all_close([compiled(z)], [vmap(grad(scalar))(z)])
 
 
+@one_of_each
+def test_a_graph_exported_without_gradients_still_has_every_derivative(device, case):
+    class Model(torch.nn.Module):
+        def forward(self, *tensors):
+            return case.ours(*tensors)
+
+    exported = torch.export.export(Model(), tuple(case.tensors(device))).module()
+    assert_all_close(
+        derivatives(exported, case.tensors(device), 3), derivatives(case.twin, case.tensors(), 3)
+    )
+
+
 def test_the_operator_passes_torchs_own_checks(device):
-    input, offset, weight, bias, mask = CASES["deform2d"].tensors(device)
-    cotangent = CASES["deform2d"].ours(input, offset, weight, bias, mask)
+    input, offset, weight, bias, mask = (t.requires_grad_() for t in CASES["deform2d"].tensors(device))
+    cotangent = CASES["deform2d"].ours(input, offset, weight, bias, mask).detach()
     arguments = (
         cotangent,
         input,

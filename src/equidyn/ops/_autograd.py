@@ -84,7 +84,8 @@ def _given(places: Iterable[int], values: Iterable[Tensor | None]) -> dict[int, 
 class _Partials(torch.autograd.Function):
     @staticmethod
     def forward(request: _Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
-        return _library.call(_library.PARTIALS, request.options, request.wanted, operands)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _library.call(request.options, request.wanted, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -181,16 +182,16 @@ def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
 
 
 def _apply(request: _Request, operands: Operands) -> tuple[Tensor, ...]:
-    # `is_grads_batched=True` wraps tensors so that a Function silently records no graph. An operator is
+    # `is_grads_batched=True` wraps tensors so that a Function silently records no graph. The operator is
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
-        return _library.call(_DIFFERENTIABLE, request.options, request.wanted, operands)
+        return _library.call(request.options, request.wanted, operands)
     if _is_watched(operands):
         return _Partials.apply(request, *operands)
     return _Partials.forward(request, *operands)
 
 
-_DIFFERENTIABLE = _library.define_differentiable(
+_library.register_autograd(
     lambda options, wanted, operands: _Partials.apply(_Request(options, wanted), *operands)
 )
 

@@ -30,12 +30,11 @@ if extension.cuda and torch.version.hip is None:
     SOLVERS["cuda"] = _cuda.solve
 
 _LIBRARY = torch.library.Library("equidyn", "DEF")
-_SCHEMA = (
-    "(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, Tensor? mask, "
-    "Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted) "
+_LIBRARY.define(
+    "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
+    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
-_LIBRARY.define("partials" + _SCHEMA)
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
@@ -59,7 +58,7 @@ def _compute(*arguments: Any) -> tuple[Tensor, ...]:
 for _device in SOLVERS:
     _LIBRARY.impl("partials", _compute, _device.upper())
 torch.library.register_fake("equidyn::partials", _allocate, lib=_LIBRARY)
-PARTIALS = torch.ops.equidyn.partials.default
+_PARTIALS = torch.ops.equidyn.partials.default
 
 
 def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
@@ -69,9 +68,9 @@ def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
     return filled[0].unsqueeze(0) if len(filled) == 1 else torch.stack(filled)
 
 
-def call(operator: Any, options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
+def call(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
     """The form's derivatives by the operands at the places `wanted`."""
-    results = operator(
+    results = _PARTIALS(
         *operands[:FIRST_DIRECTION],
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
@@ -82,8 +81,8 @@ def call(operator: Any, options: Options, wanted: Sequence[int], operands: Opera
     return tuple(results[place] for place in wanted)
 
 
-def define_differentiable(function: Callable[[Options, tuple[int, ...], Operands], Sequence[Tensor]]) -> Any:
-    """An operator with the arguments of `PARTIALS`, which runs `function` above autograd."""
+def register_autograd(function: Callable[[Options, tuple[int, ...], Operands], Sequence[Tensor]]) -> None:
+    """Has `function` compute the operator wherever autograd may be recording, as in an exported graph."""
 
     def unstacked(*arguments: Any) -> tuple[Tensor, ...]:
         *operands, directions, mask_directions, integers, cubic_a, wanted = arguments
@@ -94,6 +93,4 @@ def define_differentiable(function: Callable[[Options, tuple[int, ...], Operands
         )
         return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
 
-    _LIBRARY.define("differentiable_partials" + _SCHEMA)
-    _LIBRARY.impl("differentiable_partials", unstacked, "CompositeImplicitAutograd")
-    return torch.ops.equidyn.differentiable_partials.default
+    _LIBRARY.impl("partials", unstacked, "Autograd")
