@@ -158,7 +158,7 @@ class Sink {
     for (int axis = problem.sampling.dims - 1; axis >= 0; slice *= problem.sampling.size[axis--])
       step[axis] = slice;
     low = int(begin / step[0]), high = int((begin + length - 1) / step[0]);
-    for (int p = 0; p < tile_points; ++p) points[p] = uint8_t(p);
+    for (int p = 0; p < tile_points; ++p) points[p] = p;
   }
 
   void clear(const Block& block) const {
@@ -175,7 +175,7 @@ class Sink {
     count = tile.count, voxel = tile.voxel;
     if (!buffer || part.count == 1) return true;
     constexpr int W = full_lanes<int32_t>;
-    alignas(64) int32_t untouched[tile_points];
+    int kept = 0;
     const int32_t first = int32_t(begin), last = int32_t(begin + length - 1);
     for (int p = 0; p < tile.padded(); p += W) {
       auto all_outside = splat<W>(int32_t(-1));
@@ -185,10 +185,9 @@ class Sink {
         store(local[tap] + p, (at - first) | outside);
         all_outside &= outside;
       }
-      store(untouched + p, all_outside);
+      kept += list_lanes(points + kept, p, all_outside);
     }
-    int kept = 0;
-    for (int p = 0, end = tile.count; p < end; ++p) points[kept] = uint8_t(p), kept += 1 + untouched[p];
+    while (kept > 0 && points[kept - 1] >= tile.count) --kept;
     count = kept, voxel = local;
     return count > 0;
   }
@@ -234,7 +233,7 @@ class Sink {
 
   alignas(64) int32_t local[most_taps][tile_points];
   const int32_t (*voxel)[tile_points] = nullptr;
-  uint8_t points[tile_points];
+  int32_t points[tile_points];
   int count = 0;
 };
 

@@ -105,7 +105,7 @@ EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
 // plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a
 // sum does not depend on which other points are listed.
 template <int V, int Taps, class T>
-EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points,
+EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const int32_t* points,
                           int count, T* plane, const T* columns) {
   const int taps = Taps ? Taps : tile.taps;
   if constexpr (V == 1) {

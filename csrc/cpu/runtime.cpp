@@ -43,6 +43,30 @@ const std::vector<InstructionSet>& available() {
   return sets;
 }
 
+constexpr uintptr_t huge_page = 2 << 20;
+
+// Faulting in a large new array 4 KiB at a time takes longer than sampling into it. NumPy does the same.
+bool prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const uintptr_t begin = (uintptr_t(memory) + huge_page - 1) / huge_page * huge_page;
+  const uintptr_t end = (uintptr_t(memory) + bytes) / huge_page * huge_page;
+  return memory && bytes >= 2 * huge_page &&
+         madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE) == 0;
+#else
+  return false;
+#endif
+}
+
+// Threads that share an image would reach each new page together, and all wait while it is cleared.
+void prepare_result(void* memory, size_t bytes, int sharing_threads) {
+  if (!prefer_huge_pages(memory, bytes) || sharing_threads == 1) return;
+  parallel(sharing_threads, [&](int thread) {
+    const size_t pages = bytes / huge_page;
+    for (size_t i = pages * thread / sharing_threads; i < pages * (thread + 1) / sharing_threads; ++i)
+      static_cast<char*>(memory)[i * huge_page] = 0;
+  });
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -54,10 +78,11 @@ std::vector<std::string> instruction_sets() {
 void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
   const size_t per_channel = problem.batch * (problem.is_double ? 8 : 4);
   const size_t sites = problem.offset_groups * problem.kernel_taps;
-  prefer_huge_pages(problem.output.data, per_channel * problem.out_channels * problem.points);
-  prefer_huge_pages(problem.grad_input, per_channel * problem.channels * problem.voxels);
-  prefer_huge_pages(problem.grad_coordinates.data,
-                    per_channel * sites * problem.sampling.dims * problem.points);
+  const int sharing = problem.batch < threads ? threads : 1;
+  prepare_result(problem.output.data, per_channel * problem.out_channels * problem.points, sharing);
+  prepare_result(problem.grad_input, per_channel * problem.channels * problem.voxels, sharing);
+  prepare_result(problem.grad_coordinates.data, per_channel * sites * problem.sampling.dims * problem.points,
+                 sharing);
   available().at(instruction_set).solve(problem, threads);
 }
 
@@ -87,16 +112,6 @@ void run_parallel(int count, void (*call)(const void*, int), const void* functio
   for (std::thread& thread : others) thread.join();
 }
 #endif
-
-// Faulting in a large new array 4 KiB at a time takes longer than sampling into it. NumPy does the same.
-void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t page = 2 << 20;
-  const uintptr_t begin = (uintptr_t(memory) + page - 1) / page * page,
-                  end = (uintptr_t(memory) + bytes) / page * page;
-  if (memory && bytes >= 2 * page) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 void* allocate(size_t bytes) {
   void* memory = ::operator new(bytes, std::align_val_t(64));

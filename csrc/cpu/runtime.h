@@ -25,7 +25,6 @@ void parallel(int count, const F& f) {
   run_parallel(count, [](const void* function, int i) { (*static_cast<const F*>(function))(i); }, &f);
 }
 
-void prefer_huge_pages(void* memory, size_t bytes);
 void* allocate(size_t bytes);
 void release(void* memory);
 

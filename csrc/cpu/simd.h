@@ -147,6 +147,21 @@ EQUIDYN_INLINE Vec row_sums(Vec (&rows)[V]) {
   }
 }
 
+// Writes first + i for each lane i of `flags` that is not negative, and returns how many. May write a whole
+// vector.
+EQUIDYN_INLINE int list_lanes(int32_t* list, int32_t first, Vector<int32_t> flags) {
+#if defined(__AVX512F__)
+  const __mmask16 kept = _mm512_cmpge_epi32_mask(__m512i(flags), __m512i{});
+  const Vector<int32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  store(list, Vector<int32_t>(_mm512_maskz_compress_epi32(kept, __m512i(lanes + first))));
+  return __builtin_popcount(kept);
+#else
+  int count = 0;
+  for (int i = 0; i < full_lanes<int32_t>; ++i) list[count] = first + i, count += flags[i] >= 0;
+  return count;
+#endif
+}
+
 template <int N>
 using Constant = std::integral_constant<int, N>;
 
