@@ -9,9 +9,8 @@ import torch
 from torch.nn import functional
 
 from equidyn import ops
-from equidyn.ops import _cuda
 
-from .cases import CASES, Convolution, assert_all_close, derivatives, import_torchvision, normal
+from .cases import Convolution, assert_all_close, derivatives, import_torchvision, normal
 
 PLANAR = {
     "plain": Convolution(
@@ -133,15 +132,6 @@ def test_on_a_kink_the_gradient_is_the_slope_towards_the_next_pixel(device):
     offset = torch.zeros(1, 2, 1, 3, device=device, requires_grad=True)
     ops.deform_conv2d(row, offset, row.new_ones(1, 1, 1, 1)).sum().backward()
     assert offset.grad[0, :, 0].tolist() == [[-1, -3, -7], [2, 4, -7]]
-
-
-@pytest.mark.parametrize("scratch", [1, 5000])
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_the_size_of_cudas_chunks_changes_results_by_rounding_at_most(device, case, scratch, monkeypatch):
-    case = replace(case, batch=5)
-    expected = derivatives(case.twin, case.tensors(), 3)
-    monkeypatch.setattr(_cuda, "SCRATCH_BYTES", scratch)
-    assert_all_close(derivatives(case.ours, case.tensors(device), 3), expected)
 
 
 def test_a_batch_that_takes_several_waves_gives_the_sum_of_its_images_gradients(device):

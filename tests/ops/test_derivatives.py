@@ -20,13 +20,21 @@ from .cases import (
 )
 
 
+def intercepted(input, grid):
+    with ops.intercept():
+        return torch.grid_sampler_3d(input, grid, 0, 0, True)
+
+
 @pytest.mark.parametrize("power", [1, 2])
-def test_a_scaled_volume_has_a_second_derivative_through_the_3d_sampler(device, power):
+@pytest.mark.parametrize(
+    "sample", [partial(ops.grid_sample, align_corners=True), intercepted], ids=["ours", "intercepted"]
+)
+def test_a_scaled_volume_has_a_second_derivative_through_the_3d_sampler(device, sample, power):
     """The smallest case of https://github.com/dgcnz/dl2/issues/78."""
     volume, grid = normal(1, 3, 2, 2, 2, seed=0), normal(1, 3, 2, 2, 3, seed=1).tanh()
     x = torch.tensor(1.5, dtype=torch.float64, device=device, requires_grad=True)
 
-    output = ops.grid_sample(x * volume.to(device), grid.to(device), "bilinear", "zeros", align_corners=True)
+    output = sample(x * volume.to(device), grid.to(device))
     (first,) = grad((output**power).sum(), x, create_graph=True)
     (second,) = grad(first, x, materialize_grads=True)
 

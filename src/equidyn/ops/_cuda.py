@@ -26,6 +26,7 @@ from equidyn.ops._form import (
 from equidyn.ops._problem import Problem, describe_rows
 
 SCRATCH_BYTES = 256 * 2**20
+NARROW_KEYS = 2**31  # fewer keys than this fit int32, which sorts faster
 _BYTES_PER_ENTRY = 48  # a key and a weight, the sorted key and its origin, and the sort's own copies
 
 Launch = Callable[[Any, Any, Any], None]  # (step, problem, chunk)
@@ -102,7 +103,7 @@ class _Solver:
             self._scatter(chunk, images, points)
 
     def _scatter(self, chunk: Any, images: int, points: int) -> None:
-        wide = images * self.sites * math.prod(self.input.shape[2:]) >= 2**31
+        wide = images * self.sites * math.prod(self.input.shape[2:]) >= NARROW_KEYS
         weights = self.input.new_empty(images * points * self.entries_per_point)
         keys = torch.empty_like(weights, dtype=torch.int64 if wide else torch.int32)
         chunk.set_entries(keys.data_ptr(), wide, weights.data_ptr(), 0)
