@@ -5,59 +5,58 @@
 
 namespace equidyn::EQUIDYN_ISA {
 
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row, column = 1;  // strides
+};
+
+struct ProductShape {
+  int64_t rows, columns, depth;
+};
+
+// The rows from i on, M at a time, of the N vectors of columns from j on.
+template <int M, int N, class T>
+EQUIDYN_LOOP void multiply_panel(ProductShape shape, Matrix<const T> a, Matrix<const T> b, Matrix<T> c,
+                                 bool add, int64_t j, int64_t i = 0) {
+  constexpr int W = full_lanes<T>;
+  for (; i + M <= shape.rows; i += M) {
+    Vector<T> sum[M][N] = {};
+    const T *left = a.data + i * a.row, *right = b.data + j;
+    for (int64_t k = 0; k < shape.depth; ++k, left += a.column, right += b.row) {
+      EQUIDYN_UNROLL
+      for (int m = 0; m < M; ++m) {
+        const auto factor = splat<W>(left[m * a.row]);
+        EQUIDYN_UNROLL
+        for (int n = 0; n < N; ++n) sum[m][n] = mul_add(factor, load<W>(right + n * W), sum[m][n]);
+      }
+    }
+    EQUIDYN_UNROLL
+    for (int m = 0; m < M; ++m) {
+      EQUIDYN_UNROLL
+      for (int n = 0; n < N; ++n) {
+        T* to = c.data + (i + m) * c.row + j + n * W;
+        store(to, add ? load<W>(to) + sum[m][n] : sum[m][n]);
+      }
+    }
+  }
+  if constexpr (M > 1)
+    if (i < shape.rows) multiply_panel<M / 2, N>(shape, a, b, c, add, j, i);
+}
+
 // c (rows x columns) = a (rows x depth) times b (depth x columns), plus c if `add`.
 // The rows of b and c are contiguous, and `columns` is a whole number of vectors.
 template <class T>
-struct Product {
-  int64_t rows, columns, depth;
-  const T* a;
-  int64_t a_row, a_depth;
-  const T* b;
-  int64_t b_row;
-  T* c;
-  int64_t c_row;
-  bool add;
-
-  void run() const {
-    constexpr bool roomy = vector_registers == 32;
-    int64_t j = 0;
-    if constexpr (roomy) {
-      for (; j + 4 * W <= columns; j += 4 * W) panel<4, 4>(j);
-      for (; j + 3 * W <= columns; j += 3 * W) panel<8, 3>(j);
-    }
-    for (; j + 2 * W <= columns; j += 2 * W) panel<roomy ? 8 : 4, 2>(j);
-    for (; j < columns; j += W) panel<8, 1>(j);
+EQUIDYN_INLINE void matmul(ProductShape shape, Matrix<const T> a, Matrix<const T> b, Matrix<T> c, bool add) {
+  constexpr int W = full_lanes<T>;
+  constexpr bool roomy = vector_registers == 32;
+  int64_t j = 0;
+  if constexpr (roomy) {
+    for (; j + 4 * W <= shape.columns; j += 4 * W) multiply_panel<4, 4>(shape, a, b, c, add, j);
+    for (; j + 3 * W <= shape.columns; j += 3 * W) multiply_panel<8, 3>(shape, a, b, c, add, j);
   }
-
- private:
-  static constexpr int W = full_lanes<T>;
-
-  // Rows from i on, of N vectors of columns from j on, M rows at a time.
-  template <int M, int N>
-  EQUIDYN_LOOP void panel(int64_t j, int64_t i = 0) const {
-    const auto [rows, columns, depth, a, a_row, a_depth, b, b_row, c, c_row, add] = *this;
-    for (; i + M <= rows; i += M) {
-      Vector<T> sum[M][N] = {};
-      const T *left = a + i * a_row, *right = b + j;
-      for (int64_t k = 0; k < depth; ++k, left += a_depth, right += b_row) {
-        EQUIDYN_UNROLL
-        for (int m = 0; m < M; ++m) {
-          const auto factor = splat<W>(left[m * a_row]);
-          EQUIDYN_UNROLL
-          for (int n = 0; n < N; ++n) sum[m][n] = mul_add(factor, load<W>(right + n * W), sum[m][n]);
-        }
-      }
-      EQUIDYN_UNROLL
-      for (int m = 0; m < M; ++m) {
-        EQUIDYN_UNROLL
-        for (int n = 0; n < N; ++n) {
-          T* to = c + (i + m) * c_row + j + n * W;
-          store(to, add ? load<W>(to) + sum[m][n] : sum[m][n]);
-        }
-      }
-    }
-    if constexpr (M > 1) panel<M / 2, N>(j, i);
-  }
-};
+  for (; j + 2 * W <= shape.columns; j += 2 * W) multiply_panel<roomy ? 8 : 4, 2>(shape, a, b, c, add, j);
+  for (; j < shape.columns; j += W) multiply_panel<8, 1>(shape, a, b, c, add, j);
+}
 
 }  // namespace equidyn::EQUIDYN_ISA
