@@ -135,6 +135,7 @@ def growth(workloads: list[Workload]) -> None:
 
 def memory(workloads: list[Workload]) -> None:
     torch.set_num_threads(2)
+    prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()  # torch imports modules on first use
     ratios = []
     for workload, which in itertools.product(workloads, PASSES):
         if workload.grid == "smooth" and workload.has_peer(which):
