@@ -126,11 +126,15 @@ def stretched(workloads: list[Workload]) -> Iterable[tuple[Workload, str, list[l
 
 def growth(workloads: list[Workload]) -> None:
     torch.set_num_threads(1)
-    ratios = []
+    ratios, controls = [], []
     for workload, which, sizes in stretched(workloads):
         small, large = seconds(*(prepare(workload.ours(), tensors, which) for tensors in sizes))
         ratios.append((workload, which, large / small))
+        if which == "forward" and workload.op != "deformable 2D":
+            small, large = seconds(*(tensors[0].clone for tensors in sizes))
+            controls.append(large / small)
     by_op_and_pass("Time at ten times the size, over time at one", collect(ratios))
+    print(f"\nFor a clone of the samplers' input: {summary(controls)}")
 
 
 def memory(workloads: list[Workload]) -> None:
