@@ -4,6 +4,7 @@
 // more than the reads. Then it is used in place, with 64-bit offsets.
 #pragma once
 
+#include "narrow.h"
 #include "packed.h"
 
 namespace equidyn::EQUIDYN_ISA {
@@ -32,7 +33,7 @@ constexpr int64_t guard_voxels = 32;
 
 // Room for one lane of a packed plane that up to `threads` threads share.
 inline int64_t plane_pitch(const Problem& problem, int threads) {
-  return round_up(problem.voxels, 16) + guard_voxels * threads;
+  return round_up(problem.voxels, 16) + guard_voxels * (threads + 1);
 }
 
 // The offset of a tap in an image that is used in place, or -1 where zero is read.
@@ -53,7 +54,9 @@ struct Columns {
   alignas(64) T values[tile_points * full_lanes<T>];
 
   void read(const Block& block, const T* rows, int64_t stride, int64_t step, int count) {
-    with_lanes<T>(block.lanes, [&](auto V) { pack<V()>(values, V(), rows, stride, step, block.channels, count); });
+    if (block.lanes == 1) return read_row(values, rows, step, count);
+    with_lanes<T>(block.lanes,
+                  [&](auto V) { pack<V()>(values, V(), rows, stride, step, block.channels, count); });
     std::fill(values + count * block.lanes, values + round_up(count, 16) * block.lanes, T(0));
   }
 };
@@ -63,8 +66,10 @@ class Source {
  public:
   // `buffer` is null for an image that is used in place.
   Source(const Problem& problem, int64_t n, T* buffer, int64_t pitch)
-      : problem(problem), image(static_cast<const T*>(problem.input.data) + n * problem.input.batch),
-        buffer(buffer), pitch(pitch) {}
+      : problem(problem),
+        image(static_cast<const T*>(problem.input.data) + n * problem.input.batch),
+        buffer(buffer),
+        pitch(pitch) {}
 
   void pack_part(const Block& block, Part part) const {
     const Sampling& s = problem.sampling;
@@ -76,12 +81,14 @@ class Source {
     int outer = s.dims - 1;
     const int64_t step = input.step[outer];
     int64_t run = s.size[outer];
-    while (outer > 0 && (s.size[outer - 1] == 1 || input.step[outer - 1] == run * step)) run *= s.size[--outer];
+    while (outer > 0 && (s.size[outer - 1] == 1 || input.step[outer - 1] == run * step))
+      run *= s.size[--outer];
 
     for (int64_t voxel = part.begin(problem.voxels), end = part.end(problem.voxels); voxel < end;) {
       const T* from = channel(block.first) + voxel % run * step;
       int64_t rest = voxel / run;
-      for (int axis = outer - 1; axis >= 0; rest /= s.size[axis--]) from += rest % s.size[axis] * input.step[axis];
+      for (int axis = outer - 1; axis >= 0; rest /= s.size[axis--])
+        from += rest % s.size[axis] * input.step[axis];
       const int64_t count = std::min(run - voxel % run, end - voxel);
       with_lanes<T>(block.lanes, [&](auto V) {
         pack<V()>(to + voxel * V(), V(), from, input.channel, step, block.channels, count);
@@ -90,36 +97,43 @@ class Source {
     }
   }
 
-  // Writes `tile.padded()` values in each of the block's rows.
-  void gather_rows(const Tile<T>& tile, const Block& block, T* rows, int64_t stride) const {
-    if (buffer)
-      return with_lanes<T>(block.lanes, [&](auto V) { gather<V(), 0>(tile, plane(block), rows, stride, block.channels); });
+  // Writes `tile.padded()` samples into each of the block's `rows`, and adds the block's share to the tile's
+  // products with `columns`. Either may be null.
+  void read(Tile<T>& tile, const Block& block, T* rows, int64_t stride, const T* columns) const {
+    if (!buffer) return read_in_place(tile, block, rows, stride, columns);
+    with_lanes<T>(block.lanes, [&](auto V) {
+      if constexpr (V() == 1 || V() == 4) {
+        read_narrow<V()>(tile, plane(block), rows, stride, block.channels, columns);
+      } else {
+        if (rows) gather<V()>(tile, plane(block), rows, stride, block.channels);
+        if (columns) multiply<V()>(tile, plane(block), columns);
+      }
+    });
+  }
+
+ private:
+  EQUIDYN_LOOP void read_in_place(Tile<T>& tile, const Block& block, T* rows, int64_t stride,
+                                  const T* columns) const {
     for (int p = 0; p < tile.padded(); ++p) {
       T sum[full_lanes<T>] = {};
       for (int tap = 0; tap < tile.taps; ++tap) {
         const int64_t offset = offset_of(tile, problem.sampling, problem.input.step, tap, p);
-        for (int c = 0; c < block.channels; ++c) sum[c] += tile.weight[tap][p] * value(block.first + c, offset);
+        T product = 0;
+        for (int c = 0; c < block.channels; ++c) {
+          const T value = offset < 0 ? T(0) : channel(block.first + c)[offset];
+          sum[c] += tile.weight[tap][p] * value;
+          if (columns) product += columns[p * block.lanes + c] * value;
+        }
+        if (columns) tile.product[tap][p] += product;
       }
-      for (int c = 0; c < block.channels; ++c) rows[c * stride + p] = sum[c];
+      for (int c = 0; rows && c < block.channels; ++c) rows[c * stride + p] = sum[c];
     }
   }
 
-  void add_products(Tile<T>& tile, const Block& block, const Columns<T>& columns) const {
-    if (buffer) return with_lanes<T>(block.lanes, [&](auto V) { multiply<V()>(tile, plane(block), columns.values); });
-    for (int p = 0; p < tile.count; ++p)
-      for (int tap = 0; tap < tile.taps; ++tap) {
-        const int64_t offset = offset_of(tile, problem.sampling, problem.input.step, tap, p);
-        T sum = 0;
-        for (int c = 0; c < block.channels; ++c)
-          sum += columns.values[p * block.lanes + c] * value(block.first + c, offset);
-        tile.product[tap][p] += sum;
-      }
+  T* plane(const Block& block) const {
+    return buffer + block.lanes_before * pitch + guard_voxels * block.lanes;
   }
-
- private:
-  T* plane(const Block& block) const { return buffer + block.lanes_before * pitch + guard_voxels * block.lanes; }
   const T* channel(int64_t c) const { return image + c * problem.input.channel; }
-  T value(int64_t c, int64_t offset) const { return offset < 0 ? T(0) : channel(c)[offset]; }
 
   const Problem& problem;
   const T* image;
@@ -133,16 +147,23 @@ template <class T>
 class Sink {
  public:
   Sink(const Problem& problem, int64_t n, T* buffer, int64_t pitch, Part part)
-      : problem(problem), n(n), buffer(buffer), pitch(pitch), part(part), begin(part.begin(problem.voxels)),
+      : problem(problem),
+        n(n),
+        buffer(buffer),
+        pitch(pitch),
+        part(part),
+        begin(part.begin(problem.voxels)),
         length(part.end(problem.voxels) - begin) {
     int64_t slice = 1;
-    for (int axis = problem.sampling.dims - 1; axis >= 0; slice *= problem.sampling.size[axis--]) step[axis] = slice;
+    for (int axis = problem.sampling.dims - 1; axis >= 0; slice *= problem.sampling.size[axis--])
+      step[axis] = slice;
     low = int(begin / step[0]), high = int((begin + length - 1) / step[0]);
-    for (int p = 0; p < tile_points; ++p) points[p] = uint8_t(p);
+    for (int p = 0; p < tile_points; ++p) points[p] = p;
   }
 
   void clear(const Block& block) const {
-    if (buffer) return void(std::memset(slab(block) - block.lanes, 0, (length + 1) * block.lanes * sizeof(T)));
+    if (buffer)
+      return void(std::memset(slab(block) - block.lanes, 0, (length + 1) * block.lanes * sizeof(T)));
     for (int c = 0; c < block.channels; ++c) std::memset(channel(block.first + c), 0, length * sizeof(T));
   }
 
@@ -154,20 +175,19 @@ class Sink {
     count = tile.count, voxel = tile.voxel;
     if (!buffer || part.count == 1) return true;
     constexpr int W = full_lanes<int32_t>;
-    alignas(64) int32_t untouched[tile_points];
+    int kept = 0;
     const int32_t first = int32_t(begin), last = int32_t(begin + length - 1);
     for (int p = 0; p < tile.padded(); p += W) {
       auto all_outside = splat<W>(int32_t(-1));
       for (int tap = 0; tap < tile.taps; ++tap) {
         const auto at = load<W>(tile.voxel[tap] + p);
-        const auto outside = ((at - first) | ((last - 1) - at + 1)) >> 31;
+        const auto outside = ((at - first) | (last - at)) >> 31;
         store(local[tap] + p, (at - first) | outside);
         all_outside &= outside;
       }
-      store(untouched + p, all_outside);
+      kept += list_lanes(points + kept, p, all_outside);
     }
-    int kept = 0;
-    for (int p = 0, end = tile.count; p < end; ++p) points[kept] = uint8_t(p), kept += 1 + untouched[p];
+    while (kept > 0 && points[kept - 1] >= tile.count) --kept;
     count = kept, voxel = local;
     return count > 0;
   }
@@ -213,7 +233,7 @@ class Sink {
 
   alignas(64) int32_t local[most_taps][tile_points];
   const int32_t (*voxel)[tile_points] = nullptr;
-  uint8_t points[tile_points];
+  int32_t points[tile_points];
   int count = 0;
 };
 

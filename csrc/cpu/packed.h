@@ -8,10 +8,16 @@
 
 namespace equidyn::EQUIDYN_ISA {
 
+// A block's rows of a tensor are more streams than the processor prefetches by itself.
+constexpr int look_ahead = 128;
+
 template <int V, class T>
 EQUIDYN_INLINE void load_transposed(Vector<T, V> (&block)[V], const T* rows, int64_t stride, int channels) {
 #pragma GCC unroll 16
-  for (int c = 0; c < V; ++c) block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+  for (int c = 0; c < V; ++c) {
+    if (c < channels && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 0, 2);
+    block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+  }
   transpose<V>(block);
 }
 
@@ -20,12 +26,16 @@ EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t 
   transpose<V>(block);
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c)
-    if (c < channels) store(rows + c * stride, block[c]);
+    if (c < channels) {
+      if (stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 1, 2);
+      store(rows + c * stride, block[c]);
+    }
 }
 
 // plane[i * pitch + c] = rows[c][i], for `count` values of i.
 template <int V, class T>
-void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels, int64_t count) {
+EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels,
+                       int64_t count) {
   int64_t i = 0;
   if constexpr (V == 1) {
     if (step == 1 && pitch == 1) return void(std::memcpy(plane, rows, count * sizeof(T)));
@@ -44,7 +54,7 @@ void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, 
 }
 
 template <int V, class T>
-void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
+EQUIDYN_LOOP void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
   if constexpr (V == 1) {
     std::memcpy(rows, plane, count * sizeof(T));
   } else {
@@ -60,81 +70,62 @@ void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count
   }
 }
 
-// With a single channel the vectors run across points instead.
-template <class T>
-EQUIDYN_INLINE Vector<T> look_up(const T* plane, const int32_t* voxel) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4)
-    return _mm512_mask_i32gather_ps(Vector<T>{}, 0xffff, __m512i(load<16>(voxel)), plane, 4);
-#endif
-  Vector<T> values{};
-#pragma GCC unroll 16
-  for (int i = 0; i < full_lanes<T>; ++i) values[i] = plane[voxel[i]];
-  return values;
-}
-
 // rows[c][p] = sum over taps of weight * plane[voxel][c]
-template <int V, int Taps, class T>
-void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
-  const int taps = Taps ? Taps : tile.taps, end = tile.padded();
-  if constexpr (V == 1) {
-    constexpr int W = full_lanes<T>;
-    for (int p = 0; p < end; p += W) {
-      Vector<T> sum{};
-      for (int tap = 0; tap < taps; ++tap)
-        sum = mul_add(load<W>(tile.weight[tap] + p), look_up(plane, tile.voxel[tap] + p), sum);
-      store(rows + p, sum);
-    }
-  } else {
-    for (int p = 0; p < end; p += V) {
-      Vector<T, V> block[V] = {};
+template <int V, class T>
+EQUIDYN_LOOP void gather(const Tile<T>& tile, const T* plane, T* rows, int64_t stride, int channels) {
+  const int taps = tile.taps, end = tile.padded();
+  for (int p = 0; p < end; p += V) {
+    Vector<T, V> block[V] = {};
 #pragma GCC unroll 1
-      for (int tap = 0; tap < taps; ++tap) {
+    for (int tap = 0; tap < taps; ++tap) {
 #pragma GCC unroll 16
-        for (int j = 0; j < V; ++j) {
-          const auto value = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V);
-          block[j] = mul_add(splat<V>(tile.weight[tap][p + j]), value, block[j]);
-        }
+      for (int j = 0; j < V; ++j) {
+        const auto value = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V);
+        block[j] = mul_add(splat<V>(tile.weight[tap][p + j]), value, block[j]);
       }
-      store_transposed<V>(block, rows + p, stride, channels);
     }
+    store_transposed<V>(block, rows + p, stride, channels);
   }
 }
 
 // product[tap][p] += sum over channels of plane[voxel][c] * columns[p][c]
 template <int V, class T>
-void multiply(Tile<T>& tile, const T* plane, const T* columns) {
+EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
   const int taps = tile.taps, end = tile.padded();
-  if constexpr (V == 1) {
-    constexpr int W = full_lanes<T>;
-    for (int p = 0; p < end; p += W)
-      for (int tap = 0; tap < taps; ++tap) {
-        T* product = tile.product[tap] + p;
-        store(product, mul_add(load<W>(columns + p), look_up(plane, tile.voxel[tap] + p), load<W>(product)));
-      }
-  } else {
-    for (int p = 0; p < end; p += V)
-      for (int tap = 0; tap < taps; ++tap) {
-        Vector<T, V> block[V];
+  for (int p = 0; p < end; p += V)
+    for (int tap = 0; tap < taps; ++tap) {
+      Vector<T, V> block[V];
 #pragma GCC unroll 16
-        for (int j = 0; j < V; ++j)
-          block[j] = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V) * load<V>(columns + (p + j) * V);
-        store(tile.product[tap] + p, load<V>(tile.product[tap] + p) + row_sums<V>(block));
-      }
-  }
+      for (int j = 0; j < V; ++j)
+        block[j] = load<V>(plane + int64_t(tile.voxel[tap][p + j]) * V) * load<V>(columns + (p + j) * V);
+      store(tile.product[tap] + p, load<V>(tile.product[tap] + p) + row_sums<V>(block));
+    }
 }
 
-// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points in turn.
+// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a
+// sum does not depend on which other points are listed.
 template <int V, int Taps, class T>
-void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const uint8_t* points, int count, T* plane,
-             const T* columns) {
+EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const int32_t* points,
+                          int count, T* plane, const T* columns) {
   const int taps = Taps ? Taps : tile.taps;
-  for (int i = 0; i < count; ++i) {
-    const int64_t p = points[i];
-    if constexpr (V == 1) {
-      const T value = columns[p];
-      for (int tap = 0; tap < taps; ++tap) plane[voxel[tap][p]] += tile.weight[tap][p] * value;
-    } else {
+  if constexpr (V == 1) {
+    for (int tap = 0; tap < taps; ++tap) {
+      constexpr int W = full_lanes<T>;
+      alignas(64) T term[tile_points];
+      for (int p = 0; p < tile.padded(); p += W)
+        store(term + p, load<W>(tile.weight[tap] + p) * load<W>(columns + p));
+      const int32_t* at = voxel[tap];
+      if (count == tile_points) {
+#pragma GCC unroll 16
+        for (int p = 0; p < tile_points; ++p) plane[at[p]] += term[p];
+      } else {
+#pragma GCC unroll 4
+        for (int i = 0; i < count; ++i) plane[at[points[i]]] += term[points[i]];
+      }
+    }
+  } else {
+    for (int i = 0; i < count; ++i) {
+      const int64_t p = points[i];
       const auto value = load<V>(columns + p * V);
       for (int tap = 0; tap < taps; ++tap) {
         T* sum = plane + int64_t(voxel[tap][p]) * V;

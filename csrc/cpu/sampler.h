@@ -11,11 +11,18 @@ template <class T>
 class Sampler {
  public:
   Sampler(const Problem& problem, int most_threads)
-      : problem(problem), in_place(used_in_place(problem)), lanes(choose_lanes()),
-        blocks(ceil_div(problem.channels, lanes)), threads(useful_threads(most_threads, work())),
-        pitch(plane_pitch(problem, threads)), reads(problem.output.data || problem.grad_coordinates.data),
-        writes(problem.grad_input), passes(reads && writes && !fits_cache(lanes) ? 2 : 1),
-        planes_per_slot(in_place ? 0 : reads && writes && passes == 1 ? 2 : 1),
+      : problem(problem),
+        in_place(used_in_place(problem)),
+        lanes(choose_lanes()),
+        blocks(ceil_div(problem.channels, lanes)),
+        threads(useful_threads(most_threads, work())),
+        pitch(plane_pitch(problem, threads)),
+        reads(problem.output.data || problem.grad_coordinates.data),
+        writes(problem.grad_input),
+        passes(reads && writes && !fits_cache(lanes) ? 2 : 1),
+        planes_per_slot(in_place                         ? 0
+                        : reads && writes && passes == 1 ? 2
+                                                         : 1),
         planes(std::min<int64_t>(threads, problem.batch) * planes_per_slot * lanes * pitch) {
     tiles.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) tiles.emplace_back(problem);
@@ -38,7 +45,8 @@ class Sampler {
 
   // Narrow enough that a large packed plane stays within half the size of the forward pass's own tensors.
   int choose_lanes() const {
-    const int64_t own = problem.channels * (problem.voxels + problem.points) + problem.sampling.dims * problem.points;
+    const int64_t own =
+        problem.channels * (problem.voxels + problem.points) + problem.sampling.dims * problem.points;
     int width = lanes_for<T>(problem.channels);
     while (!in_place && width > 1 && !fits_cache(width) && 2 * width * problem.voxels > own)
       width = width > 4 ? width / 2 : 1;
@@ -46,7 +54,8 @@ class Sampler {
   }
 
   double work() const {
-    return double(problem.batch) * blocks * (4.0 * problem.points + (in_place && !problem.grad_input ? 0 : problem.voxels));
+    return double(problem.batch) * blocks *
+           (4.0 * problem.points + (in_place && !problem.grad_input ? 0 : problem.voxels));
   }
 
   Block block_of(const Task& task) const {
@@ -82,12 +91,12 @@ class Sampler {
 
       const bool scatters = writing && sink.select(tile);
       const bool differentiates = own && reading && problem.grad_coordinates.data;
-      if (own && reading && problem.output.data) write_output(tile, from, block, n);
       if (scatters || differentiates)
-        columns.read(block, cotangent.at<T>(n, block.first, tile.first), cotangent.row, cotangent.point, tile.count);
+        columns.read(block, cotangent.at<T>(n, block.first, tile.first), cotangent.row, cotangent.point,
+                     tile.count);
+      if (differentiates) tile.clear_products();
+      if (own && reading) read(tile, from, block, n, differentiates ? columns.values : nullptr);
       if (differentiates) {
-        tile.clear_products();
-        from.add_products(tile, block, columns);
         tile.differentiate(problem);
         problem.sampling.dims == 2 ? write_gradient<2>(tile, n, block.first > 0)
                                    : write_gradient<3>(tile, n, block.first > 0);
@@ -97,11 +106,12 @@ class Sampler {
     if (writing) sink.finish(block);
   }
 
-  void write_output(const Tile<T>& tile, const Source<T>& from, const Block& block, int64_t n) const {
+  void read(Tile<T>& tile, const Source<T>& from, const Block& block, int64_t n, const T* columns) const {
+    if (!problem.output.data) return from.read(tile, block, nullptr, 0, columns);
     T* to = problem.output.at<T>(n, block.first, tile.first);
-    if (tile.count == tile.padded()) return from.gather_rows(tile, block, to, problem.output.row);
+    if (tile.count == tile.padded()) return from.read(tile, block, to, problem.output.row, columns);
     alignas(64) T rows[full_lanes<T>][tile_points];
-    from.gather_rows(tile, block, rows[0], tile_points);
+    from.read(tile, block, rows[0], tile_points, columns);
     for (int c = 0; c < block.channels; ++c) write_row(to + c * problem.output.row, rows[c], tile.count);
   }
 
@@ -110,6 +120,7 @@ class Sampler {
   void write_gradient(const Tile<T>& tile, int64_t n, bool add) const {
     T* __restrict to = problem.grad_coordinates.at<T>(n, D - 1, tile.first);
     const int count = tile.count;
+    for (int axis = 0; axis < D; ++axis) prefetch_next_tile<1>(to + (2 * D - 1 + axis) * tile_points);
     if (add) {
       for (int p = 0; p < count; ++p)
         for (int j = 0; j < D; ++j) to[p * D + j] += tile.gradient[D - 1 - j][p];

@@ -10,6 +10,9 @@
 
 #include "../stencil.h"
 
+// A hot loop: kept out of line, it gets the registers to itself and its own row in a profile.
+#define EQUIDYN_LOOP __attribute__((noinline))
+
 namespace equidyn::EQUIDYN_ISA {
 
 #if defined(__AVX512F__)
@@ -114,10 +117,11 @@ EQUIDYN_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, I...>) {
 #endif
 }
 
+// Transposes each V x V square of the rows.
 template <int V, int S = 1, class Vec>
 EQUIDYN_INLINE void transpose(Vec (&rows)[V]) {
   if constexpr (S < V) {
-    constexpr auto lanes = std::make_integer_sequence<int, V>{};
+    constexpr auto lanes = std::make_integer_sequence<int, sizeof(Vec) / sizeof(rows[0][0])>{};
 #pragma GCC unroll 16
     for (int i = 0; i < V; ++i) {
       if (i & S) continue;
@@ -135,11 +139,27 @@ EQUIDYN_INLINE Vec row_sums(Vec (&rows)[V]) {
     constexpr auto lanes = std::make_integer_sequence<int, V>{};
 #pragma GCC unroll 16
     for (int i = 0; i < V; i += 2 * S)
-      rows[i] = interleave<S, false>(rows[i], rows[i + S], lanes) + interleave<S, true>(rows[i], rows[i + S], lanes);
+      rows[i] = interleave<S, false>(rows[i], rows[i + S], lanes) +
+                interleave<S, true>(rows[i], rows[i + S], lanes);
     return row_sums<V, 2 * S>(rows);
   } else {
     return rows[0];
   }
+}
+
+// Writes first + i for each lane i of `flags` that is not negative, and returns how many. May write a whole
+// vector.
+EQUIDYN_INLINE int list_lanes(int32_t* list, int32_t first, Vector<int32_t> flags) {
+#if defined(__AVX512F__)
+  const __mmask16 kept = _mm512_cmpge_epi32_mask(__m512i(flags), __m512i{});
+  const Vector<int32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  store(list, Vector<int32_t>(_mm512_maskz_compress_epi32(kept, __m512i(lanes + first))));
+  return __builtin_popcount(kept);
+#else
+  int count = 0;
+  for (int i = 0; i < full_lanes<int32_t>; ++i) list[count] = first + i, count += flags[i] >= 0;
+  return count;
+#endif
 }
 
 template <int N>

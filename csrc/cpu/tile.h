@@ -11,11 +11,19 @@ namespace equidyn::EQUIDYN_ISA {
 constexpr int tile_points = 64;
 constexpr int most_taps = 64;
 
+// A convolution walks along dozens of rows at once, more than the processor prefetches by itself.
+template <int ForWriting, class T>
+EQUIDYN_INLINE void prefetch_next_tile(const T* row) {
+  for (int p = 0; p < tile_points; p += 64 / sizeof(T))
+    __builtin_prefetch(row + tile_points + p, ForWriting, 2);
+}
+
 // Copies `count` strided values into a row of a tile, and zeroes the rest of the row.
 template <class T>
 EQUIDYN_INLINE void read_row(T* __restrict row, const T* __restrict from, int64_t step, int count) {
   constexpr int W = full_lanes<T>;
   if (step == 1 && count == tile_points) {
+    prefetch_next_tile<0>(from);
     for (int p = 0; p < tile_points; p += W) store(row + p, load<W>(from + p));
     return;
   }
@@ -27,6 +35,7 @@ template <class T>
 EQUIDYN_INLINE void write_row(T* __restrict to, const T* __restrict row, int count) {
   constexpr int W = full_lanes<T>;
   if (count == tile_points) {
+    prefetch_next_tile<1>(to);
     for (int p = 0; p < tile_points; p += W) store(to + p, load<W>(row + p));
   } else {
     for (int p = 0; p < count; ++p) to[p] = row[p];
@@ -51,6 +60,7 @@ struct alignas(64) Tile {
 
   int64_t first;
   int count, taps;
+  bool paired;  // taps 2i and 2i + 1 are neighbours in memory, unless one of them is outside
 
   // Vector loops run to here. Points past `count` are harmless, and their results are dropped.
   int padded() const { return (count + 15) & ~15; }
@@ -93,7 +103,16 @@ struct alignas(64) Tile {
 
   // Fills `voxel` (or `pixel`) and `weight`.
   void locate(const Problem& problem, bool in_place) {
-    with_shape(problem.sampling, [&](auto shape) { locate<shape.dims, shape.width>(problem, in_place); });
+    with_shape(problem.sampling, [&](auto shape) {
+      constexpr int D = shape.dims, K = shape.width;
+      if constexpr (K == 2) {
+        const bool slopes = problem.order > 0 || problem.grad_coordinates.data || problem.grad_mask.data;
+        if (problem.sampling.padding == Padding::zeros && !in_place)
+          return slopes ? locate<D, K, true, true>(problem, false)
+                        : locate<D, K, true, false>(problem, false);
+      }
+      locate<D, K, false, true>(problem, in_place);
+    });
   }
 
   void clear_products() { std::memset(product, 0, taps * sizeof(Row)); }
@@ -114,6 +133,7 @@ struct alignas(64) Tile {
   // From a contiguous grid's (x, y, z) triples to rows z, y, x.
   template <int D>
   static void split(T* __restrict to, const T* __restrict from) {
+    for (int axis = 0; axis < D; ++axis) prefetch_next_tile<0>(from + (2 * D - 1 + axis) * tile_points);
     for (int p = 0; p < tile_points; ++p)
       for (int axis = 0; axis < D; ++axis) to[axis * tile_points + p] = from[p * D + D - 1 - axis];
   }
@@ -124,13 +144,18 @@ struct alignas(64) Tile {
     EQUIDYN_INLINE Real operator()(int i, int axis) const { return load<W>(point[i][axis] + p); }
   };
 
-  template <int D, int K>
-  __attribute__((noinline)) void locate(const Problem& problem, bool in_place) {
+  // `Usual` and `Slopes` spare the commonest calls the tests and the arithmetic that they do not need.
+  template <int D, int K, bool Usual, bool Slopes>
+  EQUIDYN_LOOP void locate(const Problem& problem, bool in_place) {
     using S = Stencil<L, D, K>;
-    const Sampling s = problem.sampling;
+    Sampling s = problem.sampling;
+    s.dims = D;
+    if (Usual) s.padding = Padding::zeros, in_place = false;
     const bool masked = problem.mask.data;
-    const int order = problem.order, end = padded();
+    const int order = Slopes ? problem.order : 0, end = padded();
+    const auto* const point = this->point;
     taps = S::taps;
+    paired = K == 2 ? s.padding != Padding::periodic : K == 4 && s.padding == Padding::zeros;
     for (int p = 0; p < end; p += W) {
       S stencil;
       Place<L, K> at[D];
@@ -138,8 +163,7 @@ struct alignas(64) Tile {
       for (int axis = 0; axis < D; ++axis) {
         at[axis] = place<L, K>(load<W>(point[0][axis] + p), s.size[axis], s);
         stencil.set_axis(axis, at[axis].fraction, at[axis].slope, T(s.cubic_a));
-        store(fraction[axis] + p, at[axis].fraction);
-        store(slope[axis] + p, at[axis].slope);
+        if (Slopes) store(fraction[axis] + p, at[axis].fraction), store(slope[axis] + p, at[axis].slope);
       }
       if (in_place) {
         for (int axis = 0; axis < D; ++axis)
@@ -147,17 +171,22 @@ struct alignas(64) Tile {
       } else {
         // Unsigned, because the offsets of pixels outside may overflow before they are replaced by -1.
         using Offset = Vector<uint32_t, W>;
+        Offset offset[D][K];
+        uint32_t step = 1;
+        EQUIDYN_UNROLL
+        for (int axis = D - 1; axis >= 0; --axis) {
+          EQUIDYN_UNROLL
+          for (int k = 0; k < K; ++k) offset[axis][k] = Offset(at[axis].pixel[k]) * step;
+          step *= s.size[axis];
+        }
         EQUIDYN_UNROLL
         for (int tap = 0; tap < S::taps; ++tap) {
           Offset flat{};
-          Int outside{};
-          uint32_t step = 1;
+          Int signs{};
           EQUIDYN_UNROLL
-          for (int axis = D - 1; axis >= 0; --axis) {
-            const Int i = at[axis].pixel[S::digit(tap, axis)];
-            flat += Offset(i) * step, outside |= i >> 31, step *= s.size[axis];
-          }
-          store(voxel[tap] + p, Int(flat) | outside);
+          for (int axis = 0; axis < D; ++axis)
+            flat += offset[axis][S::digit(tap, axis)], signs |= at[axis].pixel[S::digit(tap, axis)];
+          store(voxel[tap] + p, Int(flat) | signs >> 31);
         }
       }
       Real weights[S::taps];
@@ -168,7 +197,7 @@ struct alignas(64) Tile {
   }
 
   template <int D, int K>
-  __attribute__((noinline)) void differentiate(const Problem& problem) {
+  EQUIDYN_LOOP void differentiate(const Problem& problem) {
     using S = Stencil<L, D, K>;
     const bool masked = problem.mask.data;
     const int order = problem.order, end = padded();

@@ -1,4 +1,4 @@
-"""The one torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
+"""The torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
 
 Going through torch's dispatcher gives tensors without storage and negated views real memory, and lets
 `torch.compile` trace the call.
@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops import _cpu
+from equidyn.ops import _cpu, _cuda
+from equidyn.ops._build import extension
 from equidyn.ops._form import (
     COORDINATES,
     FIRST_DIRECTION,
@@ -25,12 +26,14 @@ from equidyn.ops._form import (
 Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
 
 SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
+if extension.cuda and torch.version.hip is None:
+    SOLVERS["cuda"] = _cuda.solve
 
 _LIBRARY = torch.library.Library("equidyn", "DEF")
 _LIBRARY.define(
     "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
-    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, "
-    "int[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -65,8 +68,8 @@ def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
     return filled[0].unsqueeze(0) if len(filled) == 1 else torch.stack(filled)
 
 
-def partials(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
-    """The form's derivatives by the operands at the places `wanted`. Not differentiable."""
+def call(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
+    """The form's derivatives by the operands at the places `wanted`."""
     results = _PARTIALS(
         *operands[:FIRST_DIRECTION],
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
@@ -76,3 +79,18 @@ def partials(options: Options, wanted: Sequence[int], operands: Operands) -> tup
         wanted,
     )
     return tuple(results[place] for place in wanted)
+
+
+def register_autograd(function: Callable[[Options, tuple[int, ...], Operands], Sequence[Tensor]]) -> None:
+    """Has `function` compute the operator wherever autograd may be recording, as in an exported graph."""
+
+    def unstacked(*arguments: Any) -> tuple[Tensor, ...]:
+        *operands, directions, mask_directions, integers, cubic_a, wanted = arguments
+        for i in range(0 if directions is None else len(directions)):
+            operands += [directions[i], None if mask_directions is None else mask_directions[i]]
+        results = dict(
+            zip(wanted, function(Options(tuple(integers), cubic_a), tuple(wanted), operands), strict=True)
+        )
+        return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
+
+    _LIBRARY.impl("partials", unstacked, "Autograd")
