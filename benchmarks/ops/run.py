@@ -139,7 +139,6 @@ def growth(workloads: list[Workload]) -> None:
 
 def memory(workloads: list[Workload]) -> None:
     torch.set_num_threads(2)
-    prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()  # torch imports modules on first use
     ratios = []
     for workload, which in itertools.product(workloads, PASSES):
         if workload.grid == "smooth" and workload.has_peer(which):
@@ -172,6 +171,8 @@ def main() -> None:
     print(f"torch {torch.__version__}, {ops.build_info()}", "" if on_cpu else torch.cuda.get_device_name())
     if not all(workload.has_peer("forward") for workload in workloads):
         print("torchvision is not installed, so the convolution has no peer.")
+    # torch imports modules on first use, which must not count as time or memory.
+    prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()
     if "speed" in arguments.sections:
         speed(workloads, (1, 2) if on_cpu else (1,))
     if "threads" in arguments.sections and on_cpu:
