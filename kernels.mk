@@ -1,10 +1,10 @@
 # Targets for the compiled kernels. The Makefile includes this file, and defines PYTHON and `setup`.
 .PHONY: check-cuda sanitize benchmark-ops gpu-wheels
 
+# Compiles the CUDA kernels and checks their PTX; `make test` runs their code on the host.
 # Needs no GPU. Fetches nvcc into build/ if the machine has none.
 check-cuda: setup
 	$(PYTHON) scripts/check_cuda.py
-	$(PYTHON) -m pytest -q tests/ops -k emulated
 
 sanitize: setup
 	PYTHON=$(PYTHON) scripts/sanitize.sh

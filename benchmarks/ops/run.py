@@ -170,7 +170,7 @@ def main() -> None:
     workloads = [Workload(*case, device=arguments.device) for case in cases]
     print(f"torch {torch.__version__}, {ops.build_info()}", "" if on_cpu else torch.cuda.get_device_name())
     if not all(workload.has_peer("forward") for workload in workloads):
-        print("torchvision is not installed, so the convolution has no peer.")
+        print("torchvision does not import, so the convolution has no peer.")
     # torch imports modules on first use, which must not count as time or memory.
     prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()
     if "speed" in arguments.sections:

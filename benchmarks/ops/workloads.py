@@ -1,10 +1,11 @@
 """The tensors that are timed, and the three passes over them."""
 
-import importlib.util
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -83,8 +84,17 @@ class Workload:
 
     def has_peer(self, which: str) -> bool:
         if self.op == "deformable 2D":
-            return which != "double backward" and importlib.util.find_spec("torchvision") is not None
+            return which != "double backward" and _has_torchvision()
         return which != "double backward" or torch.__version__ >= "2.13"
+
+
+@cache
+def _has_torchvision() -> bool:
+    try:
+        importlib.import_module("torchvision")
+    except (ImportError, RuntimeError):  # the second, if it was built for another torch
+        return False
+    return True
 
 
 def _convolution(function: Function) -> Function:
@@ -121,9 +131,11 @@ def _once(call: Callable[[], object]) -> float:
 def seconds(*calls: Callable[[], object]) -> list[float]:
     """The median time of each call, after a warm-up. They take turns, so that they meet the same noise.
 
-    Each gets up to five turns, and no more once it has used 0.6 s. One that takes over a second runs once.
+    Each gets up to five turns, and no more once it has used 0.6 s.
     """
-    times = [[first] if (first := _once(call)) > 1 else [] for call in calls]
+    for call in calls:
+        call()
+    times: list[list[float]] = [[] for _ in calls]
     for _ in range(5):
         for call, found in zip(calls, times, strict=True):
             until = min(0.6, sum(found) + 0.02)

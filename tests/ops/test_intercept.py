@@ -90,3 +90,22 @@ def test_transforms_and_compiled_functions_are_rerouted(device):
             torch.compile(call, backend="aot_eager")(input, grid),
         ]
     assert_same_bits(found, [torch.func.jacfwd(SOLID.ours, 1)(input, grid), SOLID.ours(input, grid)])
+
+
+def test_torchvisions_operator_is_rerouted_by_its_name_and_argument_order():
+    """Runs where torchvision does not import, on an operator declared as torchvision declares its own."""
+    library = torch.library.Library("torchvision", "FRAGMENT")
+    if not hasattr(torch.ops.torchvision, "deform_conv2d"):
+        tensors = ", ".join(f"Tensor {name}" for name in ("input", "weight", "offset", "mask", "bias"))
+        window = [f"{name}_{axis}" for name in ("stride", "pad", "dilation") for axis in "hw"]
+        names = [*window, "groups", "offset_groups"]
+        integers = ", ".join(f"SymInt {name}" for name in names)
+        library.define(f"deform_conv2d({tensors}, {integers}, bool use_mask) -> Tensor")
+    input, weight, bias = torch.randn(1, 2, 8, 9), torch.randn(3, 2, 2, 2), torch.randn(3)
+    expected = torch.nn.functional.conv2d(input, weight / 2, bias, (1, 2), (2, 1), (2, 3))
+    offset, mask = torch.zeros(1, 8, *expected.shape[2:]), torch.full((1, 4, *expected.shape[2:]), 0.5)
+    with ops.intercept():
+        found = torch.ops.torchvision.deform_conv2d(
+            input, weight, offset, mask, bias, 1, 2, 2, 1, 2, 3, 1, 1, True
+        )
+    torch.testing.assert_close(found, expected)

@@ -190,3 +190,33 @@ def test_the_result_may_be_changed_in_place_but_a_saved_input_may_not(device):
     copy.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.sum().backward()
+
+
+def sample_at(function, image, s):
+    return function(image, torch.stack([s * 0.3, s * 0.1]).view(1, 1, 1, 2), mode="bicubic")
+
+
+def convolve_at(function, image, s):
+    offset = torch.stack([s * 0.3, s * 0.1]).view(1, 2, 1, 1).expand(1, 2, 4, 4)
+    return function(image, offset, torch.ones_like(image[..., :1, :1]))
+
+
+@pytest.mark.parametrize(
+    ("call", "function"), [(sample_at, ops.grid_sample), (convolve_at, ops.deform_conv2d)]
+)
+def test_a_float32_scalar_has_the_derivatives_of_a_float64_one_in_every_mix_of_modes(device, call, function):
+    # torch gives `s * 0.3` a float64 tangent when s is a float32 scalar.
+    image, s = torch.randn(1, 1, 4, 4).to(device), torch.tensor(0.7).to(device)
+
+    def derivative(modes, image, s):
+        def loss(s):
+            return call(function, image, s).pow(3).sum()
+
+        for mode in modes:
+            loss = mode(loss)
+        return loss(s).item()
+
+    for order in (1, 2, 3):
+        expected = derivative([torch.func.jacrev] * order, image.double(), s.double())
+        for modes in itertools.product([torch.func.jacfwd, torch.func.jacrev], repeat=order):
+            assert derivative(modes, image, s) == pytest.approx(expected, rel=1e-4)

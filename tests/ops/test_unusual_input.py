@@ -197,3 +197,21 @@ def test_a_device_without_kernels_gets_the_twin_and_one_warning(case, monkeypatc
         case.ours(*case.tensors())
         assert_all_close(derivatives(case.ours, case.tensors(), 2), expected)
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_call_refuses_tensors_that_do_not_fit():
+    image, grid = torch.randn(2, 4, 8, 8), torch.rand(2, 5, 5, 2)
+    offset, weight = torch.zeros(2, 18, 6, 6), torch.randn(3, 4, 3, 3)
+    sample = torch.jit.trace(lambda a, b: ops.grid_sample(a, b), (image, grid))
+    convolve = torch.jit.trace(lambda a, b, c: ops.deform_conv2d(a, b, c), (image, offset, weight))
+    assert torch.equal(sample(image[:1], grid[:1]), ops.grid_sample(image[:1], grid[:1]))
+    for call in (
+        lambda: sample(image, grid[:1]),
+        lambda: sample(image, grid[..., :1]),
+        lambda: convolve(image, offset[:, :16], weight),
+        lambda: convolve(image, offset[..., :5], weight),
+        lambda: convolve(image[:, :3], offset, weight),
+    ):
+        with pytest.raises(RuntimeError, match="do not fit together"):
+            call()

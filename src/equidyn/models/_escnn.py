@@ -13,7 +13,11 @@ from equidyn.errors import InputError
 from equidyn.objective import forked_randomness
 from equidyn.symmetry import FieldType, Group
 
-INSTALL = 'pip install "numpy<2" scipy lie_learn joblib pymanopt autograd && pip install --no-deps escnn'
+# pandas and Matplotlib are named so that pip moves them to versions that work with NumPy 1.
+INSTALL = (
+    'pip install "numpy<2" pandas matplotlib scipy lie_learn joblib pymanopt autograd'
+    " && pip install --no-deps escnn"
+)
 
 
 def import_escnn() -> Any:

@@ -114,7 +114,9 @@ class _Partials(torch.autograd.Function):
         along = _given(range(len(operands)), tangents)
         totals = _second_partials(request.options, operands, along, request.wanted, _Add.apply)
         return tuple(
-            totals[place] if place in totals else operands[INPUT].new_zeros(partial_shape(operands, place))
+            totals[place]
+            if place in totals
+            else operands[INPUT].new_zeros(partial_shape(operands, place), dtype=request.options.dtype)
             for place in request.wanted
         )
 
@@ -206,5 +208,5 @@ def evaluate(
     cubic_a: float,
 ) -> Tensor:
     """The forward pass of either operation, on checked tensors of one dtype."""
-    request = _Request(Options(tuple(integers), cubic_a), (COTANGENT,))
+    request = _Request(Options(tuple(integers), cubic_a, input.dtype), (COTANGENT,))
     return _apply(request, (None, input, weight, bias, coordinates, mask))[0]

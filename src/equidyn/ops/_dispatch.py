@@ -16,7 +16,9 @@ _warned_devices: set[str] = set()
 
 def is_autocasting(input: Tensor) -> bool:
     device = input.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch.compile cannot trace `is_autocast_available` in torch 2.11.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return available and torch.is_autocast_enabled(device)
 
 
 def check_types(op: str, tensors: Mapping[str, object]) -> None:

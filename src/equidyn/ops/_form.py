@@ -12,6 +12,7 @@ direction, so a derivative of F along any operand is again such a form.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 # Places in the flat list of operands. Each direction follows as a pair, shaped like (coordinates, mask).
@@ -29,11 +30,13 @@ class Options:
     """Everything about a call that is not a tensor.
 
     `integers` is (pixels read per axis, index of the padding mode, align_corners) for the sampler, and the
-    strides, paddings and dilations, one after the other, for the convolution.
+    strides, paddings and dilations, one after the other, for the convolution. `dtype` is the primal
+    tensors', which a tangent need not share.
     """
 
     integers: tuple[int, ...]
-    cubic_a: float = 0.0
+    cubic_a: float
+    dtype: torch.dtype
 
 
 def present(operand: Tensor | None) -> Tensor:

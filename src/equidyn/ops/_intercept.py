@@ -18,7 +18,8 @@ def intercept() -> Iterator[None]:
 
     That covers `torch.nn.functional.grid_sample`, `torch.grid_sampler`, `torch.grid_sampler_2d`,
     `torch.grid_sampler_3d` and `torchvision.ops.deform_conv2d`, however they were imported. Derivatives of a
-    result made in the block are ours too, even if they are taken after it. TorchScript is not reached.
+    result made in the block are ours too, even if they are taken after it, unless the model uses activation
+    checkpointing: then call `backward` in the block. TorchScript is not reached.
 
     >>> image, grid = torch.ones(1, 1, 2, 2), torch.full((1, 1, 1, 2), torch.inf)
     >>> with intercept():

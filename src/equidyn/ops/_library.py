@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops import _cpu, _cuda
+from equidyn.ops import _consistency, _cpu, _cuda
 from equidyn.ops._build import extension
 from equidyn.ops._form import (
     COORDINATES,
@@ -47,11 +47,13 @@ def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:
     *operands, integers, cubic_a, wanted = arguments
+    options = Options(tuple(integers), cubic_a, operands[INPUT].dtype)
+    _consistency.check(operands, options.integers)
     results = _allocate(*arguments)
     if operands[INPUT].numel() == 0 or operands[COORDINATES].numel() == 0:
         return tuple(result.zero_() for result in results)
     solve = SOLVERS[operands[INPUT].device.type]
-    solve(Options(tuple(integers), cubic_a), operands, {place: results[place] for place in wanted})
+    solve(options, operands, {place: results[place] for place in wanted})
     return results
 
 
@@ -70,6 +72,11 @@ def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
 
 def call(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
     """The form's derivatives by the operands at the places `wanted`."""
+    # torch gives a float32 scalar times a Python number a float64 tangent. Casting that in `jvp` instead
+    # would drop the tangents of an outer forward mode.
+    operands = [
+        one if one is None or one.dtype == options.dtype else one.to(options.dtype) for one in operands
+    ]
     results = _PARTIALS(
         *operands[:FIRST_DIRECTION],
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
@@ -88,9 +95,8 @@ def register_autograd(function: Callable[[Options, tuple[int, ...], Operands], S
         *operands, directions, mask_directions, integers, cubic_a, wanted = arguments
         for i in range(0 if directions is None else len(directions)):
             operands += [directions[i], None if mask_directions is None else mask_directions[i]]
-        results = dict(
-            zip(wanted, function(Options(tuple(integers), cubic_a), tuple(wanted), operands), strict=True)
-        )
+        options = Options(tuple(integers), cubic_a, operands[INPUT].dtype)
+        results = dict(zip(wanted, function(options, tuple(wanted), operands), strict=True))
         return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
 
     _LIBRARY.impl("partials", unstacked, "Autograd")

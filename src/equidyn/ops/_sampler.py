@@ -73,14 +73,14 @@ def _check_shapes(input: Tensor, grid: Tensor) -> None:
 
 
 def _check_options(dims: int, mode: str, padding_mode: str, cubic_a: float) -> None:
-    if mode not in WIDTHS or (dims == 2 and mode.startswith("tri")):
+    if not isinstance(mode, str) or mode not in WIDTHS or (dims == 2 and mode.startswith("tri")):
         modes = [name for name in WIDTHS if dims == 3 or not name.startswith("tri")]
         raise ValueError(f"grid_sample: in {dims}D, mode must be one of {modes}, not {mode!r}.")
     if padding_mode not in PADDING_MODES:
         raise ValueError(
             f"grid_sample: padding_mode must be one of {list(PADDING_MODES)}, not {padding_mode!r}."
         )
-    if isinstance(cubic_a, Tensor) or not -math.inf < cubic_a < math.inf:
+    if not isinstance(cubic_a, int | float) or not -math.inf < cubic_a < math.inf:
         raise ValueError(
             f"grid_sample: cubic_a must be a finite number such as -0.75 or -0.5, not {cubic_a}."
         )
