@@ -14,6 +14,7 @@ from equidyn.objective._randomness import Generators, forked_randomness
 
 @dataclass(frozen=True)
 class Guard:
+    mode: str
     generators: Generators
     _measured: "_ModuleState"
 
@@ -43,7 +44,7 @@ def guarded(model: nn.Module, mode: str) -> Iterator[Guard]:
             model.train(mode == "train")
         for module in filter(_caches_its_filter, model.modules()):
             module.training = True
-        yield Guard(generators, _ModuleState(model))
+        yield Guard(mode, generators, _ModuleState(model))
 
 
 def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:

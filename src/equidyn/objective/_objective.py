@@ -64,7 +64,6 @@ class Objective:
         self.batches = fixed_batches(batches, seed)
         self._sizes, self.weights = _sizes_and_weights(self.batches, sizes, weight_fn)
         self._guard: Guard | None = None
-        self._active_mode: str | None = None
         self._is_known_to_repeat = False
         self.population = population
         if population is not None:
@@ -126,18 +125,19 @@ class Objective:
 
         The other methods enter it themselves. Wrapping many calls in one block saves that cost.
         """
-        if self._active_mode is not None and mode in (None, self._active_mode):
+        outer = self._guard
+        if outer is not None and mode in (None, outer.mode):
             yield
             return
-        check_choice("mode", mode or self.mode, ("train", "eval"))
-        outer = self._guard, self._active_mode
-        with guarded(self.model, mode or self.mode) as guard:
-            self._guard, self._active_mode = guard, mode or self.mode
+        mode = mode or self.mode
+        check_choice("mode", mode, ("train", "eval"))
+        with guarded(self.model, mode) as guard:
+            self._guard = guard
             try:
                 guard.rewind(self.seed)
                 yield
             finally:
-                self._guard, self._active_mode = outer
+                self._guard = outer
 
     @contextmanager
     def displaced(self, delta: Tensor) -> Iterator[None]:

@@ -7,7 +7,7 @@ from equidyn.plots._panels import Panel, draw
 
 _TRAIN_LOSS = Panel("train/loss", "Training loss", "Loss")
 _VAL_LOSS = Panel("val/loss", "Validation loss", "Loss")
-_TOP_EIGENVALUE = Panel("hessian/eig_1", "Top Hessian eigenvalue", r"$\lambda_1$", "hessian/converged")
+_TOP_EIGENVALUE = Panel("hessian/eig_1", "Top Hessian eigenvalue", r"$\lambda_1$")
 _WORST_SHARPNESS = Panel("sharpness/worst", "Worst-case sharpness", "Rise in loss")
 _NOISE_SCALE = Panel("noise/scale", "Gradient noise scale", r"$\mathrm{tr}\,\Sigma\;/\;\|G\|^2$")
 _RELATIVE_ERROR = Panel("equivariance/error_relative", "Equivariance error", "Error / output norm")
@@ -36,10 +36,9 @@ def curvature(runs: pd.DataFrame) -> Figure:
     while f"hessian/eig_{k + 1}" in names:
         k += 1
     lower = [
-        Panel(f"hessian/eig_{i}", f"Eigenvalue {i}", rf"$\lambda_{{{i}}}$", "hessian/converged")
-        for i in sorted({2, k} - {1})
+        Panel(f"hessian/eig_{i}", f"Eigenvalue {i}", rf"$\lambda_{{{i}}}$") for i in sorted({2, k} - {1})
     ]
-    bottom = Panel("hessian/eig_min", "Bottom eigenvalue", r"$\lambda_{\min}$", "hessian/eig_min_converged")
+    bottom = Panel("hessian/eig_min", "Bottom eigenvalue", r"$\lambda_{\min}$")
     return draw(runs, [_TOP_EIGENVALUE, *lower, bottom])
 
 

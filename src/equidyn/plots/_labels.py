@@ -34,11 +34,11 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
     for _, scope in scopes:
         differing += [key for key in settings if key not in differing and _differs(scope, key)]
     # The same settings give other data where data_dir holds other files.
-    for key in ("data_dir", "fingerprint"):
-        named = [*data_keys, *(["data_dir"] if "data_dir" in differing else [])]
-        alike = table.groupby([table[name].astype(str) for name in named] or (lambda _: 0), dropna=False)
-        if key in table and alike["fingerprint"].nunique().max() > 1 and _differs(table, key):
-            differing.append(key)
+    if _hides_other_data(table, data_keys) and "data_dir" in table and _differs(table, "data_dir"):
+        differing.append("data_dir")
+        data_keys.append("data_dir")
+    if _hides_other_data(table, data_keys):
+        differing.append("fingerprint")
     table["fingerprint"] = table["fingerprint"].map(lambda digest: str(digest)[:8])
 
     labels = [
@@ -51,6 +51,12 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
         if extra in table:
             described.loc[clash, "title"] += f", {extra}=" + table.loc[clash, extra].astype(str)
     return described
+
+
+def _hides_other_data(table: pd.DataFrame, keys: list[str]) -> bool:
+    """Whether two runs that agree on `keys` had different data."""
+    alike = table.groupby([table[key].astype(str) for key in keys] or (lambda _: 0), dropna=False)
+    return bool(alike["fingerprint"].nunique().max() > 1)
 
 
 def _differs(table: pd.DataFrame, key: str) -> bool:

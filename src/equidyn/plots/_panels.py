@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from equidyn.plots._convergence import convergence_flag
 from equidyn.plots._labels import describe_runs
 from equidyn.plots._style import RC, line_styles
 
@@ -29,7 +30,6 @@ class Panel:
     metric: str
     title: str
     axis_label: str
-    converged: str | None = None  # the metric that is 0 where this one cannot be trusted
     log: bool = True  # where every value is positive
 
 
@@ -83,8 +83,9 @@ def _draw_run(
         axes.fill_between(
             values.index, values - stderr, values + stderr, color=style["color"], alpha=0.13, linewidth=0
         )
+    flag = convergence_flag(panel.metric)
     special = {
-        "not converged": values[table[panel.converged] == 0] if panel.converged in table else values[:0],
+        "not converged": values[table[flag] == 0] if flag in table else values[:0],
         "lower bound": table.get(f"{panel.metric}_lower_bound", values[:0]).dropna(),
     }
     for mark, points in special.items():

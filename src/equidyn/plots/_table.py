@@ -4,6 +4,7 @@ import math
 
 import pandas as pd
 
+from equidyn.plots._convergence import convergence_flag
 from equidyn.plots._labels import describe_runs
 
 _HEADLINES = (
@@ -21,7 +22,6 @@ _HEADLINES = (
     "noise/scale",
     "equivariance/error_relative",
 )
-_CONVERGED = {"hessian/eig_1": "hessian/converged", "hessian/eig_min": "hessian/eig_min_converged"}
 
 
 def final_metrics(runs: pd.DataFrame) -> pd.DataFrame:
@@ -64,6 +64,6 @@ def _cell(rows: pd.DataFrame, metric: str) -> str:
         text = "null" if math.isnan(bound) else f"> {bound:.3g}"
     else:
         text = f"{value:.4g}" if math.isnan(stderr) else f"{value:.4g} ± {float(f'{stderr:.2g}'):g}"
-    if values.get(_CONVERGED.get(metric)) == 0:
+    if values.get(convergence_flag(metric)) == 0:
         text += " (not converged)"
     return text if step == rows["step"].max() else f"{text} (step {step})"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from equidyn.callbacks import ProbeCallback
 from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.probes import GradientNoise
+from equidyn.probes import GradientNoise, Probe
 from equidyn.targets import bind
 from equidyn.training._tasks import Batch, Task
 
@@ -37,6 +37,7 @@ def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeC
     if settings["loss"] == "penalty" and task.penalty() is None:
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
     coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
+    trained = task.config["batch_size"]
     callbacks = {}
     for name, section in settings.items():
         if not isinstance(section, Mapping):
@@ -47,24 +48,7 @@ def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeC
         every_n_steps, examples, batch_size = (section.get(key, settings[key]) for key in _SCHEDULE_KEYS)
         try:
             probe = make_probe()
-            check_integer("examples", examples)
-            fewest_batches = 3 if isinstance(probe, GradientNoise) else 1
-            trained = task.config["batch_size"]
-            if batch_size is None and coupled:  # the batch size is part of the function that is trained
-                batch_size, examples = trained, max(examples, fewest_batches * trained)
-            elif batch_size is None:  # enough batches for a standard error
-                batch_size = max(min(trained, examples // 4), 1)
-            check_integer("batch_size", batch_size)
-            if examples <= (fewest_batches - 1) * batch_size:
-                raise InputError(
-                    "Gradient noise compares batches. Make examples at least 3 times batch_size."
-                )
-            if coupled and batch_size != trained:
-                warnings.warn(
-                    f"callbacks.{name} measures batch norm on batches of {batch_size}, and training uses "
-                    f"{trained}, so it measures another function than is trained.",
-                    stacklevel=1,
-                )
+            examples, batch_size = _set_size(name, probe, examples, batch_size, trained, coupled)
             callbacks[name] = ProbeCallback(
                 [probe],
                 _LOSSES[settings["loss"]],
@@ -77,3 +61,25 @@ def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeC
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None
     return callbacks
+
+
+def _set_size(
+    name: str, probe: Probe, examples: int, batch_size: int | None, trained: int, coupled: bool
+) -> tuple[int, int]:
+    """A probe's examples and batch size. `coupled` says that the loss uses batch statistics."""
+    check_integer("examples", examples)
+    fewest_batches = 3 if isinstance(probe, GradientNoise) else 1
+    if batch_size is None and coupled:  # the batch size is part of the function that is trained
+        batch_size, examples = trained, max(examples, fewest_batches * trained)
+    elif batch_size is None:  # enough batches for a standard error
+        batch_size = max(min(trained, examples // 4), 1)
+    check_integer("batch_size", batch_size)
+    if examples <= (fewest_batches - 1) * batch_size:
+        raise InputError("Gradient noise compares batches. Make examples at least 3 times batch_size.")
+    if coupled and batch_size != trained:
+        warnings.warn(
+            f"callbacks.{name} measures batch norm on batches of {batch_size}, and training uses "
+            f"{trained}, so it measures another function than is trained.",
+            stacklevel=1,
+        )
+    return examples, batch_size
