@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from equidyn import ops, plots, probes
     from equidyn.callbacks import ProbeCallback
-    from equidyn.curvature import Hessian
+    from equidyn.curvature import GaussNewton, GradientCovariance, Hessian
     from equidyn.errors import InputError, MeasurementError
     from equidyn.linalg import bottom_eigenpairs, top_eigenpairs
     from equidyn.models import load_model
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FieldType",
+    "GaussNewton",
+    "GradientCovariance",
     "Hessian",
     "InputError",
     "MeasurementError",
@@ -39,6 +41,8 @@ __all__ = [
 
 _HOMES = {
     "FieldType": "symmetry",
+    "GaussNewton": "curvature",
+    "GradientCovariance": "curvature",
     "Hessian": "curvature",
     "InputError": "errors",
     "MeasurementError": "errors",

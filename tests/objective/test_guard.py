@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from equidyn import Hessian, MeasurementError, Objective, probes
 from equidyn.models._escnn import import_escnn
@@ -139,9 +138,6 @@ def test_curvature_that_autograd_would_drop_is_refused():
     once = Objective(model, lambda m, x: (Square.apply(m(x)) ** 2 + m(x) ** 2).sum(), [x])
     with pytest.raises(MeasurementError, match="once_differentiable"):
         Hessian(once) @ torch.ones(1)
-    hidden = Objective(model, lambda m, x: checkpoint(m, x.requires_grad_(), use_reentrant=True).sum(), [x])
-    with pytest.raises(MeasurementError, match="use_reentrant=False"):
-        hidden.loss_and_gradient()
 
 
 def test_a_cache_and_the_attribute_that_describes_it_are_restored_together():

@@ -1,34 +1,50 @@
-"""The Hessian, by exact products (Pearlmutter 1994)."""
+"""The Hessian, by exact products (Pearlmutter 1994) or by differences of gradients."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from equidyn.errors import InputError
-from equidyn.objective import Objective
+from equidyn.curvature._operator import MeanOverBatches
+from equidyn.errors import InputError, check_number
+from equidyn.objective import Objective, hessian_products
 
 
-class Hessian:
+class Hessian(MeanOverBatches):
     """The Hessian of an objective at the model's current weights. It is never formed.
 
-    `hessian @ v` takes a flat `[n]` vector, or an `[n, columns]` block. A block is cheaper than its
-    columns one by one, since they share each batch's graph. One graph is alive at a time.
+    `hessian @ v` takes a flat `[n]` vector, or an `[n, columns]` block, whose columns share each batch's
+    graph. Inside one `objective.measuring()` block, products share the graphs that fit in `cache_bytes`.
+
+    Args:
+        finite_difference: For a loss with no second derivative in autograd. The product with a unit
+            vector v is then (g(w + h v) - g(w - h v)) / 2h, for the gradient g.
+        step: That h. By default (eps max(||w||, 1))^(1/3) / 4, for the precision eps of the weights,
+            which balances rounding against the third derivative.
     """
 
-    def __init__(self, objective: Objective) -> None:
-        self.objective = objective
-        point = objective.point()
-        self.shape = (len(point), len(point))
-        self.dtype, self.device = point.dtype, point.device
+    def __init__(
+        self, objective: Objective, finite_difference: bool = False, *, step: float | None = None
+    ) -> None:
+        super().__init__(objective)
+        if step is not None:
+            check_number("step", step)
+            if not finite_difference:
+                raise InputError("Exact products take no step. Pass finite_difference=True, or leave it out.")
+        self.finite_difference, self.step = finite_difference, step
 
-    def __matmul__(self, vectors: Tensor) -> Tensor:
-        if vectors.ndim not in (1, 2) or len(vectors) != self.shape[0]:
-            raise InputError(
-                f"The vector has shape {tuple(vectors.shape)}. Expected ({self.shape[0]},) or "
-                f"({self.shape[0]}, columns): the trainable parameters, flat, in model.parameters() order."
-            )
+    def _sum(self, shares: Mapping[int, float], rows: Tensor) -> Tensor:
+        if not self.finite_difference:
+            return hessian_products(self.objective, shares, rows)
         with self.objective.measuring():
-            rows = vectors.detach().to(self.device, self.dtype).reshape(len(vectors), -1).T
-            total = torch.zeros(rows.shape, dtype=self.dtype, device=self.device)
-            for i, weight in enumerate(self.objective.weights):
-                total.add_(self.objective.batch_hessian_products(i, rows), alpha=weight)
-        return total.T.reshape(vectors.shape)
+            part = self.objective.on_batches(shares)  # it weights them as `shares` does
+            rounding = torch.finfo(self.dtype).eps * max(part.point().norm().item(), 1)
+            step = self.step or rounding ** (1 / 3) / 4
+            products = torch.zeros(rows.shape, dtype=self.dtype, device=self.device)
+            for i, row in enumerate(rows):
+                if length := row.norm().item():
+                    for sign in (1, -1):
+                        with part.displaced(row * (sign * step / length)):
+                            products[i].add_(part.loss_and_gradient()[1], alpha=sign)
+                    products[i] *= length / (2 * step)
+        return products

@@ -1,14 +1,22 @@
 """Turning the batches that a user passes into a fixed measuring set."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from equidyn.errors import InputError
+from equidyn.errors import InputError, check_integer
 from equidyn.objective._randomness import forked_randomness
+
+WeightFn = Callable[[Any], float | Tensor]
+
+UNCLEAR_SIZE = (
+    "A batch's tensors share no first axis, so its number of examples is unclear. "
+    "Pass sizes=[...], one number a batch."
+)
 
 
 def fixed_batches(batches: Iterable[Any], seed: int) -> list[Any]:
@@ -34,6 +42,26 @@ def fixed_batches(batches: Iterable[Any], seed: int) -> list[Any]:
 def copy_batch(batch: Any) -> Any:
     """A copy that in-place changes cannot reach the original through, and that autograd can use."""
     return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), batch)
+
+
+def sizes_and_weights(
+    batches: list[Any], sizes: Sequence[int] | None, weight_fn: WeightFn | None
+) -> tuple[list[int] | None, list[float]]:
+    """Each batch's number of examples, if that is clear, and its share of the objective."""
+    counts = [count_examples(batch) for batch in batches] if sizes is None else list(sizes)
+    if len(counts) != len(batches):
+        raise InputError(f"There are {len(counts)} sizes for {len(batches)} batches. Give one a batch.")
+    known = [count for count in counts if count is not None]
+    if weight_fn is None and len(known) < len(batches):
+        raise InputError(UNCLEAR_SIZE)
+    for count in known:
+        check_integer("The size of a batch", count)
+    weights = [float(w) for w in (known if weight_fn is None else map(weight_fn, batches))]
+    for i, weight in enumerate(weights):
+        if not 0 < weight < math.inf:
+            raise InputError(f"Batch {i} has the weight {weight}. Leave out batches that count for nothing.")
+    total = sum(weights)
+    return known if len(known) == len(batches) else None, [weight / total for weight in weights]
 
 
 def count_examples(batch: Any) -> int | None:

@@ -1,31 +1,87 @@
-"""Finding the nodes of an autograd graph that would drop derivatives without an error."""
+"""Looking into an autograd graph: its size, and the nodes that would drop derivatives without an error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from equidyn.errors import MeasurementError
 
-_SILENT_NODES = {
-    "torch::autograd::Error": (
-        "The loss passes through a function marked once_differentiable, whose curvature autograd would "
-        "drop. Give it a differentiable backward, or use the op of the same name in equidyn.ops."
-    ),
-    "CheckpointFunctionBackward": (
-        "The model uses reentrant activation checkpointing, which hides parameters from autograd.grad. "
-        "Call checkpoint(..., use_reentrant=False)."
-    ),
-}
+NO_SECOND_DERIVATIVE = (
+    "Pass finite_difference=True, or give it a differentiable backward. "
+    "For grid_sample and deform_conv2d, pass intercept=True to the objective."
+)
+_NODE_BYTES = 512  # about what a node and the headers of its tensors take
 
 
-def refuse_hidden_derivatives(tensors: Iterable[Tensor]) -> None:
+def nodes_of(tensors: Iterable[Tensor]) -> set[Any]:
     pending = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while pending:
         node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node.name() in _SILENT_NODES:
-            raise MeasurementError(_SILENT_NODES[node.name()])
-        pending += [parent for parent, _ in node.next_functions]
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return seen
+
+
+def custom_nodes(nodes: Iterable[Any]) -> list[Any]:
+    """The nodes whose backward is someone's Python code."""
+    return [node for node in nodes if isinstance(node, BackwardCFunction)]
+
+
+def refuse_hidden_parameters(nodes: Iterable[Any]) -> None:
+    """The guard replaces torch's own reentrant checkpointing, but other libraries have theirs."""
+    if any(node.name() == "CheckpointFunctionBackward" for node in custom_nodes(nodes)):
+        raise MeasurementError(
+            "The model uses a reentrant activation checkpointing of its own, which hides parameters from "
+            "autograd.grad. Use torch.utils.checkpoint, or turn checkpointing off."
+        )
+
+
+def refuse_dropped_curvature(nodes: Iterable[Any]) -> None:
+    if any(node.name() == "torch::autograd::Error" for node in nodes):
+        raise MeasurementError(
+            "The loss passes through a function marked once_differentiable, whose curvature autograd would "
+            f"drop. {NO_SECOND_DERIVATIVE}"
+        )
+
+
+def refuse_opaque_backward(name: str, results: Sequence[Tensor | None], incoming: Sequence[Any]) -> None:
+    """A hook for a custom node. Its results are linear in what comes in, so they must have a graph too."""
+    tracked = any(gradient is not None and gradient.requires_grad for gradient in incoming)
+    if tracked and any(r is not None and not r.requires_grad and r.any() for r in results):
+        raise MeasurementError(
+            f"{name} computes outside autograd, so its curvature would be dropped. {NO_SECOND_DERIVATIVE}"
+        )
+
+
+def graph_bytes(nodes: set[Any], results: Iterable[Tensor]) -> int:
+    """The memory that keeping `results` and their `nodes` takes, beside that of the weights."""
+    tensors, weights = list(results), []
+    for node in nodes:
+        for name in _saved_names(type(node)):
+            saved = getattr(node, name)
+            tensors += [s.data for s in (saved if isinstance(saved, tuple | list) else [saved]) if s]
+        if isinstance(node, BackwardCFunction):
+            tensors += vars(node).values()
+        elif isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            weights.append(leaf)
+    shared = _storages(weights)
+    own = sum(size for address, size in _storages(tensors).items() if address not in shared)
+    return own + _NODE_BYTES * len(nodes)
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    # The raw form does not unpack, which under checkpointing would run the model again.
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def _storages(candidates: Iterable[object]) -> dict[int, int]:
+    strided = (t for t in candidates if isinstance(t, Tensor) and t.layout == torch.strided)
+    storages = (t.untyped_storage() for t in strided if not t._is_zerotensor())
+    return {storage._cdata: storage.nbytes() for storage in storages}

@@ -1,13 +1,15 @@
 """The one context in which a model is safe to measure, with every workaround for other libraries."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from equidyn.objective._randomness import Generators, forked_randomness
 
@@ -25,12 +27,17 @@ class Guard:
 
 
 @contextmanager
-def guarded(model: nn.Module, mode: str) -> Iterator[Guard]:
+def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Guard]:
     """Put `model` in `mode`, with plain twice-differentiable arithmetic, and undo everything on leaving."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _use_plain_arithmetic(stack, model)
+        stack.enter_context(_checkpoints_without_reentry())
+        if intercept:
+            from equidyn import ops  # only now, since it loads the compiled kernels
+
+            stack.enter_context(ops.intercept())
         generators = stack.enter_context(forked_randomness(model.modules(), depth=1))
         original = _ModuleState(model)
         stack.callback(original.put_back, copy_buffers=False)
@@ -53,11 +60,31 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
         stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
     # Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative.
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    # Without gradients a Transformer takes a path of its own, with other outputs at padded positions.
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
     if any(isinstance(module, nn.RNNBase) for module in model.modules()):
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+@contextmanager
+def _checkpoints_without_reentry() -> Iterator[None]:
+    """Reentrant checkpointing hides parameters from `autograd.grad`. The other kind is the same function."""
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *inputs: Any) -> Any:
+        return checkpoint(function, *inputs, use_reentrant=False)
+
+    nested = "apply" in vars(CheckpointFunction)
+    if not nested:
+        CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        if not nested:
+            del CheckpointFunction.apply
 
 
 class _ModuleState:

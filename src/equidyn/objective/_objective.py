@@ -1,25 +1,22 @@
 """The function that every probe measures."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from equidyn.errors import InputError, MeasurementError, check_choice, check_integer
-from equidyn.objective._batches import copy_batch, count_examples, fixed_batches
-from equidyn.objective._graph import refuse_hidden_derivatives
-from equidyn.objective._guard import Guard, guarded
+from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
+from equidyn.objective import _parameters
+from equidyn.objective._batches import UNCLEAR_SIZE, WeightFn, fixed_batches, sizes_and_weights
+from equidyn.objective._evaluator import Evaluator, Identity, LossFn
+from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
+from equidyn.objective._products import hessian_products
 
-LossFn = Callable[[Any, Any], Tensor]
-WeightFn = Callable[[Any], float | Tensor]
-
-_UNCLEAR_SIZE = (
-    "A batch's tensors share no first axis, so its number of examples is unclear. "
-    "Pass sizes=[...], one number a batch."
-)
+T = TypeVar("T")
 
 
 class Objective:
@@ -40,6 +37,10 @@ class Objective:
         population: The size of the training set, if the examples were drawn from it without replacement.
             Estimates then refer to that set; otherwise, to the distribution behind the examples.
         seed: Fixes the dropout masks, and the order of a shuffling loader.
+        intercept: Run the model's `grid_sample` and `deform_conv2d` through `equidyn.ops`.
+        optimizer: The optimiser that trains the model, for the probes that need it. It is only read.
+        accumulate: The number of batches whose gradients make one optimiser step.
+        cache_bytes: The most memory that graphs and gradients may take between products.
 
     >>> line = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.ones_(line.weight)
@@ -58,13 +59,23 @@ class Objective:
         sizes: Sequence[int] | None = None,
         population: int | None = None,
         seed: int = 0,
+        intercept: bool = False,
+        optimizer: torch.optim.Optimizer | None = None,
+        accumulate: int = 1,
+        cache_bytes: int = 2**30,
     ) -> None:
         check_choice("mode", mode, ("train", "eval"))
+        check_integer("accumulate", accumulate)
+        check_integer("cache_bytes", cache_bytes, least=0)
+        self.optimizer, self.accumulate, self.cache_bytes = optimizer, accumulate, cache_bytes
+        self.intercept = intercept
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
-        self._sizes, self.weights = _sizes_and_weights(self.batches, sizes, weight_fn)
-        self._guard: Guard | None = None
-        self._is_known_to_repeat = False
+        self._sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)
+        self._evaluator, self._identity = Evaluator(), Identity()
+        self._substitutes: dict[str, nn.Parameter] | None = None
+        self._names: set[str] | None = None
+        self._numbers = list(range(len(self.batches)))  # a batch keeps its dropout masks in every view
         self.population = population
         if population is not None:
             check_integer("population", population, least=sum(self.sizes))
@@ -76,18 +87,18 @@ class Objective:
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        trainable = [p for p in self.model.parameters() if p.requires_grad]
-        if not trainable:
-            raise InputError("The model has no trainable parameters. Set requires_grad on those to measure.")
-        for dtype in {p.dtype for p in trainable} - {torch.float32, torch.float64}:
-            raise InputError(f"Weights in {dtype} cannot be measured. Use float32, with mixed precision.")
-        return trainable
+        return list(self._named().values())
+
+    @property
+    def layers(self) -> dict[str, slice]:
+        """Where each module's own parameters lie in a flat vector. A tied one counts for its first owner."""
+        return _parameters.layer_slices(self._named())
 
     @property
     def sizes(self) -> list[int]:
         """The number of examples in each batch."""
         if self._sizes is None:
-            raise InputError(_UNCLEAR_SIZE)
+            raise InputError(UNCLEAR_SIZE)
         return self._sizes
 
     @property
@@ -95,16 +106,58 @@ class Objective:
         """The share of the population that the measuring set holds; 0 without a population."""
         return sum(self.sizes) / self.population if self.population else 0.0
 
+    @property
+    def passes(self) -> float:
+        """The work so far, with that of all views. One example's forward and backward pass is 1."""
+        return self._evaluator.passes
+
+    def count(self, passes: float, batch: int | None = None) -> None:
+        """Add to `passes`. With the index of a `batch`, add that much for each of its examples."""
+        check_number("passes", passes, zero=True)
+        self._evaluator.passes += passes * (1 if batch is None or self._sizes is None else self._sizes[batch])
+
+    def restricted(self, patterns: str | Sequence[str]) -> "Objective":
+        """A view over the parameters that match: names of parameters or modules, or globs of them."""
+        view = copy.copy(self)
+        view._names = _parameters.matching(self._every(aliases=True), self._named(), patterns)
+        return view
+
+    def layer(self, name: str) -> "Objective":
+        """A view over one entry of `layers`. Unlike `restricted`, it leaves out the module's children."""
+        check_choice("layer", name, self.layers)
+        view = copy.copy(self)
+        view._names = {other for other in self._named() if _parameters.layer_of(other) == name}
+        return view
+
+    def on_batches(self, indices: Iterable[int]) -> "Objective":
+        """A view that is the mean over the examples of these batches alone."""
+        chosen = list(indices)
+        for index in chosen:
+            check_integer("The index of a batch", index, least=0, most=len(self.batches) - 1)
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise InputError(f"The batch indices are {chosen}. Name at least one batch, and none twice.")
+        view, total = copy.copy(self), sum(self.weights[i] for i in chosen)
+        view.batches, view._numbers = [self.batches[i] for i in chosen], [self._numbers[i] for i in chosen]
+        view.weights = [self.weights[i] / total for i in chosen]
+        view._sizes = self._sizes and [self._sizes[i] for i in chosen]
+        return view
+
+    def substituted(
+        self, loss_fn: LossFn, parameters: Mapping[str, nn.Parameter] | None = None
+    ) -> "Objective":
+        """A view with another loss, as a function of the same parameters or of `parameters` that it uses."""
+        view = copy.copy(self)
+        view.loss_fn, view._identity = loss_fn, Identity()
+        if parameters is not None:
+            view._substitutes, view._names = dict(parameters), None
+        return view
+
     def has_fixed_examples(self) -> bool:
         """Whether the loss draws no random numbers and uses no batch statistics."""
         with self.measuring(), torch.no_grad():
-            assert self._guard is not None
-            self._guard.rewind(self.seed)
-            before = self._guard.generators.states()
-            self.loss_fn(self.model, copy_batch(self.batches[0]))
+            draws = self._evaluator.draws_numbers(self.model, self.loss_fn, self.batches[0], self.seed)
             norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-            coupled = any(norm.training or norm.running_mean is None for norm in norms)
-            return not coupled and self._guard.generators.states() == before
+            return not draws and not any(norm.training or norm.running_mean is None for norm in norms)
 
     def standard_error(self, values: Sequence[float]) -> float | None:
         """The standard error of the weighted mean of one value a batch; None for a single batch."""
@@ -117,38 +170,30 @@ class Objective:
 
     def point(self) -> Tensor:
         """A flat copy of the current weights."""
-        return _flatten([p.detach() for p in self.parameters])
+        return _parameters.flatten([p.detach() for p in self.parameters])
 
     @contextmanager
     def measuring(self, mode: str | None = None) -> Iterator[None]:
         """A block in which the model may be run and its weights changed; all is restored on leaving.
 
-        The other methods enter it themselves. Wrapping many calls in one block saves that cost.
+        The other methods enter it themselves. Wrapping many calls in one block saves that cost, and lets
+        products share their graphs.
         """
-        outer = self._guard
-        if outer is not None and mode in (None, outer.mode):
-            yield
-            return
-        mode = mode or self.mode
+        mode = mode or self._evaluator.mode or self.mode
         check_choice("mode", mode, ("train", "eval"))
-        with guarded(self.model, mode) as guard:
-            self._guard = guard
-            try:
-                guard.rewind(self.seed)
-                yield
-            finally:
-                self._guard = outer
+        with self._evaluator.measuring(self.model, mode, self.seed, self.intercept):
+            yield
 
     @contextmanager
     def displaced(self, delta: Tensor) -> Iterator[None]:
         """A block in which the weights are moved by the flat vector `delta`."""
         with self.measuring():
-            start = self.point()
+            start, parameters = self.point(), self.parameters
             try:
-                self._assign(start + delta)
+                _parameters.assign(parameters, start + delta)
                 yield
             finally:
-                self._assign(start)  # subtracting delta would leave rounding behind
+                _parameters.assign(parameters, start)  # subtracting delta would leave rounding behind
 
     def batch_losses(self) -> list[float]:
         with self.measuring(), torch.no_grad():
@@ -158,97 +203,72 @@ class Objective:
         return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
-        loss, gradient = 0.0, torch.zeros_like(self.point())
         with self.measuring():
+            loss, gradient = 0.0, torch.zeros_like(self.point())
             for i, weight in enumerate(self.weights):
-                batch_loss, parts = self._differentiate(i, create_graph=False)
+                batch_loss, batch_gradient = self._differentiate(i)
                 loss += weight * batch_loss
-                gradient.add_(_flatten(parts), alpha=weight)
+                gradient.add_(batch_gradient, alpha=weight)
         return loss, gradient
 
     def batch_gradient(self, index: int) -> Tensor:
         """The flat gradient of one batch's mean loss."""
         with self.measuring():
-            return _flatten(self._differentiate(index, create_graph=False)[1])
+            return self._differentiate(index)[1]
 
     def batch_hessian_products(self, index: int, vectors: Tensor) -> Tensor:
         """The Hessian of one batch's mean loss times each row of `vectors`, on one shared graph."""
-        with self.measuring(), torch.enable_grad():
-            parts = self._differentiate(index, create_graph=True)[1]
-            refuse_hidden_derivatives(parts)
-            gradient, parameters = _flatten(parts), self.parameters
-            products = torch.zeros(vectors.shape, dtype=gradient.dtype, device=gradient.device)
-            if gradient.requires_grad:  # or else the loss is linear in the weights
-                for product, vector in zip(products, vectors, strict=True):
-                    columns = torch.autograd.grad(
-                        gradient, parameters, vector.clone(), retain_graph=True, materialize_grads=True
-                    )
-                    product.copy_(_flatten(columns).detach())
-            return products
+        return hessian_products(self, {index: 1.0}, vectors)
 
-    def _differentiate(self, index: int, create_graph: bool) -> tuple[float, Sequence[Tensor]]:
+    def _tracked_loss(self, index: int) -> Tensor:
+        """One batch's loss with its graph, inside `measuring()`."""
         with torch.enable_grad():
             loss = self._batch_loss(index)
-            if not loss.requires_grad:
-                raise MeasurementError(
-                    "The loss does not depend on the model's parameters. "
-                    "In loss_fn, call the model that is passed in, and do not detach the result."
-                )
-            refuse_hidden_derivatives([loss])
-            return loss.item(), torch.autograd.grad(
-                loss, self.parameters, create_graph=create_graph, materialize_grads=True
+        if not loss.requires_grad:
+            raise MeasurementError(
+                "The loss does not depend on the model's parameters. "
+                "In loss_fn, call the model that is passed in, and do not detach the result."
             )
-
-    def _batch_loss(self, index: int) -> Tensor:
-        loss = self._forward(index)
-        if not self._is_known_to_repeat:
-            first, second = loss.item(), self._forward(index).item()
-            if not math.isclose(first, second, rel_tol=100 * torch.finfo(loss.dtype).eps):
-                raise MeasurementError(
-                    f"Two passes over one batch gave the losses {first!r} and {second!r}. Draw random "
-                    "numbers from the global generators of torch, NumPy or Python; keep state in buffers."
-                )
-            self._is_known_to_repeat = True
         return loss
 
-    def _forward(self, index: int) -> Tensor:
-        assert self._guard is not None, "only inside measuring()"
-        self._guard.rewind(self.seed + index)
-        loss = self.loss_fn(self.model, copy_batch(self.batches[index]))
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            raise InputError(f"loss_fn returned {got}. Return the batch's mean loss as a one-element tensor.")
-        if not loss.isfinite():
-            raise MeasurementError(
-                f"The loss of measuring batch {index} is {loss.item()}. Has training diverged?"
-            )
-        return loss.reshape(())
+    def _keeper(self, kind: Hashable, build: Callable[[int], tuple[T, int]]) -> Callable[[int], T]:
+        """`build`, which gives a batch's value and its bytes, with as many values kept as fit.
 
-    def _assign(self, point: Tensor) -> None:
-        parameters = self.parameters
-        for parameter, values in zip(parameters, point.split([p.numel() for p in parameters]), strict=True):
-            parameter.data.copy_(values.view(parameter.shape))
+        Use it inside one `measuring()` block, and only while the weights stay where they are.
+        """
+        cache = self._evaluator.cache
+        cache.forget_if_moved()
+        family = kind, self._evaluator.mode, self._identity, self.seed, frozenset(self._named())
+        keys = [(family, number) for number in self._numbers]
+        sweep = set(keys)
 
+        def weights() -> list[nn.Parameter]:
+            return [*self.model.parameters(), *(self._substitutes or {}).values()]
 
-def _flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([(tensor.to_dense() if tensor.is_sparse else tensor).reshape(-1) for tensor in tensors])
+        return lambda i: cache.get(keys[i], lambda: build(i), weights, sweep, self.cache_bytes)
 
+    def _every(self, aliases: bool = False) -> _parameters.Named:
+        if self._substitutes is not None:
+            return self._substitutes.items()
+        return self.model.named_parameters(remove_duplicate=not aliases)
 
-def _sizes_and_weights(
-    batches: list[Any], sizes: Sequence[int] | None, weight_fn: WeightFn | None
-) -> tuple[list[int] | None, list[float]]:
-    """Each batch's number of examples, if that is clear, and its share of the objective."""
-    counts = [count_examples(batch) for batch in batches] if sizes is None else list(sizes)
-    if len(counts) != len(batches):
-        raise InputError(f"There are {len(counts)} sizes for {len(batches)} batches. Give one a batch.")
-    known = [count for count in counts if count is not None]
-    if weight_fn is None and len(known) < len(batches):
-        raise InputError(_UNCLEAR_SIZE)
-    for count in known:
-        check_integer("The size of a batch", count)
-    weights = [float(w) for w in (known if weight_fn is None else map(weight_fn, batches))]
-    for i, weight in enumerate(weights):
-        if not 0 < weight < math.inf:
-            raise InputError(f"Batch {i} has the weight {weight}. Leave out batches that count for nothing.")
-    total = sum(weights)
-    return known if len(known) == len(batches) else None, [weight / total for weight in weights]
+    def _named(self) -> dict[str, nn.Parameter]:
+        return _parameters.trainable(self._every(), self._names)
+
+    def _differentiate(self, index: int) -> tuple[float, Tensor]:
+        loss = self._tracked_loss(index)
+        refuse_hidden_parameters(nodes_of([loss]))
+        self.count(2 / 3, index)
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return loss.item(), _parameters.flatten(parts)
+
+    def _batch_loss(self, index: int) -> Tensor:
+        self.count(1 / 3, index)
+        batch, number, twice = (
+            self.batches[index],
+            self._numbers[index],
+            not self._identity.is_known_to_repeat,
+        )
+        loss = self._evaluator.loss(self.model, self.loss_fn, batch, self.seed, number, twice)
+        self._identity.is_known_to_repeat = True
+        return loss

@@ -1,0 +1,56 @@
+"""Keeping graphs and gradients from one product to the next, within a limit."""
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Cache:
+    """Values that hold for one set of weights.
+
+    A sweep visits the batches in a cycle, where dropping the least recently used would keep nothing until
+    its next use. So the first that fit stay, and only what the sweep does not visit is dropped.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[Any, int]] = {}
+        self._weights: dict[Tensor, tuple[int, Tensor]] = {}
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self._weights.clear()
+
+    def forget_if_moved(self) -> None:
+        # By value too, since a change through .data leaves the version as it was.
+        if not all(p._version == v and torch.equal(p, kept) for p, (v, kept) in self._weights.items()):
+            self.clear()
+
+    def get(
+        self,
+        key: Hashable,
+        build: Callable[[], tuple[T, int]],
+        weights: Callable[[], Iterable[Tensor]],
+        sweep: Collection[Hashable],
+        limit: int,
+    ) -> T:
+        """The value under `key`. If there is none, `build` gives it and its size in bytes.
+
+        It holds until one of the `weights` moves.
+        """
+        if key in self._entries:
+            return self._entries[key][0]
+        value, size = build()
+        if size + sum(taken for other, (_, taken) in self._entries.items() if other in sweep) <= limit:
+            excess = size + sum(taken for _, taken in self._entries.values()) - limit
+            for other in [other for other in self._entries if other not in sweep]:
+                if excess > 0:
+                    excess -= self._entries.pop(other)[1]
+            self._entries[key] = value, size
+            self._weights |= {
+                p: (p._version, p.detach().clone()) for p in weights() if p not in self._weights
+            }
+        return value

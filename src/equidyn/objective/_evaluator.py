@@ -1,0 +1,86 @@
+"""Running a loss under the guard."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.errors import InputError, MeasurementError
+from equidyn.objective._batches import copy_batch
+from equidyn.objective._cache import Cache
+from equidyn.objective._guard import Guard, guarded
+
+LossFn = Callable[[Any, Any], Tensor]
+
+
+class Identity:
+    """Stands for one function of the weights, through all views of it."""
+
+    is_known_to_repeat = False
+
+
+class Evaluator:
+    """What an objective shares with its views: the open block, the cache and the count of work."""
+
+    def __init__(self) -> None:
+        self.cache, self.passes = Cache(), 0.0
+        self._guard: Guard | None = None
+
+    @property
+    def mode(self) -> str | None:
+        """The mode of the innermost open block."""
+        return self._guard.mode if self._guard else None
+
+    @contextmanager
+    def measuring(self, model: nn.Module, mode: str, seed: int, intercept: bool) -> Iterator[None]:
+        outer = self._guard
+        if mode == self.mode and not torch.is_inference_mode_enabled():
+            yield
+            return
+        with guarded(model, mode, intercept) as guard:
+            self._guard = guard
+            try:
+                guard.rewind(seed)
+                yield
+            finally:
+                self._guard = outer
+                if outer is None:
+                    self.cache.clear()
+
+    def loss(
+        self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int, twice: bool
+    ) -> Tensor:
+        """The loss of the batch with this `number`. `twice` checks that a pass repeats."""
+        first = self._run(model, loss_fn, batch, seed, number).item() if twice else None
+        loss = self._run(model, loss_fn, batch, seed, number)
+        if first is not None and not math.isclose(
+            first, loss.item(), rel_tol=100 * torch.finfo(loss.dtype).eps
+        ):
+            raise MeasurementError(
+                f"Two passes over one batch gave the losses {first!r} and {loss.item()!r}. Draw random "
+                "numbers from the global generators of torch, NumPy or Python; keep state in buffers."
+            )
+        return loss
+
+    def draws_numbers(self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int) -> bool:
+        assert self._guard is not None, "only inside measuring()"
+        self._guard.rewind(seed)
+        before = self._guard.generators.states()
+        loss_fn(model, copy_batch(batch))
+        return self._guard.generators.states() != before
+
+    def _run(self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int) -> Tensor:
+        assert self._guard is not None, "only inside measuring()"
+        self._guard.rewind(seed + number)
+        loss = loss_fn(model, copy_batch(batch))
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise InputError(f"loss_fn returned {got}. Return the batch's mean loss as a one-element tensor.")
+        if not math.isfinite(loss.item()):
+            raise MeasurementError(
+                f"The loss of measuring batch {number} is {loss.item()}. Has training diverged?"
+            )
+        return loss.reshape(())

@@ -1,0 +1,72 @@
+"""Products with the second derivatives of batches' losses, on graphs that are kept while they fit."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from equidyn.objective._parameters import unflatten
+from equidyn.objective._retained import Parts, RetainedGradient, add_parts, pull_back, retained_bytes
+
+if TYPE_CHECKING:
+    from equidyn.objective._objective import Objective
+
+Product = Callable[[Parts], Parts]
+"""One batch's matrix, applied to a vector that is cut into the shapes of the parameters."""
+
+Builder = Callable[[Callable[[], Tensor], Sequence[Tensor]], tuple[Product, int]]
+"""From a batch's forward pass and the parameters, to its product and the bytes that this keeps alive."""
+
+
+def summed_products(
+    objective: "Objective",
+    kind: Hashable,
+    builder: Builder,
+    cost: float,
+    shares: Mapping[int, float],
+    rows: Tensor,
+) -> Tensor:
+    """The sum of share * matrix over the batches in `shares`, times each of `rows`, at `cost` passes each."""
+
+    def build(index: int) -> tuple[Product, int]:
+        objective.count(2 / 3, index)
+        with torch.enable_grad():
+            return builder(lambda: objective._tracked_loss(index), parameters)
+
+    with objective.measuring():
+        parameters = objective.parameters
+        rows = rows.detach().to(parameters[0].device).contiguous()
+        if rows.is_inference():
+            rows = rows.clone()
+        totals = torch.zeros_like(rows)
+        vectors, sums = ([unflatten(row, parameters) for row in block] for block in (rows, totals))
+        product_of = objective._keeper(kind, build)
+        for index, share in shares.items():
+            product = product_of(index)
+            objective.count(cost * len(rows), index)
+            with torch.no_grad():
+                for vector, total in zip(vectors, sums, strict=True):
+                    add_parts(total, product(vector), share)
+            del product  # a graph that was not kept must go before the next is built
+    return totals
+
+
+def hessian_products(objective: "Objective", shares: Mapping[int, float], rows: Tensor) -> Tensor:
+    return summed_products(objective, "Hessian", _hessian, 2, shares, rows)
+
+
+def kept_gradients(objective: "Objective") -> Callable[[int], Tensor]:
+    """`objective.batch_gradient` with a cache, for one `measuring()` block. Its results are read-only."""
+
+    def build(index: int) -> tuple[Tensor, int]:
+        gradient = objective.batch_gradient(index)
+        return gradient, gradient.nbytes
+
+    return objective._keeper("gradient", build)
+
+
+def _hessian(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:
+    gradient = RetainedGradient([forward()], parameters)
+    parts = gradient.parts
+    return lambda vector: pull_back(parts, parameters, vector), retained_bytes(gradient)
