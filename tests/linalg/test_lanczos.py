@@ -33,7 +33,7 @@ def test_no_start_gives_a_wrong_set_at_the_default_tolerance(top, dtype):
         assert found.values.tolist() == pytest.approx(top, rel=1e-3)
 
 
-@pytest.mark.parametrize("budget", [10, 200, 2000])
+@pytest.mark.parametrize("budget", [10, 100, 2000])
 def test_residuals_are_true_before_and_after_restarts(budget):
     matrix = with_spectrum(torch.linspace(0, 1, 300))
     found = top_eigenpairs(matrix, k=3, tol=1e-8, max_matvecs=budget)

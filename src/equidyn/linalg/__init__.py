@@ -1,5 +1,6 @@
-"""Eigenpairs of symmetric operators that are known only by their products."""
+"""Spectra of symmetric operators that are known only by their products."""
 
-from equidyn.linalg._lanczos import Eigenpairs, Operator, bottom_eigenpairs, top_eigenpairs
+from equidyn.linalg._lanczos import Eigenpairs, bottom_eigenpairs, top_eigenpairs
+from equidyn.linalg._operator import Operator
 
 __all__ = ["Eigenpairs", "Operator", "bottom_eigenpairs", "top_eigenpairs"]

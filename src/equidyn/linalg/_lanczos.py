@@ -1,29 +1,18 @@
-"""Block Lanczos with full reorthogonalisation and thick restarts (Golub and Underwood; Wu and Simon)."""
+"""Eigenpairs at either end of a spectrum."""
 
+import zlib
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from equidyn.errors import InputError, MeasurementError, check_integer, check_number
+from equidyn.errors import InputError, check_integer, check_number
+from equidyn.linalg._krylov import Krylov, Ritz
+from equidyn.linalg._operator import Operator, dimension, multiplying
+from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
 
-_SMALLEST_BLOCK = 2
-_FEWEST_BLOCKS = 3
-_BLOCKS_BEFORE_RESTART = 12
-
-
-class Operator(Protocol):
-    """A symmetric matrix known by its products with `[n, columns]` tensors. A dense tensor is one."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def device(self) -> torch.device: ...
-    def __matmul__(self, vectors: Tensor, /) -> Tensor: ...
+_ROOMY_BYTES = 2**30  # a basis larger than the least that works saves products, and may take this much
 
 
 @dataclass(frozen=True)
@@ -31,6 +20,7 @@ class Eigenpairs:
     """`values` `[k]`, outermost first; unit `vectors` `[n, k]`, one a column; `residuals` `[k]`.
 
     A residual is ||A v - value v||: a true eigenvalue lies at most that far from the value.
+    `batch_values` `[batches, k]` holds v^T A_b v where A is a mean over batches; otherwise it has one row.
     """
 
     values: Tensor
@@ -38,159 +28,162 @@ class Eigenpairs:
     residuals: Tensor
     converged: bool
     matvecs: int
+    batch_values: Tensor | None = None
 
 
 def top_eigenpairs(
-    operator: Operator, k: int = 5, tol: float = 1e-2, *, max_matvecs: int | None = None, seed: int = 0
+    operator: Operator,
+    k: int = 5,
+    tol: float = 1e-2,
+    *,
+    max_matvecs: int | None = None,
+    seed: int = 0,
+    start: Tensor | None = None,
 ) -> Eigenpairs:
     """The k algebraically largest eigenvalues, repeated ones as often as they occur, and their vectors.
 
-    The result is `converged` when each residual is at most `tol` times its eigenvalue's magnitude (or
-    is down to rounding), and one spare pair below them has settled too: a small residual shows that a
-    value is an eigenvalue, but not that it is among the largest. The solver gives up once it has used
-    `max_matvecs` products (default 100 (k + 1)). Global random generators are left alone.
+    The result is `converged` when each residual is at most `tol` times its eigenvalue's magnitude (or is
+    down to rounding), and a fresh random vector has then found no eigenvalue that was missed. The solver
+    gives up after `max_matvecs` products (default 100 (k + 3)). Global random generators are left alone.
+
+    `start`, `[n]` or `[n, columns]`, is a guess at the vectors, such as those of a nearby operator. A bad
+    guess costs products, but does not change the answer.
 
     >>> top_eigenpairs(torch.diag(torch.tensor([3.0, 1.0, 3.0, -9.0])), k=2).values.round()
     tensor([3., 3.])
     """
-    return _outer_eigenpairs(operator, k, tol, max_matvecs, seed, sign=1)
+    return _outer_eigenpairs(operator, k, tol, max_matvecs, seed, start, sign=1)
 
 
 def bottom_eigenpairs(
-    operator: Operator, k: int = 5, tol: float = 1e-2, *, max_matvecs: int | None = None, seed: int = 0
+    operator: Operator,
+    k: int = 5,
+    tol: float = 1e-2,
+    *,
+    max_matvecs: int | None = None,
+    seed: int = 0,
+    start: Tensor | None = None,
 ) -> Eigenpairs:
     """The k algebraically smallest eigenvalues, lowest first. Otherwise as `top_eigenpairs`."""
-    return _outer_eigenpairs(operator, k, tol, max_matvecs, seed, sign=-1)
+    return _outer_eigenpairs(operator, k, tol, max_matvecs, seed, start, sign=-1)
 
 
-@torch.no_grad()
 def _outer_eigenpairs(
-    operator: Operator, k: int, tol: float, max_matvecs: int | None, seed: int, sign: int
+    operator: Operator,
+    k: int,
+    tol: float,
+    max_matvecs: int | None,
+    seed: int,
+    start: Tensor | None,
+    sign: int,
 ) -> Eigenpairs:
-    n = operator.shape[0]
-    if tuple(operator.shape) != (n, n):
-        raise InputError(f"The operator has shape {tuple(operator.shape)}. Pass a square one.")
-    if operator.dtype not in (torch.float32, torch.float64):
-        raise InputError(f"{operator.dtype} is too coarse for eigenvalues. Convert to float32 or float64.")
+    n = dimension(operator)
     check_integer(f"k (for an operator of dimension {n})", k, most=n)
     check_number("tol", tol, below=1)
     if max_matvecs is None:
-        max_matvecs = 100 * (k + 1)
+        max_matvecs = 100 * (k + 3)
     check_integer("max_matvecs", max_matvecs, least=k)
+    guesses = _guesses(start, n)
+    # The guesses may have come from this very seed, and what they missed is orthogonal to its vectors.
+    generator = private_generator(seed, f"Lanczos {_fingerprint(guesses)}")
+    least = 2 * k + max(k, len(guesses)) + 5
+    capacity = max(least, min(least + 60, _ROOMY_BYTES // (n * operator.dtype.itemsize)))
 
-    # A block of b random vectors sees at most b copies of an eigenvalue, and all k may be copies.
-    block = min(max(k, _SMALLEST_BLOCK), n)
-    wanted = min(k + 1, n)
-    with torch.autocast(operator.device.type, enabled=False):
-        krylov = _Krylov(operator, block, seed)
-        while True:
+    with multiplying(operator):
+        krylov = Krylov(operator, capacity, sign)
+        for guess in guesses:
+            krylov.add(guess)
+        ritz, converged = _iterate(krylov, k, tol, max_matvecs, generator)
+        krylov.restart(ritz, k)
+        vectors = krylov.basis[:k].clone().T
+    batch_values = krylov.batch_projections.diagonal(dim1=1, dim2=2)[:, :k].clone()
+    values, residuals = sign * ritz.values[:k].to(vectors), ritz.residuals[:k].to(vectors)
+    return Eigenpairs(values, vectors, residuals, converged, krylov.matvecs, batch_values)
+
+
+def _iterate(
+    krylov: Krylov, k: int, tol: float, max_matvecs: int, generator: torch.Generator
+) -> tuple[Ritz, bool]:
+    """Spend each product on the worst residual or, once all are small, on the search for a missed pair."""
+    _fill(krylov, min(max(k, krylov.size), max_matvecs), generator)
+    witness = None
+    while True:
+        ritz = krylov.ritz()
+        slack, excess = _accuracy(ritz, k, tol, krylov.rounding())
+        settled = int((excess <= 1).cumprod(0).sum())
+        if krylov.done == krylov.n:
+            return ritz, settled >= k
+        if witness is not None and witness.is_spent(ritz):
+            witness = None
+
+        if krylov.size + 2 > krylov.capacity and krylov.capacity <= krylov.n:
+            room = krylov.capacity - krylov.pending - 2
+            if room <= k + 1 and krylov.matvecs + k <= max_matvecs:  # each witness left a pending row
+                krylov.restart(ritz, k)
+                krylov.forget()
+                _fill(krylov, k, generator)
+                witness = None
+            elif room < k:
+                return ritz, False
+            else:
+                keep = (k + room + 1) // 2
+                if witness is not None:
+                    witness.prepare_restart(ritz, keep)
+                krylov.restart(ritz, keep)
+            continue
+
+        direction: Tensor | None
+        if settled < k:
+            direction = ritz.coupling[:, excess[:k].argmax()]
+        elif witness is None:
+            witness = Witness(krylov, generator, ritz.values[:settled], slack[:settled], k)
+            continue
+        elif (direction := witness.doubt(ritz)) is None:
+            return ritz, True
+        if krylov.matvecs >= max_matvecs or not krylov.pending:
+            return ritz, False
+        turn = krylov.bring_forward(direction)
+        if witness is not None:
+            witness.follow_turn(turn)
+        krylov.extend()
+
+
+def _fill(krylov: Krylov, count: int, generator: torch.Generator) -> None:
+    while krylov.done < count:
+        if krylov.pending:
             krylov.extend()
-            values, rotation, residuals = krylov.ritz(sign)
-            scale = values[:wanted].abs()
-            scale[k:] = scale[k:].clamp(min=scale[k - 1])
-            # On a spectrum like 5, 1, 1, ..., 1 a random vector is nearly an eigenvector already. So
-            # measure residuals against the spread of the values too, and always take a few steps.
-            limits = (tol * scale.clamp(max=(values[0] - values[-1]).abs())).clamp(min=krylov.rounding())
-            explored = krylov.matvecs >= min(_FEWEST_BLOCKS * block, n)
-            converged = explored and bool((residuals[:wanted] <= limits).all())
-            if converged or krylov.matvecs >= max_matvecs:
-                break
-            if krylov.is_full():
-                keep = _BLOCKS_BEFORE_RESTART * block // 2
-                krylov.restart(values[:keep], rotation[:, :keep])
-        vectors = krylov.combine(rotation[:, :k]).T
-    return Eigenpairs(values[:k].to(vectors), vectors, residuals[:k].to(vectors), converged, krylov.matvecs)
+        else:
+            krylov.add_random(generator)
 
 
-class _Krylov:
-    """An orthonormal basis Q, one vector a row, whose first `done` rows have met the operator.
+def _accuracy(ritz: Ritz, k: int, tol: float, rounding: float) -> tuple[Tensor, Tensor]:
+    """The error allowed in each Ritz value, and by what factor its residual is still too large."""
+    values, residuals = ritz.values, ritz.residuals
+    scale = values.abs()
+    scale[k:] = scale[k - 1]
+    # Adding a multiple of the identity makes no vector any better, so the spread is a scale too.
+    spread = values[0] - values[-1]
+    slack = (tol * scale.clamp(max=spread)).clamp(min=rounding)
+    # A value is off by about residual^2 / gap, for the gap to the first pair that is still rough.
+    rough = values[k:][residuals[k:] > slack[k:]]
+    gaps = values - rough[0] if len(rough) else scale
+    limits = (slack * gaps.clamp(min=0) / 20).sqrt().clamp(min=slack / 10, max=slack).clamp(min=rounding)
+    return slack, residuals / limits
 
-    Their images lie in the span of the first `size` rows: `A Q[:done].T = Q[:size].T T[:size, :done]`.
-    So T alone gives the Ritz values (its square part) and their residuals (the rows below).
-    """
 
-    def __init__(self, operator: Operator, block: int, seed: int) -> None:
-        self.operator, self.block = operator, block
-        self.n = operator.shape[0]
-        capacity = min(self.n, (_BLOCKS_BEFORE_RESTART + 1) * block)
-        self.basis = torch.empty(capacity, self.n, dtype=operator.dtype, device=operator.device)
-        self.projection = torch.zeros(capacity, capacity, dtype=torch.float64, device="cpu")
-        self.generator = private_generator(seed, "Lanczos")
-        self.done = self.size = self.matvecs = 0
-        self.norm = 0.0
-        for _ in range(block):
-            self._append_random()
+def _guesses(start: Tensor | None, n: int) -> Tensor:
+    """The columns of `start` as rows."""
+    if start is None:
+        return torch.empty(0, n)
+    if not isinstance(start, Tensor) or start.ndim not in (1, 2) or len(start) != n:
+        got = (
+            f"has shape {tuple(start.shape)}" if isinstance(start, Tensor) else f"is a {type(start).__name__}"
+        )
+        raise InputError(f"start {got}. Pass a ({n},) or ({n}, columns) tensor, such as a result's vectors.")
+    if not start.sum().isfinite():
+        raise InputError("start is not finite. Leave it out to start from a random vector.")
+    return (start[:, None] if start.ndim == 1 else start).detach().T
 
-    def rounding(self) -> float:
-        """The residual that rounding in the products alone may leave."""
-        return 50 * torch.finfo(self.basis.dtype).eps * self.norm
 
-    def is_full(self) -> bool:
-        return min(self.size + self.block, self.n) > len(self.basis)
-
-    def extend(self) -> None:
-        """Apply the operator to the newest block, and make the next block of what is new in the images."""
-        images = (self.operator @ self.basis[self.done : self.size].T).T
-        if not images.isfinite().all():
-            raise MeasurementError("A product with the operator is not finite. Has training diverged?")
-        self.matvecs += len(images)
-        self.norm = max(self.norm, images.norm(dim=1).max().item())
-        for image in images:
-            rest, coefficients, independent = self._orthogonalise(image)
-            self.projection[: self.size, self.done] = coefficients
-            if self.size < self.n and independent:
-                self.projection[self.size, self.done] = rest.norm().item()
-                self._append(rest)
-            elif self.size < self.n:  # an invariant subspace: look outside it
-                self._append_random()
-            self.done += 1
-
-    def ritz(self, sign: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Ritz values from the outermost inwards, their coordinates in the basis, and their residuals."""
-        square = self.projection[: self.done, : self.done]
-        if (square - square.T).abs().max() > 1e-2 * self.norm:
-            raise MeasurementError(
-                "The operator is not symmetric, or changes from one product to the next. "
-                "For a Hessian, make the loss a fixed function of the weights and the batch."
-            )
-        values, rotation = torch.linalg.eigh((square + square.T) / 2)
-        if sign > 0:
-            values, rotation = values.flip(0), rotation.flip(1)
-        # Using all of T, not just the rows below, counts noise in the products as residual too.
-        misfit = self.projection[: self.size, : self.done] @ rotation
-        misfit[: self.done] -= rotation * values
-        return values, rotation, misfit.norm(dim=0)
-
-    def combine(self, rotation: Tensor) -> Tensor:
-        return rotation.T.to(self.basis) @ self.basis[: self.done]
-
-    def restart(self, values: Tensor, rotation: Tensor) -> None:
-        """Shrink the basis to these Ritz vectors and the newest block."""
-        keep, pending = len(values), self.size - self.done
-        coupling = self.projection[self.done : self.size, : self.done] @ rotation
-        self.basis[:keep] = self.combine(rotation)
-        self.basis[keep : keep + pending] = self.basis[self.done : self.size].clone()
-        self.projection.zero_()
-        self.projection[:keep, :keep] = torch.diag(values)
-        self.projection[keep : keep + pending, :keep] = coupling
-        self.done, self.size = keep, keep + pending
-
-    def _orthogonalise(self, vector: Tensor) -> tuple[Tensor, Tensor, bool]:
-        """The part of `vector` outside the basis, the coefficients of the rest, and whether it has one.
-
-        Two passes suffice; if the second still halves the vector, only rounding was left (Kahan).
-        """
-        basis = self.basis[: self.size]
-        first = basis @ vector
-        once = vector - first @ basis
-        second = basis @ once
-        twice = once - second @ basis
-        return twice, (first + second).cpu().double(), bool(twice.norm() > once.norm() / 2)
-
-    def _append(self, vector: Tensor) -> None:
-        self.basis[self.size] = vector / vector.norm()
-        self.size += 1
-
-    def _append_random(self) -> None:
-        draw = torch.randn(self.n, generator=self.generator, dtype=self.basis.dtype, device="cpu")
-        self._append(self._orthogonalise(draw.to(self.basis.device))[0])
+def _fingerprint(guesses: Tensor) -> int:
+    return zlib.crc32(str([guess.sum().item() for guess in guesses]).encode())

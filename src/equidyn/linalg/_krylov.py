@@ -1,0 +1,115 @@
+"""A band Lanczos basis with full reorthogonalisation (Ruhe 1979) and thick restarts (Wu and Simon 2000)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from equidyn.linalg._operator import Operator, batch_images, check_symmetric, count_batches, largest_entry
+from equidyn.linalg._rows import inner, orthonormalise, recombine
+
+
+@dataclass(frozen=True)
+class Ritz:
+    """The best eigenpairs within a basis, largest first, one a column."""
+
+    values: Tensor
+    rotation: Tensor  # their coordinates in the done rows
+    coupling: Tensor  # their residuals' coordinates in the pending rows
+    residuals: Tensor
+
+
+class Krylov:
+    """An orthonormal basis Q for `sign` times the operator A, one vector a row.
+
+    The first `done` rows have met the operator, and their images lie in the span of the first `size`:
+    `A Q[:done].T = Q[:size].T T[:size, :done]`. So T alone gives the Ritz values (its square part) and their
+    residuals (the rows below). The rows in between are pending, and any combination of them can go next.
+    """
+
+    def __init__(self, operator: Operator, capacity: int, sign: int = 1) -> None:
+        self.operator, self.sign = operator, sign
+        self.n = operator.shape[0]
+        self.capacity = capacity = min(capacity, self.n + 1)  # the row after the last is a workspace
+        self.basis = torch.empty(capacity, self.n, dtype=operator.dtype, device=operator.device)
+        self.projection = torch.zeros(capacity, capacity, dtype=torch.float64, device="cpu")
+        self.batch_projections = self.projection.new_zeros(count_batches(operator), capacity, capacity)
+        self.done = self.size = self.matvecs = 0
+        self.norm = 0.0
+
+    @property
+    def pending(self) -> int:
+        return self.size - self.done
+
+    def rounding(self) -> float:
+        """The residual that rounding in the products alone may leave."""
+        return max(50 * torch.finfo(self.basis.dtype).eps * self.norm, torch.finfo(self.basis.dtype).tiny)
+
+    def add(self, vector: Tensor) -> Tensor:
+        """Make what is new in `vector` a pending row. Returns the vector's coordinates."""
+        self.basis[self.size] = vector
+        return self._absorb()
+
+    def add_random(self, generator: torch.Generator) -> Tensor:
+        """`add` a standard normal vector. A seed gives the same one on every device."""
+        return self.add(torch.randn(self.n, generator=generator, dtype=self.basis.dtype, device="cpu"))
+
+    def bring_forward(self, direction: Tensor) -> Tensor:
+        """Turn the pending rows so that the first is this combination of them. Returns the turn."""
+        turn = torch.linalg.qr(direction[:, None], mode="complete").Q
+        if self.pending > 1:
+            recombine(self.basis[self.done : self.size], turn)
+            self.projection[self.done : self.size] = turn.T @ self.projection[self.done : self.size]
+            return turn
+        return turn.abs()
+
+    def extend(self) -> None:
+        """Apply the operator to the first pending row."""
+        done, total = self.done, self.basis[self.size].zero_()
+        by_batch = iter(self.batch_projections)
+        for weight, image in batch_images(self.operator, self.basis[done]):
+            total.add_(image, alpha=self.sign * weight)
+            projection = next(by_batch)
+            projection[done, : done + 1] = projection[: done + 1, done] = inner(self.basis[: done + 1], image)
+            del image  # before the next one is made
+        self.projection[:, done] = column = self._absorb()
+        self.norm = max(self.norm, column.norm().item())
+        self.done += 1
+        self.matvecs += 1
+
+    def ritz(self) -> Ritz:
+        square = self.projection[: self.done, : self.done]
+        check_symmetric(square, self.norm)
+        values, rotation = torch.linalg.eigh((square + square.T) / 2)
+        values, rotation = values.flip(0), rotation.flip(1)
+        # Using all of T, not just the rows below, counts noise in the products as residual too.
+        misfit = self.projection[: self.size, : self.done] @ rotation
+        misfit[: self.done] -= rotation * values
+        return Ritz(values, rotation, misfit[self.done :], misfit.norm(dim=0))
+
+    def restart(self, ritz: Ritz, keep: int) -> None:
+        """Shrink the basis to the first `keep` Ritz vectors and the pending rows."""
+        done, pending, rotation = self.done, self.pending, ritz.rotation[:, :keep]
+        recombine(self.basis[:done], rotation)
+        for i in range(pending if keep < done else 0):
+            self.basis[keep + i] = self.basis[done + i]
+        square = rotation.T @ self.projection[:done, :done] @ rotation
+        self.projection.zero_()
+        self.projection[: keep + pending, :keep] = torch.cat([square, ritz.coupling[:, :keep]])
+        self.batch_projections[:, :keep, :keep] = (
+            rotation.T @ self.batch_projections[:, :done, :done] @ rotation
+        )
+        self.done, self.size = keep, keep + pending
+
+    def forget(self) -> None:
+        """Drop the pending rows, and make the done ones pending again."""
+        self.projection.zero_()
+        self.done, self.size = 0, self.done
+
+    def _absorb(self) -> Tensor:
+        row, coordinates = self.basis[self.size], self.projection.new_zeros(self.capacity)
+        if scale := largest_entry(row):  # so that squares neither overflow nor vanish
+            coordinates[: self.size], rest = orthonormalise(row.div_(scale), self.basis[: self.size])
+            coordinates[self.size] = rest
+            self.size += rest > 0
+        return coordinates * scale

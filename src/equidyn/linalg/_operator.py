@@ -1,0 +1,88 @@
+"""What the routines here ask of a matrix."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from equidyn.errors import InputError, MeasurementError
+
+
+class Operator(Protocol):
+    """A symmetric matrix known by its products with `[n, columns]` tensors. A dense tensor is one.
+
+    If it has a method `measuring()`, a routine makes all its products inside that one context.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+    def __matmul__(self, vectors: Tensor, /) -> Tensor: ...
+
+
+@runtime_checkable
+class BatchMean(Protocol):
+    """An operator that is sum_b weights[b] A_b. The routines then say what each A_b contributes, for free.
+
+    `batch_products` multiplies one A_b with each row of a `[rows, n]` tensor.
+    """
+
+    @property
+    def weights(self) -> Sequence[float]: ...
+    def batch_products(self, index: int, vectors: Tensor, /) -> Tensor: ...
+
+
+def dimension(operator: Operator) -> int:
+    shape = tuple(operator.shape)
+    if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
+        raise InputError(f"The operator has shape {shape}. Pass a square one.")
+    if operator.dtype not in (torch.float32, torch.float64):
+        raise InputError(f"{operator.dtype} is too coarse for a spectrum. Convert to float32 or float64.")
+    return shape[0]
+
+
+@contextmanager
+def multiplying(operator: Operator) -> Iterator[None]:
+    """The block in which a routine makes its products."""
+    with (
+        getattr(operator, "measuring", nullcontext)(),
+        torch.no_grad(),
+        torch.autocast(operator.device.type, enabled=False),
+    ):
+        yield
+
+
+def count_batches(operator: Operator) -> int:
+    return len(operator.weights) if isinstance(operator, BatchMean) else 1
+
+
+def batch_images(operator: Operator, vector: Tensor) -> Iterator[tuple[float, Tensor]]:
+    """Each batch's weight and its product with the `[n]` vector. A plain operator is one batch."""
+    if isinstance(operator, BatchMean):
+        for index, weight in enumerate(operator.weights):
+            yield weight, operator.batch_products(index, vector[None])[0]
+    else:
+        yield 1.0, (operator @ vector[:, None])[:, 0]
+
+
+def largest_entry(image: Tensor) -> float:
+    """The largest magnitude in a product, which must be finite."""
+    largest = torch.stack(image.aminmax()).abs().max()
+    if not largest.isfinite():
+        raise MeasurementError("A product with the operator is not finite. Has training diverged?")
+    return largest.item()
+
+
+def check_symmetric(projection: Tensor, norm: float) -> None:
+    """Refuse an operator of this norm if its projection on orthonormal vectors is not symmetric."""
+    if (projection - projection.T).abs().max() > 1e-2 * norm:
+        raise MeasurementError(
+            "The operator is not symmetric, or changes from one product to the next. "
+            "For a Hessian, make the loss a fixed function of the weights and the batch. "
+            "Finite differences need a loss without kinks, and may need float64."
+        )

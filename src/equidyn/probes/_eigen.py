@@ -1,0 +1,73 @@
+"""What the probes on eigenvalues share: warm starts, and the names of their metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from equidyn.errors import check_integer, check_number
+from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, top_eigenpairs
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+
+
+@dataclass(frozen=True)
+class WarmStarted:
+    """The base of a probe that starts each solve from the vectors of its last measurement.
+
+    They only save products. If they are stale, or another model's, the answer is still right.
+    """
+
+    _starts: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"starts": dict(self._starts)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._starts.clear()
+        self._starts.update(state["starts"])
+
+    def _solve(
+        self,
+        key: str,
+        operator: Operator,
+        k: int,
+        tol: float,
+        *,
+        max_matvecs: int | None = None,
+        seed: int = 0,
+        bottom: bool = False,
+    ) -> Eigenpairs:
+        """The top or bottom eigenpairs, from where the last solve under this `key` ended."""
+        start = self._starts.get(key)
+        if start is not None and len(start) != operator.shape[0]:
+            start = None
+        solve = bottom_eigenpairs if bottom else top_eigenpairs
+        pairs = solve(operator, k, tol, max_matvecs=max_matvecs, seed=seed, start=start)
+        self._starts[key] = pairs.vectors.cpu()
+        return pairs
+
+
+def check_solver(k: int, tol: float, max_matvecs: int | None, seed: int) -> None:
+    """Refuse bad settings when a probe is made, not when it first runs."""
+    check_integer("k", k)
+    check_number("tol", tol, below=1)
+    check_integer("seed", seed, least=0)
+    if max_matvecs is not None:
+        check_integer("max_matvecs", max_matvecs, least=k)
+
+
+def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective | None = None) -> Metrics:
+    """Each value under its name, with its `_residual` and, given the objective, its `_stderr` over data.
+
+    To first order an eigenvalue is the mean of the batches' v^T A v, so it has that mean's standard error.
+    It is None for an operator that does not give its batches' products.
+    """
+    metrics: Metrics = {}
+    for i, name in enumerate(names):
+        metrics[name] = pairs.values[i].item()
+        metrics[f"{name}_residual"] = pairs.residuals[i].item()
+        if objective is not None and pairs.batch_values is not None:
+            metrics[f"{name}_stderr"] = objective.standard_error(pairs.batch_values[:, i].tolist())
+    return metrics
