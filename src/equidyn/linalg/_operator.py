@@ -29,7 +29,7 @@ class Operator(Protocol):
 class BatchMean(Protocol):
     """An operator that is sum_b weights[b] A_b. The routines then say what each A_b contributes, for free.
 
-    `batch_products` multiplies one A_b with each row of a `[rows, n]` tensor.
+    `batch_products` multiplies one A_b with an `[n, columns]` tensor.
     """
 
     @property
@@ -65,7 +65,7 @@ def batch_images(operator: Operator, vector: Tensor) -> Iterator[tuple[float, Te
     """Each batch's weight and its product with the `[n]` vector. A plain operator is one batch."""
     if isinstance(operator, BatchMean):
         for index, weight in enumerate(operator.weights):
-            yield weight, operator.batch_products(index, vector[None])[0]
+            yield weight, operator.batch_products(index, vector[:, None])[:, 0]
     else:
         yield 1.0, (operator @ vector[:, None])[:, 0]
 
