@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes import _noise
 
 noise = probes.GradientNoise()
 
@@ -64,11 +63,9 @@ def test_a_gradient_lost_in_noise_gives_a_bound_and_no_scale():
     assert metrics["noise/scale_lower_bound"] == pytest.approx(expected)
 
 
-def test_gradients_beyond_the_cache_give_the_same_result(monkeypatch):
+def test_gradients_beyond_the_cache_give_the_same_result():
     batches = torch.randn(12, 4, dtype=torch.float64).split(2)
-    expected = noise_of(batches)
-    monkeypatch.setattr(_noise, "_CACHE_BYTES", 70)
-    assert noise_of(batches) == expected
+    assert noise_of(batches, cache_bytes=70) == noise_of(batches)
 
 
 def test_one_batch_is_refused():

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from equidyn.objective import (
     Parts,
     Product,
     RetainedGradient,
+    Sweep,
+    prepare_sweep,
     pull_back,
     retained_bytes,
-    summed_products,
 )
 
 _CHOOSE = "Pass outputs=<the module whose output goes into the criterion>, such as the last linear layer."
@@ -47,10 +48,8 @@ class GaussNewton(MeanOverBatches):
         if not isinstance(self.outputs, nn.Module):
             raise InputError(f"outputs is {outputs!r}. Pass a module of the model, or its name.")
 
-    def _sum(self, shares: Mapping[int, float], rows: Tensor) -> Tensor:
-        return summed_products(
-            self.objective, ("Gauss-Newton", self.outputs), self._build, 4 / 3, shares, rows
-        )
+    def _prepare(self) -> Sweep:
+        return prepare_sweep(self.objective, ("Gauss-Newton", self.outputs), self._build, 4 / 3)
 
     def _build(self, forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:
         gate, outputs, name = _Gate(), list[Tensor](), type(self.outputs).__name__

@@ -1,15 +1,19 @@
 """What the curvature matrices have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from equidyn.errors import InputError, check_integer
-from equidyn.objective import Objective
+from equidyn.objective import Objective, Sweep
+
+T = TypeVar("T")
 
 
-class Curvature(ABC):
+class Curvature(ABC, Generic[T]):
     """A symmetric matrix over an objective's flat parameters, at the model's current weights."""
 
     def __init__(self, objective: Objective) -> None:
@@ -17,34 +21,52 @@ class Curvature(ABC):
         point = objective.point()
         self.shape = (len(point), len(point))
         self.dtype, self.device = point.dtype, point.device
+        self._prepared: T | None = None
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """`objective.measuring()` for a run of products between which the weights do not move."""
+        outer = self._prepared
+        with self.objective.measuring():
+            self._prepared = outer or self._prepare()
+            try:
+                yield
+            finally:
+                self._prepared = outer
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
+        return self._apply(self._times, vectors)
+
+    def _apply(self, times: Callable[[T, Tensor], Tensor], vectors: Tensor) -> Tensor:
         if vectors.ndim not in (1, 2) or len(vectors) != self.shape[0]:
             raise InputError(
                 f"The vector has shape {tuple(vectors.shape)}. Expected ({self.shape[0]},) or "
                 f"({self.shape[0]}, columns): the trainable parameters, flat, in model.parameters() order."
             )
-        rows = vectors.detach().to(self.device, self.dtype)
-        return self._times(rows[None])[0] if vectors.ndim == 1 else self._times(rows.T).T
+        with self.measuring():
+            assert self._prepared is not None
+            rows = vectors.detach().to(self.device, self.dtype).reshape(len(vectors), -1).T
+            return times(self._prepared, rows).T.reshape(vectors.shape)
 
     @abstractmethod
-    def _times(self, rows: Tensor) -> Tensor: ...
+    def _prepare(self) -> T:
+        """What the products of one run share."""
+
+    @abstractmethod
+    def _times(self, prepared: T, rows: Tensor) -> Tensor: ...
 
 
-class MeanOverBatches(Curvature):
-    """A matrix that is the weighted mean of one matrix a batch."""
+class MeanOverBatches(Curvature[Sweep]):
+    """A matrix that is the mean of one matrix a batch, with these `weights`."""
+
+    @property
+    def weights(self) -> list[float]:
+        return self.objective.weights
 
     def batch_products(self, index: int, vectors: Tensor) -> Tensor:
-        """One batch's own matrix times each row of `vectors`, `[rows, n]`."""
-        check_integer("The index of a batch", index, least=0, most=len(self.objective.batches) - 1)
-        if vectors.ndim != 2 or vectors.shape[1] != self.shape[0]:
-            raise InputError(
-                f"The vectors have shape {tuple(vectors.shape)}. Expected (rows, {self.shape[0]})."
-            )
-        return self._sum({index: 1.0}, vectors.detach().to(self.device, self.dtype))
+        """As `@`, for one batch's own matrix."""
+        check_integer("The index of a batch", index, least=0, most=len(self.weights) - 1)
+        return self._apply(lambda sweep, rows: sweep({index: 1.0}, rows), vectors)
 
-    def _times(self, rows: Tensor) -> Tensor:
-        return self._sum(dict(enumerate(self.objective.weights)), rows)
-
-    @abstractmethod
-    def _sum(self, shares: Mapping[int, float], rows: Tensor) -> Tensor: ...
+    def _times(self, prepared: Sweep, rows: Tensor) -> Tensor:
+        return prepared(dict(enumerate(self.weights)), rows)

@@ -1,25 +1,28 @@
 """The loss of a model on a fixed measuring set, as a function of its flat parameters."""
 
-from equidyn.objective._batches import WeightFn, copy_batch, fixed_batches
-from equidyn.objective._evaluator import LossFn
+from equidyn.objective._batches import WeightFn, copy_batch, fixed_batches, standard_error
+from equidyn.objective._evaluator import LossFn, NonFiniteLoss
 from equidyn.objective._objective import Objective
-from equidyn.objective._products import Product, hessian_products, kept_gradients, summed_products
+from equidyn.objective._products import Product, Sweep, hessian_sweep, kept_gradients, prepare_sweep
 from equidyn.objective._randomness import forked_randomness
 from equidyn.objective._retained import Parts, RetainedGradient, pull_back, retained_bytes
 
 __all__ = [
     "LossFn",
+    "NonFiniteLoss",
     "Objective",
     "Parts",
     "Product",
     "RetainedGradient",
+    "Sweep",
     "WeightFn",
     "copy_batch",
     "fixed_batches",
     "forked_randomness",
-    "hessian_products",
+    "hessian_sweep",
     "kept_gradients",
+    "prepare_sweep",
     "pull_back",
     "retained_bytes",
-    "summed_products",
+    "standard_error",
 ]

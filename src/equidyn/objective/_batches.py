@@ -64,6 +64,15 @@ def sizes_and_weights(
     return known if len(known) == len(batches) else None, [weight / total for weight in weights]
 
 
+def standard_error(weights: Sequence[float], values: Sequence[float]) -> float | None:
+    """That of the mean of independent `values`, with `weights` that add up to 1; None for a single one."""
+    if len(values) < 2:
+        return None
+    pairs = list(zip(weights, values, strict=True))
+    mean = sum(weight * value for weight, value in pairs)
+    return math.sqrt(sum((weight * (value - mean)) ** 2 / (1 - weight) for weight, value in pairs))
+
+
 def count_examples(batch: Any) -> int | None:
     """The length that the batch's tensors share along their first axis, if there is one."""
     lengths = {len(tensor) for tensor in _tensors(batch) if tensor.ndim}

@@ -16,6 +16,10 @@ from equidyn.objective._guard import Guard, guarded
 LossFn = Callable[[Any, Any], Tensor]
 
 
+class NonFiniteLoss(MeasurementError):
+    """The one refusal that is to be expected far from the weights."""
+
+
 class Identity:
     """Stands for one function of the weights, through all views of it."""
 
@@ -80,7 +84,7 @@ class Evaluator:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(f"loss_fn returned {got}. Return the batch's mean loss as a one-element tensor.")
         if not math.isfinite(loss.item()):
-            raise MeasurementError(
+            raise NonFiniteLoss(
                 f"The loss of measuring batch {number} is {loss.item()}. Has training diverged?"
             )
         return loss.reshape(())

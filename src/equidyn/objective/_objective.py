@@ -11,10 +11,16 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
 from equidyn.objective import _parameters
-from equidyn.objective._batches import UNCLEAR_SIZE, WeightFn, fixed_batches, sizes_and_weights
+from equidyn.objective._batches import (
+    UNCLEAR_SIZE,
+    WeightFn,
+    fixed_batches,
+    sizes_and_weights,
+    standard_error,
+)
 from equidyn.objective._evaluator import Evaluator, Identity, LossFn
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
-from equidyn.objective._products import hessian_products
+from equidyn.objective._products import hessian_sweep
 
 T = TypeVar("T")
 
@@ -69,6 +75,7 @@ class Objective:
         check_integer("cache_bytes", cache_bytes, least=0)
         self.optimizer, self.accumulate, self.cache_bytes = optimizer, accumulate, cache_bytes
         self.intercept = intercept
+        self.step: int | None = None  # the optimiser steps so far, where a Monitor knows them
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
         self._sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)
@@ -161,12 +168,8 @@ class Objective:
 
     def standard_error(self, values: Sequence[float]) -> float | None:
         """The standard error of the weighted mean of one value a batch; None for a single batch."""
-        if len(values) < 2:
-            return None
-        pairs = list(zip(self.weights, values, strict=True))
-        mean = sum(weight * value for weight, value in pairs)
-        scatter = sum((weight * (value - mean)) ** 2 / (1 - weight) for weight, value in pairs)
-        return math.sqrt(scatter * (1 - self.sampled_fraction))
+        error = standard_error(self.weights, values)
+        return None if error is None else error * math.sqrt(1 - self.sampled_fraction)
 
     def point(self) -> Tensor:
         """A flat copy of the current weights."""
@@ -218,7 +221,8 @@ class Objective:
 
     def batch_hessian_products(self, index: int, vectors: Tensor) -> Tensor:
         """The Hessian of one batch's mean loss times each row of `vectors`, on one shared graph."""
-        return hessian_products(self, {index: 1.0}, vectors)
+        with self.measuring():
+            return hessian_sweep(self)({index: 1.0}, vectors.detach().to(self.parameters[0].device))
 
     def _tracked_loss(self, index: int) -> Tensor:
         """One batch's loss with its graph, inside `measuring()`."""

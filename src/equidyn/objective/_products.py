@@ -18,42 +18,38 @@ Product = Callable[[Parts], Parts]
 Builder = Callable[[Callable[[], Tensor], Sequence[Tensor]], tuple[Product, int]]
 """From a batch's forward pass and the parameters, to its product and the bytes that this keeps alive."""
 
+Sweep = Callable[[Mapping[int, float], Tensor], Tensor]
+"""From some batches' shares and `[rows, n]` vectors, to the sum of share * matrix, times each row."""
 
-def summed_products(
-    objective: "Objective",
-    kind: Hashable,
-    builder: Builder,
-    cost: float,
-    shares: Mapping[int, float],
-    rows: Tensor,
-) -> Tensor:
-    """The sum of share * matrix over the batches in `shares`, times each of `rows`, at `cost` passes each."""
+
+def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost: float) -> Sweep:
+    """A product counts `cost` passes. The result holds in one `measuring()` block, while no weight moves."""
+    parameters = objective.parameters
 
     def build(index: int) -> tuple[Product, int]:
         objective.count(2 / 3, index)
         with torch.enable_grad():
             return builder(lambda: objective._tracked_loss(index), parameters)
 
-    with objective.measuring():
-        parameters = objective.parameters
-        rows = rows.detach().to(parameters[0].device).contiguous()
-        if rows.is_inference():
-            rows = rows.clone()
+    product_of = objective._keeper(kind, build)
+
+    def sweep(shares: Mapping[int, float], rows: Tensor) -> Tensor:
+        rows = rows.clone(memory_format=torch.contiguous_format) if rows.is_inference() else rows.contiguous()
         totals = torch.zeros_like(rows)
         vectors, sums = ([unflatten(row, parameters) for row in block] for block in (rows, totals))
-        product_of = objective._keeper(kind, build)
         for index, share in shares.items():
             product = product_of(index)
             objective.count(cost * len(rows), index)
-            with torch.no_grad():
-                for vector, total in zip(vectors, sums, strict=True):
-                    add_parts(total, product(vector), share)
+            for vector, total in zip(vectors, sums, strict=True):
+                add_parts(total, product(vector), share)
             del product  # a graph that was not kept must go before the next is built
-    return totals
+        return totals
+
+    return sweep
 
 
-def hessian_products(objective: "Objective", shares: Mapping[int, float], rows: Tensor) -> Tensor:
-    return summed_products(objective, "Hessian", _hessian, 2, shares, rows)
+def hessian_sweep(objective: "Objective") -> Sweep:
+    return prepare_sweep(objective, "Hessian", _hessian, 2)
 
 
 def kept_gradients(objective: "Objective") -> Callable[[int], Tensor]:

@@ -61,6 +61,8 @@ def pull_back(outputs: Parts, inputs: Sequence[Tensor], vectors: Parts) -> Parts
 
 
 def add_parts(totals: Sequence[Tensor], parts: Parts, weight: float) -> None:
-    pairs = [(total, dense(part)) for total, part in zip(totals, parts, strict=True) if part is not None]
+    pairs = [
+        (total, dense(part).detach()) for total, part in zip(totals, parts, strict=True) if part is not None
+    ]
     if pairs:
         torch._foreach_add_(*zip(*pairs, strict=True), alpha=weight)

@@ -1,16 +1,16 @@
 """The gradient noise scale (McCandlish et al. 2018)."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from equidyn.errors import InputError, MeasurementError
-from equidyn.objective import Objective
+from equidyn.curvature import effective_sizes
+from equidyn.errors import MeasurementError
+from equidyn.objective import Objective, kept_gradients
 from equidyn.probes._metrics import Metrics
-
-_CACHE_BYTES = 256 * 2**20  # beyond this, gradients are computed twice rather than kept
 
 
 @dataclass(frozen=True)
@@ -28,68 +28,58 @@ class GradientNoise:
     """
 
     def __call__(self, objective: Objective) -> Metrics:
-        if len(objective.batches) < 2:
-            raise InputError("Gradient noise compares batches. Split the measuring set into 3 or more.")
-        with objective.measuring():
-            (grad_sq, trace), left_out = _estimates(objective)
-        if not (math.isfinite(grad_sq) and math.isfinite(trace)):
-            raise MeasurementError(
-                "A gradient is not finite, so it has no noise scale. Has training diverged?"
-            )
-        grad_sq_stderr = trace_stderr = scale = scale_stderr = lower_bound = None
-        if left_out is not None:
-            # Sampling error vanishes from grad_sq as the set nears the population. The trace keeps
-            # the error that comes from how the examples fell into batches.
-            shrink = math.sqrt(1 - objective.sampled_fraction)
-            grad_sq_shifts = (left_out[0] - left_out[0].mean()) * shrink
-            grad_sq_stderr, trace_stderr = _jackknife(grad_sq_shifts), _jackknife(left_out[1])
-            if grad_sq > 2 * grad_sq_stderr:
-                scale = trace / grad_sq
-                scale_stderr = _jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq)
-            elif grad_sq_stderr > 0:
-                lower_bound = trace / (max(grad_sq, 0) + 2 * grad_sq_stderr)
-        elif grad_sq > 0:
+        whole, left_out = noise_terms(objective)
+        return scale_metrics("noise/", objective, whole[:, 0], None if left_out is None else left_out[:, 0])
+
+
+def scale_metrics(prefix: str, objective: Objective, whole: Tensor, left_out: Tensor | None) -> Metrics:
+    """The metrics of a noise scale, from (grad_sq, trace) `[2]` and their leave-one-out values `[2, m]`."""
+    refuse_infinite(whole)
+    grad_sq, trace = whole.tolist()
+    grad_sq_stderr = trace_stderr = scale = scale_stderr = lower_bound = None
+    if left_out is not None:
+        # Sampling error vanishes from grad_sq as the set nears the population. The trace keeps
+        # the error that comes from how the examples fell into batches.
+        shrink = math.sqrt(1 - objective.sampled_fraction)
+        grad_sq_shifts = (left_out[0] - left_out[0].mean()) * shrink
+        grad_sq_stderr, trace_stderr = jackknife(grad_sq_shifts), jackknife(left_out[1])
+        if grad_sq > 2 * grad_sq_stderr:
             scale = trace / grad_sq
-        return {
-            "noise/grad_sq": grad_sq,
-            "noise/grad_sq_stderr": grad_sq_stderr,
-            "noise/trace": trace,
-            "noise/trace_stderr": trace_stderr,
-            "noise/scale": scale,
-            "noise/scale_stderr": scale_stderr,
-            "noise/scale_lower_bound": lower_bound,
-        }
+            scale_stderr = jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq)
+        elif grad_sq_stderr > 0:
+            lower_bound = trace / (max(grad_sq, 0) + 2 * grad_sq_stderr)
+    elif grad_sq > 0:
+        scale = trace / grad_sq
+    return {
+        f"{prefix}grad_sq": grad_sq,
+        f"{prefix}grad_sq_stderr": grad_sq_stderr,
+        f"{prefix}trace": trace,
+        f"{prefix}trace_stderr": trace_stderr,
+        f"{prefix}scale": scale,
+        f"{prefix}scale_stderr": scale_stderr,
+        f"{prefix}scale_lower_bound": lower_bound,
+    }
 
 
-def _estimates(objective: Objective) -> tuple[tuple[float, float], tuple[Tensor, Tensor] | None]:
-    """(grad_sq, trace), and the same two with each batch left out in turn, if there are enough.
+def noise_terms(
+    objective: Objective, pieces: Callable[[Tensor], Sequence[Tensor]] = lambda gradient: [gradient]
+) -> tuple[Tensor, Tensor | None]:
+    """(grad_sq, trace) of each of a gradient's `pieces`, a linear function of it, as `[2, pieces]`.
 
-    A batch with share a_i of the objective and b_i examples enters the trace with N^2 a_i^2 / b_i, which
-    is b_i unless a weight_fn says otherwise. Leaving batch i out moves the mean by -a_i / (1 - a_i)
-    times d_i = g_i - g, so three inner products a batch give all the leave-one-out values.
+    With at least 3 batches, also the same with each batch left out in turn, `[2, pieces, batches]`.
+    Leaving out batch i, with share a_i of the objective, moves the mean by -a_i / (1 - a_i) times
+    d_i = g_i - g, so three inner products a batch give all the leave-one-out values.
     """
     a = torch.tensor(objective.weights, dtype=torch.float64, device="cpu")
     b = torch.tensor(objective.sizes, dtype=torch.float64, device="cpu")
-    c, m, n = a**2 / b, len(a), b.sum()
-
-    mean = torch.zeros(len(objective.point()), dtype=torch.float64, device="cpu")
-    pull = torch.zeros_like(mean)
-    cache = []
-    for i in range(m):
-        gradient = objective.batch_gradient(i).cpu()
-        mean.add_(gradient, alpha=a[i].item())
-        pull.add_(gradient, alpha=c[i].item())
-        if (i + 1) * gradient.nbytes <= _CACHE_BYTES:
-            cache.append(gradient)
-    pull -= c.sum().item() * mean  # now sum_i c_i d_i
-    again = (cache[i] if i < len(cache) else objective.batch_gradient(i).cpu() for i in range(m))
-    deviations = (gradient - mean for gradient in again)
-    d_sq, d_mean, d_pull = torch.stack([torch.stack([d @ d, d @ mean, d @ pull]) for d in deviations]).T
+    m, n = len(a), b.sum()
+    c = effective_sizes(objective.weights, objective.sizes) / n**2
+    mean_sq, d_sq, d_mean, d_pull = _inner_products(objective, pieces, c)
 
     per_population = 1 / objective.population if objective.population else 0.0
-    mean_sq, scatter = (mean @ mean).item(), (c * d_sq).sum()
+    scatter = (c * d_sq).sum(1, keepdim=True)
     trace = n**2 * scatter / (m - 1)
-    whole = (mean_sq - (1 / n - per_population) * trace).item(), trace.item()
+    whole = torch.stack([mean_sq - (1 / n - per_population) * trace, trace])[..., 0]
     if m < 3:
         return whole, None
 
@@ -97,8 +87,44 @@ def _estimates(objective: Objective) -> tuple[tuple[float, float], tuple[Tensor,
     scatters = scatter + 2 * shift * d_pull + shift**2 * d_sq * c.sum() - c * (1 + shift) ** 2 * d_sq
     traces = ((n - b) / (1 - a)) ** 2 * scatters / (m - 2)
     means_sq = mean_sq - 2 * shift * d_mean + shift**2 * d_sq
-    return whole, (means_sq - (1 / (n - b) - per_population) * traces, traces)
+    return whole, torch.stack([means_sq - (1 / (n - b) - per_population) * traces, traces])
 
 
-def _jackknife(left_out: Tensor) -> float:
+def jackknife(left_out: Tensor) -> float:
+    """The standard error of an estimate, from its values with each batch left out in turn."""
     return math.sqrt((len(left_out) - 1) * left_out.var(correction=0).item())
+
+
+def refuse_infinite(values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise MeasurementError("A gradient or its curvature is not finite. Has training diverged?")
+
+
+def _inner_products(
+    objective: Objective, pieces: Callable[[Tensor], Sequence[Tensor]], c: Tensor
+) -> tuple[Tensor, ...]:
+    """g.g `[pieces, 1]`; then d_i.d_i, d_i.g and d_i.(sum_j c_j d_j), each `[pieces, batches]`."""
+    with objective.measuring():
+        gradient_of = kept_gradients(objective)
+
+        def parts(index: int) -> list[Tensor]:
+            return [piece.flatten().cpu() for piece in pieces(gradient_of(index))]
+
+        means: list[Tensor] = []
+        pulls: list[Tensor] = []
+        for i, (share, factor) in enumerate(zip(objective.weights, c.tolist(), strict=True)):
+            for j, part in enumerate(parts(i)):
+                if i == 0:
+                    means.append(torch.zeros_like(part, dtype=torch.float64))
+                    pulls.append(torch.zeros_like(part, dtype=torch.float64))
+                means[j].add_(part, alpha=share)
+                pulls[j].add_(part, alpha=factor)
+        for mean, pull in zip(means, pulls, strict=True):
+            pull.sub_(mean, alpha=c.sum().item())
+
+        products = c.new_zeros(3, len(means), len(c))
+        for i in range(len(c)):
+            for j, part in enumerate(parts(i)):
+                d = part - means[j]
+                products[:, j, i] = torch.stack([d @ d, d @ means[j], d @ pulls[j]])
+    return torch.stack([mean @ mean for mean in means])[:, None], *products

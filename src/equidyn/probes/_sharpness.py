@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, check_integer, check_number
+from equidyn.linalg import length
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
 from equidyn.seeds import private_generator
@@ -105,10 +106,10 @@ class Sharpness:
             else:
                 step = min(step, 2.0) / 2
             candidate = best_point + step * slope
-            candidate = candidate / candidate.norm().clamp(min=1)
+            candidate = candidate / max(length(candidate), 1)
         return best, best_point
 
 
 def _unit(vector: Tensor) -> Tensor:
-    norm = vector.norm()
+    norm = length(vector)
     return vector / norm if norm > 0 else vector

@@ -1,0 +1,66 @@
+"""The curvature that a step of SGD meets (Andreyev and Beneventano, arXiv 2412.20553)."""
+
+import math
+from dataclasses import dataclass
+
+from equidyn.curvature import Hessian
+from equidyn.errors import InputError, MeasurementError, check_integer
+from equidyn.linalg import inner, length
+from equidyn.objective import Objective, standard_error
+from equidyn.probes._metrics import Metrics
+
+
+@dataclass(frozen=True)
+class BatchSharpness:
+    """`sharpness/batch`: the mean of g^T H g / g^T g, for each minibatch's own gradient g and Hessian H.
+
+    Under SGD it is this that settles at 2 / lr. It grows as the minibatch shrinks, so it must be taken at
+    the optimiser's size: a minibatch is `objective.accumulate` consecutive measuring batches, or as many as
+    make `batch_size` examples. Batches that fill no minibatch are left out, and so is a minibatch whose
+    gradient is zero. Also gives `sharpness/batch_stderr`, over minibatches, and `sharpness/batch_size`.
+    """
+
+    batch_size: int | None = None
+    finite_difference: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            check_integer("batch_size", self.batch_size)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        minibatches = self._minibatches(objective)
+        values, weights = [], []
+        with objective.measuring():
+            for indices in minibatches:
+                view = objective.on_batches(indices)
+                gradient = view.loss_and_gradient()[1]
+                if gradient.any():
+                    gradient /= gradient.abs().max()  # or its square may underflow
+                    curved = Hessian(view, self.finite_difference) @ gradient
+                    values.append(inner(gradient[None], curved).item() / length(gradient) ** 2)
+                    weights.append(sum(objective.weights[i] for i in indices))
+        if not all(map(math.isfinite, values)):
+            raise MeasurementError("A gradient or its curvature is not finite. Has training diverged?")
+        shares = [weight / sum(weights) for weight in weights]
+        return {
+            "sharpness/batch": sum(s * v for s, v in zip(shares, values, strict=True)) if values else None,
+            "sharpness/batch_stderr": standard_error(shares, values),
+            "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
+        }
+
+    def _minibatches(self, objective: Objective) -> list[range]:
+        count, size, each = len(objective.batches), objective.sizes[0], objective.accumulate
+        if self.batch_size is not None:
+            each, rest = divmod(self.batch_size, size)
+            if rest:
+                raise InputError(
+                    f"Measuring batches of {size} examples do not add up to batch_size={self.batch_size}. "
+                    "Measure with batches whose size divides it."
+                )
+        check_integer("accumulate", each)
+        if each > count:
+            raise InputError(
+                f"One optimiser step takes {each} batches, and the measuring set has {count}. "
+                f"Give it at least {each}, and {2 * each} for a standard error."
+            )
+        return [range(start, start + each) for start in range(0, count - each + 1, each)]

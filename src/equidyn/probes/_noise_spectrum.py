@@ -1,0 +1,92 @@
+"""The directions in which the gradient is noisiest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from equidyn.curvature import effective_sizes
+from equidyn.errors import InputError, check_integer
+from equidyn.linalg import inner
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._noise import refuse_infinite
+
+_FOLDS = 8
+
+
+@dataclass(frozen=True)
+class NoiseSpectrum:
+    """The k largest eigenvalues of the covariance of one example's gradient, from above and from below.
+
+    - `noise/eig_i` belongs to `GradientCovariance`, and is exact for it. It is biased upwards, by about
+      `noise/trace` over the number of batches, since its direction was fitted to those same batches.
+    - `noise/eig_i_held_out` is the variance along that direction in batches that had no part in finding
+      it, by 8-fold cross-validation. It is biased downwards, since the direction is not the best one.
+
+    Each has a `_stderr` over batches, which does not cover the bias. Where the two are far apart, use more
+    and smaller batches.
+    """
+
+    k: int = 3
+
+    def __post_init__(self) -> None:
+        check_integer("k", self.k)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        m, n = len(objective.batches), sum(p.numel() for p in objective.parameters)
+        check_integer(f"k (for {n} parameters)", self.k, most=n)
+        if self.k >= m:
+            raise InputError(f"{m} batches show at most {m - 1} eigenvalues. Lower k, or use more batches.")
+        sizes = effective_sizes(objective.weights, objective.sizes)
+        shares, gram = sizes.new_tensor(objective.weights), _gram(objective)
+        refuse_infinite(gram)
+
+        everyone = torch.ones(m, dtype=torch.bool, device="cpu")
+        fitted = sizes[:, None] * _coordinates(gram, shares, sizes, everyone, self.k) ** 2 * m / (m - 1)
+        held_out = torch.zeros_like(fitted)
+        folds = torch.arange(m, device="cpu") % _FOLDS
+        for fold in folds.unique():
+            rest = folds != fold
+            # A batch deviates from the others' mean by its own noise and by that mean's.
+            variance = 1 / sizes[~rest] + (shares[rest] ** 2 / sizes[rest]).sum() / shares[rest].sum() ** 2
+            held_out[~rest] = _coordinates(gram, shares, sizes, rest, self.k)[~rest] ** 2 / variance[:, None]
+
+        metrics: Metrics = {}
+        fewest = int((folds != 0).sum())
+        for i in range(self.k):
+            for name, values, known in (("", fitted, True), ("_held_out", held_out, i + 1 < fewest)):
+                stderr = values[:, i].std().item() / m**0.5
+                metrics[f"noise/eig_{i + 1}{name}"] = values[:, i].mean().item() if known else None
+                metrics[f"noise/eig_{i + 1}{name}_stderr"] = stderr if known and m > 2 else None
+        return metrics
+
+
+def _gram(objective: Objective) -> Tensor:
+    """The inner products of the batches' gradients less the first, holding as many as fit in the cache."""
+    m = len(objective.batches)
+    gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
+    with objective.measuring():
+        origin = objective.batch_gradient(0)
+        held = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
+        for start in range(1, m, len(held)):
+            for i in range(start, m):
+                offset = objective.batch_gradient(i) - origin
+                if i - start < len(held):
+                    held[i - start] = offset
+                products = inner(held[: i - start + 1], offset)
+                gram[i, start : start + len(products)] = gram[start : start + len(products), i] = products
+    return gram
+
+
+def _coordinates(gram: Tensor, shares: Tensor, sizes: Tensor, chosen: Tensor, k: int) -> Tensor:
+    """Every gradient's deviation from the `chosen` ones' mean, along their top k eigenvectors: `[m, k]`."""
+    weights = shares * chosen / shares[chosen].sum()
+    pull = gram @ weights
+    centred = gram - pull - pull[:, None] + weights @ pull
+    roots = sizes[chosen].sqrt()
+    values, vectors = torch.linalg.eigh(roots[:, None] * centred[chosen][:, chosen] * roots)
+    values, vectors = values.flip(0)[:k], vectors.flip(1)[:, :k]
+    # Past the rank there is only rounding, which must not be scaled up into a direction.
+    scales = torch.where(values > 1e-6 * values[0], values.rsqrt(), 0)
+    return (centred[:, chosen] * roots) @ vectors * scales

@@ -1,0 +1,59 @@
+"""The size of each layer's weights, gradient and update."""
+
+from typing import Any
+
+from torch import Tensor
+
+from equidyn.linalg import length
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._noise import refuse_infinite
+
+
+class LayerNorms:
+    """`norms/<layer>/weight`, `gradient`, `update` and `update_relative`, and the same without a layer.
+
+    The gradient is that of the measuring set. The update is the change that the last optimiser step really
+    made, with momentum, clipping and weight decay; `update_relative` divides it by the weights' norm. It
+    is None until `observe` has seen the weights before that step, which a Monitor does. If steps go by
+    unobserved it spans them all, and `norms/update_steps` says how many there were.
+    """
+
+    def __init__(self) -> None:
+        self._layers: dict[str, list[int]] = {}
+        self._seen: list[
+            tuple[int, Tensor]
+        ] = []  # the last two steps, since one may be measured after it is seen
+
+    def observe(self, objective: Objective, step: int) -> None:
+        layers = _layout(objective)
+        earlier = [seen for seen in self._seen if seen[0] < step] if layers == self._layers else []
+        self._layers, self._seen = layers, [*earlier[-1:], (step, objective.point())]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"layers": self._layers, "seen": [list(seen) for seen in self._seen[-1:]]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._layers, self._seen = state["layers"], [(step, weights) for step, weights in state["seen"]]
+
+    def __call__(self, objective: Objective) -> Metrics:
+        weights, gradient = objective.point(), objective.loss_and_gradient()[1]
+        refuse_infinite(gradient)
+        now = objective.step
+        known = self._seen if _layout(objective) == self._layers else []
+        earlier = [seen for seen in known if now is None or seen[0] < now]
+        update = weights - earlier[-1][1].to(weights) if earlier else None
+
+        metrics: Metrics = {"norms/update_steps": now - earlier[-1][0] if earlier and now else None}
+        places = {"norms": slice(None)} | {f"norms/{name}": at for name, at in objective.layers.items()}
+        for prefix, at in places.items():
+            size, change = length(weights[at]), None if update is None else length(update[at])
+            metrics[f"{prefix}/weight"] = size
+            metrics[f"{prefix}/gradient"] = length(gradient[at])
+            metrics[f"{prefix}/update"] = change
+            metrics[f"{prefix}/update_relative"] = change / size if size and change is not None else None
+        return metrics
+
+
+def _layout(objective: Objective) -> dict[str, list[int]]:
+    return {name: [at.start, at.stop] for name, at in objective.layers.items()}

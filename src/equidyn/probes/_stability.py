@@ -1,0 +1,102 @@
+"""How near the optimiser is to the edge of stability (Cohen et al. 2021, 2022)."""
+
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, optim
+
+from equidyn.curvature import Hessian
+from equidyn.errors import InputError
+from equidyn.objective import Objective
+from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._optimizers import known_optimizer, preconditioner, rule_of
+
+
+@dataclass(frozen=True)
+class Stability(WarmStarted):
+    """The top eigenvalue that `objective.optimizer` meets, and the largest that it can bear.
+
+    - `stability/eig`, with its `_residual` and `_stderr`: the top eigenvalue of P^-1 (H + decay). P is 1 for
+      SGD, and what the last step of Adam or RMSprop divided by, bias corrections included. `decay` is a
+      weight decay that is added to the gradient, so not AdamW's.
+    - `stability/threshold`: the value above which full-batch steps oscillate ever wider on a quadratic, with
+      P held fixed. It is 2 / lr for plain SGD, and 38 / lr for Adam with beta1 = 0.9.
+    - `stability/ratio`: the first over the second. 1 is the edge.
+
+    With several parameter groups the threshold is the lowest of theirs, and each group's block of P is
+    scaled by its own threshold over that one, so that a ratio of 1 is still the edge. Parameters that the
+    optimiser does not move take no part. Before Adam's or RMSprop's first step there is no P, and with a
+    learning rate of 0 no threshold; the eigenvalue is then None.
+    """
+
+    tol: float = 1e-2
+    max_matvecs: int | None = None
+    seed: int = 0
+    finite_difference: bool = False
+
+    def __post_init__(self) -> None:
+        check_solver(1, self.tol, self.max_matvecs, self.seed)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        threshold, scale, decay = _scaling(objective, known_optimizer(objective.optimizer))
+        names = ("eig", "eig_residual", "eig_stderr", "ratio", "converged")
+        metrics: Metrics = {f"stability/{name}": None for name in names}
+        metrics |= {
+            "stability/threshold": threshold if threshold < math.inf else None,
+            "stability/matvecs": 0,
+        }
+        if not scale.any():
+            return metrics
+        operator = _Preconditioned(Hessian(objective, self.finite_difference), scale, decay)
+        top = self._solve("top", operator, 1, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
+        return metrics | {
+            **eigen_metrics(top, ["stability/eig"], objective),
+            "stability/ratio": top.values.item() / threshold,
+            "stability/converged": int(top.converged),
+            "stability/matvecs": top.matvecs,
+        }
+
+
+def _scaling(objective: Objective, optimizer: optim.Optimizer) -> tuple[float, Tensor, Tensor]:
+    """The lowest threshold, and flat vectors of P^-1/2 and of the weight decay."""
+    groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
+    parameters = objective.parameters
+    rules = {p: rule_of(optimizer, groups[p]) for p in parameters if p in groups}
+    if not rules:
+        raise InputError(
+            "The optimiser holds none of the measured parameters. Pass the one that trains them."
+        )
+    threshold = min(rule.threshold for rule in rules.values())
+    if threshold <= 0:
+        raise InputError("The learning rate times the weight decay is 2 or more, which is never stable.")
+    scale, decay = torch.zeros_like(objective.point()), torch.zeros_like(objective.point())
+    sizes = [p.numel() for p in parameters]
+    for p, own_scale, own_decay in zip(parameters, scale.split(sizes), decay.split(sizes), strict=True):
+        moves = p in rules and rules[p].threshold < math.inf
+        if moves and (divisor := preconditioner(optimizer, groups[p], p)) is not None:
+            own_scale.copy_((divisor.flatten() * (rules[p].threshold / threshold)).rsqrt())
+            own_decay.fill_(rules[p].decay)
+    return threshold, scale, decay
+
+
+class _Preconditioned:
+    """S (H + decay) S for a diagonal S. It is symmetric, and has the eigenvalues of S^2 (H + decay)."""
+
+    def __init__(self, hessian: Hessian, scale: Tensor, decay: Tensor) -> None:
+        self._hessian, self._scale, self._decay = hessian, scale[:, None], decay[:, None]
+        self.shape, self.dtype, self.device = hessian.shape, hessian.dtype, hessian.device
+        self.weights = hessian.weights
+
+    def measuring(self) -> AbstractContextManager[None]:
+        return self._hessian.measuring()
+
+    def batch_products(self, index: int, vectors: Tensor) -> Tensor:
+        scaled = self._scale * vectors
+        return self._scale * self._hessian.batch_products(index, scaled).addcmul_(self._decay, scaled)
+
+    def __matmul__(self, vectors: Tensor) -> Tensor:
+        scaled = self._scale * vectors
+        return self._scale * (self._hessian @ scaled).addcmul_(self._decay, scaled)

@@ -1,0 +1,39 @@
+import statistics
+
+import pytest
+import torch
+from torch import nn
+
+from equidyn import InputError, Objective, probes
+
+
+def test_under_accumulation_it_is_taken_at_the_optimisers_batch(mlp, mse, examples, split, flat_loss):
+    values = []
+    for batch in split(examples, 6):
+        loss, point = flat_loss(mlp, mse, batch)
+        gradient, dense = torch.func.grad(loss)(point), torch.autograd.functional.hessian(loss, point)
+        values.append((gradient @ dense @ gradient / (gradient @ gradient)).item())
+    expected = {
+        "sharpness/batch": statistics.fmean(values),
+        "sharpness/batch_stderr": statistics.stdev(values) / 2,
+        "sharpness/batch_size": 6,
+    }
+    pieces = [*split(examples, 2), split(examples, 2)[0]]  # the last fills no step
+    for metrics in (
+        probes.BatchSharpness()(Objective(mlp, mse, split(examples, 6))),
+        probes.BatchSharpness()(Objective(mlp, mse, pieces, accumulate=3)),
+        probes.BatchSharpness(batch_size=6)(Objective(mlp, mse, pieces)),
+    ):
+        assert metrics == pytest.approx(expected, rel=1e-11)
+
+
+def test_a_zero_gradient_has_no_direction():
+    objective = Objective(nn.Linear(1, 1, bias=False), lambda m, x: m(x).square().mean(), [torch.zeros(2, 1)])
+    assert probes.BatchSharpness()(objective)["sharpness/batch"] is None
+
+
+def test_a_set_that_cannot_make_the_optimisers_batch_is_refused(mlp, mse, examples, split):
+    with pytest.raises(InputError, match="at least 5"):
+        probes.BatchSharpness()(Objective(mlp, mse, split(examples, 6), accumulate=5))
+    with pytest.raises(InputError, match="divides it"):
+        probes.BatchSharpness(batch_size=9)(Objective(mlp, mse, split(examples, 6)))
