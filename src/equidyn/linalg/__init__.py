@@ -1,7 +1,20 @@
 """Spectra of symmetric operators that are known only by their products."""
 
+from equidyn.linalg._density import check_density, spectral_density
 from equidyn.linalg._lanczos import Eigenpairs, bottom_eigenpairs, top_eigenpairs
 from equidyn.linalg._operator import Operator
 from equidyn.linalg._rows import inner, length
+from equidyn.linalg._trace import FEWEST_TRACE_MATVECS, estimate_trace
 
-__all__ = ["Eigenpairs", "Operator", "bottom_eigenpairs", "inner", "length", "top_eigenpairs"]
+__all__ = [
+    "FEWEST_TRACE_MATVECS",
+    "Eigenpairs",
+    "Operator",
+    "bottom_eigenpairs",
+    "check_density",
+    "estimate_trace",
+    "inner",
+    "length",
+    "spectral_density",
+    "top_eigenpairs",
+]

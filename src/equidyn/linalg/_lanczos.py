@@ -1,7 +1,9 @@
 """Eigenpairs at either end of a spectrum."""
 
+import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,10 +11,11 @@ from torch import Tensor
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.linalg._krylov import Krylov, Ritz
 from equidyn.linalg._operator import Operator, dimension, multiplying
+from equidyn.linalg._rows import affordable_rows, inner, length
 from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
 
-_ROOMY_BYTES = 2**30  # a basis larger than the least that works saves products, and may take this much
+_STILL = 0.015  # vectors that moved less than this need about one product each
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,20 @@ class Eigenpairs:
     converged: bool
     matvecs: int
     batch_values: Tensor | None = None
+    _drift: float = field(default=1.0, repr=False)
+
+    def next_start(self) -> Tensor:
+        """The cheapest `start` for a nearby operator, if it is as near as the one before this was.
+
+        Each column takes products of its own. Unless the vectors hardly move, it is cheaper to refine
+        their sum, from which Lanczos tells them apart again. Copies of an eigenvalue go in separate sums.
+        """
+        if self._drift < _STILL:
+            return self.vectors
+        values, columns = self.values.tolist(), [0]
+        for before, value in pairwise(values):
+            columns.append(columns[-1] + 1 if math.isclose(before, value, rel_tol=1e-2) else 0)
+        return self.vectors @ torch.nn.functional.one_hot(torch.tensor(columns)).to(self.vectors)
 
 
 def top_eigenpairs(
@@ -46,8 +63,8 @@ def top_eigenpairs(
     down to rounding), and a fresh random vector has then found no eigenvalue that was missed. The solver
     gives up after `max_matvecs` products (default 100 (k + 3)). Global random generators are left alone.
 
-    `start`, `[n]` or `[n, columns]`, is a guess at the vectors, such as those of a nearby operator. A bad
-    guess costs products, but does not change the answer.
+    `start`, `[n]` or `[n, columns]`, is a guess at the vectors, such as `next_start()` of the result for a
+    nearby operator. A bad guess costs products, but does not change the answer.
 
     >>> top_eigenpairs(torch.diag(torch.tensor([3.0, 1.0, 3.0, -9.0])), k=2).values.round()
     tensor([3., 3.])
@@ -87,18 +104,19 @@ def _outer_eigenpairs(
     # The guesses may have come from this very seed, and what they missed is orthogonal to its vectors.
     generator = private_generator(seed, f"Lanczos {_fingerprint(guesses)}")
     least = 2 * k + max(k, len(guesses)) + 5
-    capacity = max(least, min(least + 60, _ROOMY_BYTES // (n * operator.dtype.itemsize)))
+    capacity = max(least, min(least + 60, affordable_rows(n, operator.dtype)))
 
     with multiplying(operator):
         krylov = Krylov(operator, capacity, sign)
         for guess in guesses:
             krylov.add(guess)
         ritz, converged = _iterate(krylov, k, tol, max_matvecs, generator)
-        krylov.restart(ritz, k)
+        krylov.restart(ritz, min(k + 2, krylov.done))  # the k-th may have changed places with the next
+        drift = max((_distance(guess, krylov.basis[: krylov.done]) for guess in guesses), default=1.0)
         vectors = krylov.basis[:k].clone().T
     batch_values = krylov.batch_projections.diagonal(dim1=1, dim2=2)[:, :k].clone()
     values, residuals = sign * ritz.values[:k].to(vectors), ritz.residuals[:k].to(vectors)
-    return Eigenpairs(values, vectors, residuals, converged, krylov.matvecs, batch_values)
+    return Eigenpairs(values, vectors, residuals, converged, krylov.matvecs, batch_values, drift)
 
 
 def _iterate(
@@ -183,6 +201,13 @@ def _guesses(start: Tensor | None, n: int) -> Tensor:
     if not start.sum().isfinite():
         raise InputError("start is not finite. Leave it out to start from a random vector.")
     return (start[:, None] if start.ndim == 1 else start).detach().T
+
+
+def _distance(vector: Tensor, rows: Tensor) -> float:
+    """The sine of the angle between a vector and the span of orthonormal rows."""
+    vector = vector.to(rows)
+    cosine = inner(rows, vector).norm().item() / (length(vector) or 1)
+    return math.sqrt(max(1 - cosine**2, 0))
 
 
 def _fingerprint(guesses: Tensor) -> int:

@@ -6,11 +6,18 @@ Small results are float64 tensors on the CPU.
 import torch
 from torch import Tensor
 
-_CHUNK = 2**16
+_CHUNK = 2**17
+
+
+def affordable_rows(n: int, dtype: torch.dtype) -> int:
+    """The rows that fit in 1 GiB. A basis larger than the least that works saves products, up to this."""
+    return 2**30 // (n * dtype.itemsize)
 
 
 def inner(rows: Tensor, vector: Tensor) -> Tensor:
     """`rows @ vector`. One float32 sum of 1e8 terms would lose four digits, so chunks add up in float64."""
+    if len(vector) <= _CHUNK:
+        return (rows @ vector).cpu().double()
     chunks = zip(rows.split(_CHUNK, dim=1), vector.split(_CHUNK), strict=True)
     return torch.stack([left @ right for left, right in chunks]).cpu().double().sum(0)
 

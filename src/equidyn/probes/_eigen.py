@@ -45,7 +45,7 @@ class WarmStarted:
             start = None
         solve = bottom_eigenpairs if bottom else top_eigenpairs
         pairs = solve(operator, k, tol, max_matvecs=max_matvecs, seed=seed, start=start)
-        self._starts[key] = pairs.vectors.cpu()
+        self._starts[key] = pairs.next_start().cpu()
         return pairs
 
 
