@@ -18,6 +18,7 @@ model:
   group: c4
   match: parameters # or width: what is equal between models
   width: 32 # hidden channels of the plain CNN that the others are matched to
+  init: default # or equivariant, or steerable: start with the filters of that strict network
   depth: 5
   kernel_size: 3
   pool_after: [] # the layers, counted from 1, after which the image is halved

@@ -49,6 +49,10 @@ class Convolution(nn.Module):
         """What a relaxed layer's penalty acts on. All zero means the strict layer."""
         return None
 
+    def start_from(self, strict: "Convolution") -> None:
+        """Take the filter of a strictly equivariant layer with as many channels. Called under `no_grad`."""
+        raise InputError(f"{type(self).__name__} does not define start_from. Set model.init=default.")
+
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.conv2d(x, self.dense_filter(), self.dense_bias(), padding=self.kernel_size // 2)
 
@@ -67,3 +71,13 @@ class PlainConv(Convolution):
 
     def dense_filter(self) -> Tensor:
         return self.weight
+
+    @property
+    def has_action(self) -> bool:
+        """Hidden channels count as scalars, but the group acts on them only after `start_from`."""
+        return "regular" in self.in_type.fields + self.out_type.fields
+
+    def start_from(self, strict: Convolution) -> None:
+        """The layer takes the types too, but stays free: each channel keeps a bias of its own."""
+        self.weight.copy_(strict.dense_filter())
+        self.in_type, self.out_type = strict.in_type, strict.out_type

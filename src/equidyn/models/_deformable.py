@@ -23,4 +23,4 @@ class DeformableConv(PlainConv):
     def forward(self, x: Tensor) -> Tensor:
         padding = self.kernel_size // 2
         offset = nn.functional.conv2d(x, self.offset_weight, self.offset_bias, padding=padding)
-        return ops.deform_conv2d(x, offset, self.weight, self.dense_bias(), padding=padding)
+        return ops.deform_conv2d(x, offset, self.dense_filter(), self.dense_bias(), padding=padding)

@@ -42,6 +42,10 @@ class _TurnedFilters(Convolution):
         dense = turned.reshape(-1, *self.free_shape[1:])
         return dense.transpose(0, 1) if self.transposed else dense
 
+    def _unturned(self, dense: Tensor) -> Tensor:
+        """The free filters of an equivariant dense one: the identity's channel of each regular field."""
+        return (dense.transpose(0, 1) if self.transposed else dense)[:: len(self.in_type.group)]
+
 
 class GroupConv(_TurnedFilters):
     """The strictly equivariant layer."""
@@ -52,6 +56,9 @@ class GroupConv(_TurnedFilters):
 
     def dense_filter(self) -> Tensor:
         return self._arrange(self._turn(self.weight))
+
+    def start_from(self, strict: Convolution) -> None:
+        self.weight.copy_(self._unturned(strict.dense_filter()))
 
 
 class RelaxedGroupConv(_TurnedFilters):
@@ -68,6 +75,11 @@ class RelaxedGroupConv(_TurnedFilters):
 
     def dense_filter(self) -> Tensor:
         return self._arrange((self._turn(self.weight) * self.mixing[:, None, :, None]).sum(0))
+
+    def start_from(self, strict: Convolution) -> None:
+        """Only the banks' mean is set. Banks that started equal would stay equal, and act as one."""
+        mean = self._unturned(strict.dense_filter()) * len(self.weight) ** -0.5
+        self.weight.add_(mean - self.weight.mean(0))
 
     def differences(self) -> Tensor:
         """w_l(g) - w_l(h) for every bank and every pair of distinct elements."""

@@ -28,6 +28,11 @@ class SteerableConv(Convolution):
     def dense_filter(self) -> Tensor:
         return torch.einsum("oib,bpqyx->opiqyx", self.weight, self.basis).reshape(self.filter_shape)
 
+    def start_from(self, strict: Convolution) -> None:
+        """`strict` is steerable too: the basis does not span every equivariant filter."""
+        coefficients = strict.get_parameter("weight")
+        self.weight.copy_(coefficients.view(*coefficients.shape, *[1] * (self.weight.ndim - 3)))
+
 
 class RelaxedSteerableConv(SteerableConv):
     """The coefficients may differ per kernel position. They start constant, which gives the strict layer."""

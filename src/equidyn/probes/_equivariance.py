@@ -1,46 +1,111 @@
-"""The equivariance error on the measuring set."""
+"""The equivariance error on the measuring set, over a finite group or over all rotations."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import Tensor
 
-from equidyn.errors import InputError
+from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
-from equidyn.symmetry import FieldType, equivariance_error
+from equidyn.probes._on_inputs import Estimators, OnInputs
+from equidyn.seeds import private_generator
+from equidyn.symmetry import (
+    FieldMap,
+    Gaps,
+    averaged,
+    exact_tensor,
+    group_gaps,
+    motion_gaps,
+    named_group,
+    random_rotations,
+    rotation,
+)
 
 
-@dataclass(frozen=True)
-class Equivariance:
-    """`equivariance/error`, its `_stderr` and its `_relative`; see `equidyn.equivariance_error`.
+@dataclass(frozen=True, kw_only=True)
+class Equivariance(OnInputs):
+    """`equivariance/error`: the mean of ||f(g x) - g f(x)||; see `equidyn.equivariance_error`.
 
-    The model runs in eval mode whatever the objective's mode, since a dropout mask has no symmetry.
+    It has a `_stderr` over inputs, a `_relative` with its `_relative_stderr`, and the `_floor` and
+    `_floor_relative` that interpolation causes. `OnInputs` describes the other arguments.
 
     Args:
-        in_type, out_type: How the model's input and output transform. They default to the model's
-            attributes of these names.
-        input_fn: Takes the model's input out of a batch. By default it is the batch, or its first item.
+        group: By default that of the field types, or else the rotations of the grid.
+        name: Takes the place of `error` in the metrics, so that several groups can be measured together.
     """
 
-    in_type: FieldType | None = None
-    out_type: FieldType | None = None
-    input_fn: Callable[[Any], Tensor] | None = None
+    group: str | None = None
+    name: str = "error"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group is not None:
+            named_group(self.group)
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w+", self.name):
+            raise InputError(f"name is {self.name!r}. Set it to one word, such as error_c8.")
 
     def __call__(self, objective: Objective) -> Metrics:
-        with objective.measuring("eval"):
-            inputs = ((self.input_fn or _first_item)(batch) for batch in objective.batches)
-            error = equivariance_error(objective.model, inputs, self.in_type, self.out_type)
-        return {
-            "equivariance/error": error.absolute,
-            "equivariance/error_stderr": error.stderr,
-            "equivariance/error_relative": error.relative,
-        }
+        def estimators(f: FieldMap, is_layer: bool) -> Estimators:
+            return {(self.name,): lambda x: [group_gaps(f, x, self.margin)]}
+
+        return self._measure(objective, estimators, named_group(self.group) if self.group else None)
 
 
-def _first_item(batch: Any) -> Tensor:
-    item = batch[0] if isinstance(batch, tuple | list) else batch
-    if not isinstance(item, Tensor):
-        raise InputError("It is unclear which part of a batch is the input. Pass input_fn=lambda batch: ...")
-    return item
+@dataclass(frozen=True, kw_only=True)
+class RotationEquivariance(OnInputs):
+    """`equivariance/rotation_error`: the mean of ||f(R x) - R f(x)|| over rotations R, with corners masked.
+
+    The suffixes are those of `Equivariance`, and `OnInputs` describes the other arguments.
+
+    Args:
+        angles: A count, or a list in degrees. With a count, each example gets that many uniformly random
+            rotations of its own, so `_stderr` covers their choice too. Each angle of a list also gives
+            `equivariance/rotation_error_at_<angle>`.
+        axis: In 3D, the `(x, y, z)` about which listed angles turn.
+    """
+
+    angles: int | Sequence[float] = 8
+    axis: Sequence[float] = (0, 0, 1)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("seed", self.seed, least=0)
+        if not isinstance(self.angles, Sequence):
+            check_integer("angles (a count, or a list of degrees)", self.angles)
+        elif not _are_numbers(self.angles) or len(set(self._names())) != len(self.angles):
+            raise InputError(f"angles is {self.angles!r}. Set it to a count, or a list of distinct degrees.")
+        if not _are_numbers(self.axis) or len(self.axis) != 3 or not any(self.axis):
+            raise InputError(f"axis is {self.axis!r}. Set it to a direction (x, y, z), such as [0, 0, 1].")
+
+    def __call__(self, objective: Objective) -> Metrics:
+        return self._measure(objective, self._estimators)
+
+    def _estimators(self, f: FieldMap, is_layer: bool) -> Estimators:
+        generator, dim = private_generator(self.seed, "rotations"), f.group.dim
+
+        def estimate(x: Tensor) -> list[Gaps]:
+            if isinstance(self.angles, int):
+                matrices = list(
+                    torch.stack([random_rotations(self.angles, dim, generator) for _ in x], dim=1)
+                )
+                return [averaged(motion_gaps(f, x, matrices, self.margin, masked=True))]
+            axis = exact_tensor(self.axis if dim == 3 else [1])
+            matrices = [rotation(math.radians(angle) * axis / axis.norm()) for angle in self.angles]
+            gaps = motion_gaps(f, x, matrices, self.margin, masked=True)
+            return [averaged(gaps), *gaps]
+
+        return {("rotation_error", *self._names()): estimate}
+
+    def _names(self) -> list[str]:
+        return [] if isinstance(self.angles, int) else [f"rotation_error_at_{a:g}" for a in self.angles]
+
+
+def _are_numbers(values: object) -> bool:
+    if not isinstance(values, Sequence) or not values:
+        return False
+    return all(isinstance(v, int | float) and not isinstance(v, bool) and math.isfinite(v) for v in values)

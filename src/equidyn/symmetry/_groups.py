@@ -1,29 +1,24 @@
-"""Finite groups of rotations and reflections that map the pixel grid to itself."""
+"""Finite groups of rotations and reflections, in two and three dimensions."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import permutations, product
 
 import torch
 from torch import Tensor
 
-from equidyn.errors import check_choice
+from equidyn.errors import InputError, check_choice
 
-Matrix = tuple[tuple[int, ...], ...]
+Matrix = tuple[tuple[float, ...], ...]
 
-_QUARTER_TURNS: tuple[Matrix, ...] = (
-    ((1, 0), (0, 1)),
-    ((0, -1), (1, 0)),
-    ((-1, 0), (0, -1)),
-    ((0, 1), (-1, 0)),
-)
-_REFLECTIONS: tuple[Matrix, ...] = tuple(tuple((-a, b) for a, b in turn) for turn in _QUARTER_TURNS)
-
-# Checkpoints depend on the order of the elements: it is the order of a regular field's channels.
-_ELEMENTS = {"c4": _QUARTER_TURNS, "d4": _QUARTER_TURNS + _REFLECTIONS}
+_TOLERANCE = 1e-6  # within which two entries of orthogonal matrices are the same
 
 
 @dataclass(frozen=True, repr=False)
 class Group:
-    """A group of signed permutation matrices on `(x, y)`. An element is its index; 0 is the identity."""
+    """Orthogonal matrices on `(x, y)` or `(x, y, z)`. An element is its index; 0 is the identity."""
 
     name: str
     matrices: tuple[Matrix, ...]
@@ -39,19 +34,134 @@ class Group:
         """The number of spatial axes that the group acts on."""
         return len(self.matrices[0])
 
+    @cached_property
+    def grid_elements(self) -> list[int]:
+        """The subgroup that maps the pixel grid to itself."""
+        return [g for g in range(len(self)) if signed_permutation(self.matrix(g)) is not None]
+
+    @property
+    def keeps_grid(self) -> bool:
+        return len(self.grid_elements) == len(self)
+
+    def matrix(self, g: int) -> Tensor:
+        return exact_tensor(self.matrices[g])
+
+    def find(self, matrix: Tensor) -> int | None:
+        """The element that has this matrix, if any."""
+        distances = (exact_tensor(self.matrices) - matrix.cpu()).abs().amax((1, 2))
+        return int(distances.argmin()) if distances.min() < _TOLERANCE else None
+
     def element(self, matrix: Tensor) -> int:
         """The element that has this matrix."""
-        return self.matrices.index(tuple(map(tuple, matrix.round().long().tolist())))
+        g = self.find(matrix)
+        if g is None:
+            raise InputError(f"{matrix.tolist()} is not in the group {self.name}. Pass one of its matrices.")
+        return g
 
     def product(self, g: int, h: int) -> int:
         """The element "first h, then g"."""
-        return self.element(torch.tensor(self.matrices[g]) @ torch.tensor(self.matrices[h]))
+        return self.element(self.matrix(g) @ self.matrix(h))
 
     def inverse(self, g: int) -> int:
-        return self.element(torch.tensor(self.matrices[g]).T)
+        return self.element(self.matrix(g).T)
+
+
+def exact_tensor(values: object) -> Tensor:
+    """Geometry is worked out in float64 on the CPU, whatever the defaults and the model's device."""
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu")
+
+
+def signed_permutation(matrix: Tensor) -> tuple[list[int], list[int]] | None:
+    """For each row of an orthogonal matrix, the column and the sign of its one entry; None if it has more."""
+    whole = matrix.round()
+    if (matrix - whole).abs().max() > _TOLERANCE:
+        return None
+    return whole.abs().argmax(1).tolist(), whole.sum(1).long().tolist()
+
+
+def rotation_generators(dim: int) -> Tensor:
+    """`[1, 2, 2]` or `[3, 3, 3]`: the derivatives of turning x towards y, or about x, y and z."""
+    planes = [(0, 1)] if dim == 2 else [(1, 2), (2, 0), (0, 1)]
+    generators = exact_tensor(0).repeat(len(planes), dim, dim)
+    for generator, (start, end) in zip(generators, planes, strict=True):
+        generator[end, start], generator[start, end] = 1, -1
+    return generators
+
+
+def rotation(angles: object) -> Tensor:
+    """The matrix of `[angle]` in 2D, or of the angle times a unit axis `[x, y, z]` in 3D; in radians."""
+    vector = exact_tensor(angles)
+    angle, generators = vector.norm(), rotation_generators(2 if len(vector) == 1 else 3)
+    skew = torch.einsum("k,kij->ij", vector, generators)
+    # Rodrigues' formula, by sinc so that it holds at zero.
+    turn = torch.sinc(angle / math.pi) * skew + torch.sinc(angle / math.tau) ** 2 / 2 * skew @ skew
+    return turn + turn.new_ones(len(turn)).diag()
+
+
+def random_rotations(count: int, dim: int, generator: torch.Generator) -> Tensor:
+    """`[count, dim, dim]`, uniform over all rotations. In 2D, one lies in each of `count` arcs."""
+    if dim == 2:
+        offsets = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu").tolist()
+        return torch.stack([rotation([math.tau * (k + offset) / count]) for k, offset in enumerate(offsets)])
+    quaternions = torch.randn(count, 4, generator=generator, dtype=torch.float64, device="cpu")
+    axes, sines = quaternions[:, 1:], quaternions[:, 1:].norm(dim=1, keepdim=True)
+    return torch.stack([rotation(turn) for turn in 2 * sines.atan2(quaternions[:, :1]) * axes / sines])
+
+
+def as_matrix(matrix: Tensor) -> Matrix:
+    """Entries that are whole numbers but for rounding become exactly those."""
+    return tuple(
+        tuple(round(entry) if abs(entry - round(entry)) < _TOLERANCE else entry for entry in row)
+        for row in matrix.tolist()
+    )
+
+
+def _cyclic(order: int) -> list[Tensor]:
+    return [rotation([math.tau * k / order]) for k in range(order)]
+
+
+def _dihedral(order: int) -> list[Tensor]:
+    return _cyclic(order) + [turn * exact_tensor([-1, 1]) for turn in _cyclic(order)]
+
+
+def _cube(determinant: int) -> list[Tensor]:
+    matrices = [
+        exact_tensor(signs).diag()[:, list(axes)]
+        for axes in permutations(range(3))
+        for signs in product((1, -1), repeat=3)
+    ]
+    return [matrix for matrix in matrices if round(matrix.det().item()) == determinant]
+
+
+def _icosahedral() -> list[Tensor]:
+    """With vertices at the cyclic shifts of (0, ±1, ±phi), 12 of the 60 rotations keep the grid."""
+    tetrahedral = [matrix for matrix in _cube(1) if matrix.abs().det() > 0]
+    vertex = exact_tensor([0, 1, (1 + math.sqrt(5)) / 2])
+    fifths = [rotation(math.tau * k / 5 * vertex / vertex.norm()) for k in range(5)]
+    return [fifth @ matrix for fifth in fifths for matrix in tetrahedral]
+
+
+# Checkpoints depend on the order of the elements: it is the order of a regular field's channels.
+_ELEMENTS: dict[str, Callable[[], list[Tensor]]] = {
+    "c4": lambda: _cyclic(4),
+    "d4": lambda: _dihedral(4),
+    "c8": lambda: _cyclic(8),
+    "c16": lambda: _cyclic(16),
+    "octahedral": lambda: _cube(1),
+    "full_octahedral": lambda: _cube(1) + _cube(-1),
+    "icosahedral": _icosahedral,
+}
 
 
 def named_group(name: str) -> Group:
-    """`c4`: element k is k quarter turns from x towards y. `d4`: those, then four reflections."""
+    """In 2D `c4`, `c8` and `c16`, whose element k is k steps from x towards y, and `d4`: `c4`, then four
+    reflections. In 3D the cube's 24 rotations (`octahedral`), those and then its 24 reflections
+    (`full_octahedral`), and the 60 rotations of the icosahedron (`icosahedral`).
+    """
     check_choice("group", name, _ELEMENTS)
-    return Group(name, _ELEMENTS[name])
+    return _built(name)
+
+
+@cache
+def _built(name: str) -> Group:
+    return Group(name, tuple(map(as_matrix, _ELEMENTS[name]())))

@@ -1,0 +1,160 @@
+"""The non-equivariant loss (after Shen et al. 2025)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from equidyn.errors import InputError, check_choice
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._modules import named_modules, own_types
+from equidyn.probes._on_inputs import gap_metrics
+from equidyn.probes._overrides import overridden
+from equidyn.symmetry import (
+    Declared,
+    EquivarianceGap,
+    FieldMap,
+    check_given,
+    declared_types,
+    group_average,
+    named_group,
+    plain_tensor,
+)
+
+
+@dataclass(frozen=True)
+class NonEquivariantLoss:
+    """`equivariance/loss`: the loss, minus that of the predictor x -> mean over g of g^-1 f(g x).
+
+    The predictor takes f's place inside `loss_fn`, in every call, so rollouts roll it out. Its own loss is
+    `equivariance/averaged_loss`. The suffixes are those of `Equivariance`; `_relative` divides by the loss,
+    and `_stderr` is over batches. The model runs in eval mode.
+
+    Args:
+        in_type, out_type, group: As for `Equivariance`.
+        module: The name of the module that is f. By default it is the model or, if `loss_fn` does not call
+            that, the one module with field types that it does call.
+    """
+
+    in_type: Declared = None
+    out_type: Declared = None
+    _: KW_ONLY
+    group: str | None = None
+    module: str | None = None
+
+    def __post_init__(self) -> None:
+        check_given(self.in_type, self.out_type)
+        if self.group is not None:
+            named_group(self.group)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        with objective.measuring("eval"):
+            module = self._predictor(objective)
+            types = declared_types(module, self.in_type, self.out_type)
+            own = objective.batch_losses()
+            averaged, interpolates = self._losses(objective, module, types, floor=False)
+            blurred = self._losses(objective, module, types, floor=True)[0] if interpolates else own
+
+        def mean(values: Sequence[float]) -> float:
+            return sum(weight * value for weight, value in zip(objective.weights, values, strict=True))
+
+        gains = [a - b for a, b in zip(own, averaged, strict=True)]
+        gain, floor, loss = mean(gains), abs(mean(own) - mean(blurred)), mean(own)
+        relative = relative_stderr = floor_relative = None
+        if loss:
+            relative, floor_relative = gain / abs(loss), floor / abs(loss)
+            linearised = [(d - gain / loss * a) / loss for d, a in zip(gains, own, strict=True)]
+            relative_stderr = objective.standard_error(linearised)
+        stderr = objective.standard_error(gains)
+        gap = EquivarianceGap(gain, relative, stderr, relative_stderr, floor, floor_relative)
+        return gap_metrics("equivariance/loss", gap) | {
+            "equivariance/averaged_loss": mean(averaged),
+            "equivariance/averaged_loss_stderr": objective.standard_error(averaged),
+        }
+
+    def _predictor(self, objective: Objective) -> nn.Module:
+        modules = named_modules(objective.model)
+        if self.module is not None:
+            check_choice("module", self.module, modules)
+            return modules[self.module]
+        called = _outermost_calls(objective)
+        typed = [name for name in called if not name or own_types(modules[name])]
+        if len(called) != 1 or not typed:
+            raise InputError(
+                f"loss_fn calls {called or 'no module'}, so it is unclear what to average. "
+                "Pass module=<the name of the one that maps an input to a prediction>."
+            )
+        return modules[typed[0]]
+
+    def _losses(
+        self, objective: Objective, module: nn.Module, types: Sequence[Declared], floor: bool
+    ) -> tuple[list[float], bool]:
+        """Each batch's loss under the averaged predictor, and whether that had to interpolate."""
+        forward, group = module.forward, named_group(self.group) if self.group else None
+        forwards_per_call: list[float] = []
+        interpolates = False
+
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            nonlocal interpolates
+            x, output = _only_field(args, kwargs), None
+
+            def run(moved: Tensor) -> Any:
+                nonlocal output
+                output = forward(_like(args[0], moved), *args[1:], **kwargs)
+                return output
+
+            f = FieldMap(run, types, group, x)
+            y = group_average(f, x, floor)
+            forwards_per_call.append(f.examples / len(x))
+            interpolates = not f.group.keeps_grid
+            return _like(output, y)
+
+        with overridden(objective, lambda: {(module, "forward"): predict}) as view:
+            losses = view.batch_losses()
+        if not forwards_per_call:
+            raise InputError(f"loss_fn never calls the module {self.module!r}. Name one that it calls.")
+        for index in range(len(losses)):
+            objective.count((forwards_per_call[0] - 1) / 3, index)  # the view has counted one
+        return losses, interpolates
+
+
+def _outermost_calls(objective: Objective) -> list[str]:
+    """The names of the modules with parameters that `loss_fn` itself calls."""
+    called, depth = set(), 0
+
+    def record(name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if not depth:
+            called.add(name)
+        depth += 1
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            depth -= 1
+
+    recorders = {
+        (module, "forward"): partial(record, name, module.forward)
+        for name, module in named_modules(objective.model).items()
+        if any(True for _ in module.parameters())
+    }
+    with overridden(objective.on_batches([0]), lambda: recorders) as view:
+        view.loss()
+    return sorted(called)
+
+
+def _only_field(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    x, *others = [plain_tensor(value) for value in (*(args or [None]), *kwargs.values())]
+    if not isinstance(x, Tensor) or any(isinstance(other, Tensor) and other.ndim > 2 for other in others):
+        raise InputError(
+            "Only the first positional argument is turned, and this module gets its fields otherwise. "
+            "Pass module=<the name of one that takes them as one tensor>."
+        )
+    return x
+
+
+def _like(original: Any, values: Tensor) -> Any:
+    """`values`, with the escnn type that `original` may have."""
+    return values if isinstance(original, Tensor) else original.type(values)

@@ -1,0 +1,38 @@
+"""The ends of the Hessian's spectrum, in filter coordinates."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from equidyn.objective import Objective
+from equidyn.probes._filter_space import current_filters, filter_view, origin, unit
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._spectrum import HessianSpectrum
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSpectrum(HessianSpectrum):
+    """`HessianSpectrum` by the dense filters that reach the convolutions, as `filter/eig_1` and so on.
+
+    That takes in the directions that a strict model cannot move in, and no longer depends on how a layer
+    parametrises its filter. Biases, norms, other layers and a penalty on the parameters are held fixed.
+
+    Args:
+        scaled: Measure each layer's filter in units of its own norm, as `filter_scaled/eig_1` and so on.
+    """
+
+    scaled: bool = False
+
+    def __call__(self, objective: Objective) -> Metrics:
+        with objective.measuring():
+            filters = current_filters(objective)
+            leaves = {name: origin(filter.numel(), filter) for name, filter in filters.items()}
+            changes = {
+                name: partial(torch.mul, leaves[name], unit(filters[name], self.scaled)) for name in filters
+            }
+            parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
+            with filter_view(objective, changes, parameters) as view:
+                metrics = super().__call__(view)
+        area = "filter_scaled" if self.scaled else "filter"
+        return {f"{area}_{name}".replace("_hessian", "", 1): value for name, value in metrics.items()}

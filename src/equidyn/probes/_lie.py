@@ -1,0 +1,60 @@
+"""The Lie derivative on the measuring set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from equidyn.errors import InputError, check_choice, check_number
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._on_inputs import Estimators, OnInputs
+from equidyn.symmetry import FieldMap, Gaps, Jacobian, lie_gaps
+
+_NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LieDerivative(OnInputs):
+    """The mean norm of d/dt p(t)^-1 f(p(t) x) at t = 0, as J_f(x)(L x) - L f(x) (Gruver et al. 2023).
+
+    Gives `equivariance/lie` (per radian), `equivariance/lie_translation` (per input pixel) and
+    `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
+    uses central differences and turns the vectors. `OnInputs` describes the other arguments.
+
+    Args:
+        stride: The model's input pixels to one output pixel, where their numbers do not tell.
+        finite_difference: Take J's products by central differences. They are also taken, with a warning,
+            where forward-mode autograd fails; `equivariance/lie_finite_difference` says whether they were.
+    """
+
+    motions: Sequence[str] = tuple(_NAMES)
+    stride: float | None = None
+    finite_difference: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.motions, str) or not isinstance(self.motions, Sequence) or not self.motions:
+            raise InputError(f"motions is {self.motions!r}. Set it to a list, such as ['rotation'].")
+        for motion in self.motions:
+            check_choice("motion", motion, _NAMES)
+        if self.stride is not None:
+            check_number("stride", self.stride)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        jacobians = []
+
+        def estimators(f: FieldMap, is_layer: bool) -> Estimators:
+            jacobian, stride = Jacobian(f, self.finite_difference), None if is_layer else self.stride
+            jacobians.append(jacobian)
+
+            def estimate(motion: str, x: Tensor) -> list[Gaps]:
+                return [lie_gaps(jacobian, x, motion, self.margin, stride)]
+
+            return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}
+
+        metrics = self._measure(objective, estimators)
+        return metrics | {
+            "equivariance/lie_finite_difference": int(any(j.finite_difference for j in jacobians))
+        }

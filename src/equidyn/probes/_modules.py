@@ -1,0 +1,51 @@
+"""A model's modules by name, and those whose input and output have declared field types."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from equidyn.errors import InputError, nearest
+from equidyn.symmetry import Declared, check_declared, is_field_type
+
+LayerTypes = Mapping[str, Sequence[Declared]]
+"""From a module's name, or a glob of names, to its `(in_type, out_type)`. The first match counts."""
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Without the wrappers of torch.compile, so that compiling renames no metric."""
+    return {f".{name}".replace("._orig_mod", "")[1:]: module for name, module in model.named_modules()}
+
+
+def own_types(module: nn.Module) -> Sequence[Declared] | None:
+    types = [getattr(module, name, None) for name in ("in_type", "out_type")]
+    return types if all(map(is_field_type, types)) else None
+
+
+def check_layer_types(name: str, types: object) -> None:
+    pairs = list(types.values()) if isinstance(types, Mapping) else []
+    if not pairs or any(isinstance(p, str) or not isinstance(p, Sequence) or len(p) != 2 for p in pairs):
+        raise InputError(
+            f"{name} is {types!r}. Map module names to (in_type, out_type), as in "
+            "{'conv1': ('vector', 'scalar'), 'blocks.*.conv': ('scalar', 'scalar')}."
+        )
+    for in_type, out_type in pairs:
+        check_declared("in_type", in_type)
+        check_declared("out_type", out_type)
+
+
+def typed_layers(model: nn.Module, types: LayerTypes | None) -> dict[str, Sequence[Declared]]:
+    """The modules that `types` names, or else the innermost ones that carry types of their own."""
+    modules = {name: module for name, module in named_modules(model).items() if name}
+    if types is None:
+        typed = {name: own for name, module in modules.items() if (own := own_types(module))}
+        return {name: own for name, own in typed.items() if not any(n.startswith(f"{name}.") for n in typed)}
+    found: dict[str, Sequence[Declared]] = {}
+    for pattern, pair in types.items():
+        names = [name for name in modules if fnmatchcase(name, pattern)]
+        if not names:
+            raise InputError(
+                f"No module matches {pattern!r}.{nearest(pattern, modules)} See model.named_modules()."
+            )
+        found = dict.fromkeys(names, pair) | found
+    return {name: found[name] for name in modules if name in found}

@@ -1,0 +1,162 @@
+"""What the probes that move a model's inputs share: the declarations, the layers and the metrics' names."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.errors import InputError, check_integer
+from equidyn.objective import Objective, copy_batch
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._modules import LayerTypes, check_layer_types, named_modules, typed_layers
+from equidyn.symmetry import (
+    Declared,
+    EquivarianceGap,
+    FieldMap,
+    Gaps,
+    Group,
+    Undefined,
+    check_given,
+    declared_types,
+    in_form_for,
+    mean_gap,
+    plain_tensor,
+)
+
+Estimators = dict[tuple[str, ...], Callable[[Tensor], Sequence[Gaps]]]
+"""For the names of some quantities, the function that gives them on one batch of inputs."""
+
+
+@dataclass
+class Measured:
+    """The whole model or one layer, and its gaps so far. `undefined` names the quantities that it lacks."""
+
+    f: FieldMap
+    estimators: Estimators
+    gaps: dict[str, list[Gaps]] = field(default_factory=lambda: defaultdict(list))
+    undefined: set[str] = field(default_factory=set)
+
+    def add(self, x: Tensor, is_layer: bool) -> None:
+        for names, estimate in self.estimators.items():
+            try:
+                for name, gaps in zip(names, estimate(x), strict=True):
+                    self.gaps[name].append(gaps)
+            except Undefined:
+                if not is_layer:
+                    raise
+                self.undefined.update(names)
+
+    def metrics(self, prefix: str) -> Metrics:
+        metrics: Metrics = {}
+        for name in (name for names in self.estimators for name in names):
+            metrics |= gap_metrics(
+                prefix + name, None if name in self.undefined else mean_gap(self.gaps[name])
+            )
+        return metrics
+
+
+def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
+    parts = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
+    return {name: gap and gap.absolute} | {f"{name}_{part}": gap and getattr(gap, part) for part in parts}
+
+
+@dataclass(frozen=True)
+class OnInputs:
+    """The model runs in eval mode whatever the objective's mode, since a dropout mask has no symmetry.
+
+    Args:
+        in_type, out_type: How the model's input and output transform: a `FieldType`, ours or escnn's; a list
+            of kinds of field; one kind for all channels; or, for the output, `"invariant"`. They default to
+            the model's attributes of these names.
+        input_fn: Takes the model's input out of a batch. By default it is the batch, or its first item.
+        forward_fn: `forward_fn(model, x)` gives the output, where `model(x)` does not.
+        layers: Also measure each layer by itself, on the inputs that it gets. `True` takes the layers that
+            carry field types. A dict gives `(in_type, out_type)` for module names or globs.
+        margin: The output's pixels next to the border that are left out, as padding reaches them.
+    """
+
+    in_type: Declared = None
+    out_type: Declared = None
+    input_fn: Callable[[Any], Tensor] | None = None
+    _: KW_ONLY
+    forward_fn: Callable[[Any, Tensor], Tensor] | None = None
+    layers: bool | LayerTypes = False
+    margin: int = 0
+
+    def __post_init__(self) -> None:
+        check_given(self.in_type, self.out_type)
+        if not isinstance(self.layers, bool):
+            check_layer_types("layers", self.layers)
+        check_integer("margin", self.margin, least=0)
+
+    def _measure(
+        self,
+        objective: Objective,
+        estimators: Callable[[FieldMap, bool], Estimators],
+        group: Group | None = None,
+    ) -> Metrics:
+        """`estimators(f, is_layer)` is called once for the model and once for each layer."""
+        model, modules = objective.model, named_modules(objective.model)
+        run = partial(self.forward_fn, model) if self.forward_fn else model
+        types = {"": declared_types(model, self.in_type, self.out_type), **self._layer_types(model)}
+        layers = {name: modules[name] for name in types if name}
+        measured: dict[str, Measured] = {}
+        with objective.measuring("eval"), torch.no_grad():
+            for batch in objective.batches:
+                x = (self.input_fn or _first_item)(copy_batch(batch))
+                inputs = {"": x, **_layer_inputs(layers, run, x)}
+                for name, x in inputs.items():
+                    if name not in measured:
+                        f = FieldMap(layers.get(name, run), types[name], group, x)
+                        measured[name] = Measured(f, estimators(f, bool(name)))
+                        group = group or f.group  # layers that declare no group take the model's
+                    measured[name].add(x, is_layer=bool(name))
+                if self.layers:
+                    objective.count(len(inputs[""]) / 3)
+        # The layers together are about one pass through the model.
+        objective.count(
+            sum(m.f.examples / (len(measured) - 1 if name else 1) for name, m in measured.items()) / 3
+        )
+        metrics: Metrics = {}
+        for name, one in measured.items():
+            metrics |= one.metrics(f"equivariance/{name}/" if name else "equivariance/")
+        return metrics
+
+    def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
+        if not self.layers:
+            return {}
+        found = typed_layers(model, None if self.layers is True else self.layers)
+        if not found:
+            raise InputError(
+                "No layer has in_type and out_type. Pass them, as in layers={'conv1': ('vector', 'scalar')}."
+            )
+        return found
+
+
+def _first_item(batch: Any) -> Tensor:
+    item = batch[0] if isinstance(batch, tuple | list) else batch
+    if not isinstance(item, Tensor):
+        raise InputError("It is unclear which part of a batch is the input. Pass input_fn=lambda batch: ...")
+    return item
+
+
+def _layer_inputs(layers: Mapping[str, nn.Module], run: Callable[[Any], Any], x: Tensor) -> dict[str, Tensor]:
+    """What each of these layers gets in its first call. A layer that is not called is left out."""
+    inputs: dict[str, Tensor] = {}
+
+    def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) != 1 or kwargs or not isinstance(plain_tensor(args[0]), Tensor):
+            raise InputError(f"The layer {name} is not called with one tensor. Name its parent in layers.")
+        inputs.setdefault(name, plain_tensor(args[0]).clone())
+
+    if layers:
+        with ExitStack() as hooks:
+            for name, layer in layers.items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
+            run(in_form_for(run, x.clone()))
+    return inputs

@@ -1,0 +1,121 @@
+"""The ways of declaring how a tensor transforms, and a function between two such declarations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from equidyn.errors import InputError, check_choice
+from equidyn.symmetry._action import Action
+from equidyn.symmetry._escnn import escnn_action, escnn_group, is_escnn
+from equidyn.symmetry._fields import KINDS, FieldType, fields_of
+from equidyn.symmetry._groups import Group, named_group
+
+Declared = FieldType | str | Sequence[str] | Any
+"""A `FieldType`, ours or escnn's; a list of kinds of field; one kind for all channels; or `"invariant"`."""
+
+
+def is_field_type(thing: Any) -> bool:
+    """escnn's types without a base space do not say which motion an element is, so they do not count."""
+    return isinstance(thing, FieldType) or (is_escnn(thing, "FieldType") and thing.gspace.dimensionality > 0)
+
+
+def check_declared(name: str, declared: Declared) -> None:
+    if isinstance(declared, str):
+        check_choice(name, declared, (*KINDS, "invariant") if name == "out_type" else KINDS)
+    elif isinstance(declared, Sequence) and not is_field_type(declared):
+        FieldType("c4", declared)
+    elif not is_field_type(declared):
+        raise InputError(
+            f"The model has no field type as its {name}. "
+            f"Pass one, such as {name}='vector' or {name}=equidyn.FieldType('c4', ['vector'])."
+        )
+
+
+def check_given(in_type: Declared, out_type: Declared) -> None:
+    """Either may be None, for the model to supply."""
+    for name, declared in (("in_type", in_type), ("out_type", out_type)):
+        if declared is not None:
+            check_declared(name, declared)
+
+
+def declared_types(owner: object, in_type: Declared = None, out_type: Declared = None) -> list[Declared]:
+    """The given types, or else the owner's attributes of these names."""
+    types = {"in_type": in_type, "out_type": out_type}
+    types = {name: getattr(owner, name, None) if given is None else given for name, given in types.items()}
+    for name, declared in types.items():
+        check_declared(name, declared)
+    return list(types.values())
+
+
+def declared_group(types: Sequence[Declared]) -> Group | None:
+    """The group that the types carry, if any does."""
+    groups = [t.group if isinstance(t, FieldType) else escnn_group(t) for t in types if is_field_type(t)]
+    for other in groups[1:]:
+        if len(other) != len(groups[0]) or other.dim != groups[0].dim or _differ(other, groups[0]):
+            raise InputError(f"The field types have {groups[0]} and {other}. Use one group.")
+    return groups[0] if groups else None
+
+
+def _differ(one: Group, other: Group) -> bool:
+    return any(other.find(one.matrix(g)) is None for g in range(len(one)))
+
+
+def default_group(dim: int) -> Group:
+    """The rotations of the grid."""
+    if dim not in (2, 3):
+        raise InputError(
+            f"The input has {dim + 2} axes. Expected (batch, channels, y, x) or (batch, channels, z, y, x); "
+            "reshape it in input_fn, and back in forward_fn."
+        )
+    return named_group("c4" if dim == 2 else "octahedral")
+
+
+def declared_action(declared: Declared, group: Group) -> Action:
+    """`group` serves the declarations that carry none."""
+    if isinstance(declared, str):
+        return Action(group.dim, () if declared == "invariant" else (fields_of(declared, group, None),))
+    if is_escnn(declared, "FieldType"):
+        action = escnn_action(declared)
+    else:
+        action = (declared if isinstance(declared, FieldType) else FieldType(group, declared)).action
+    if action.dim != group.dim:
+        raise InputError(f"{group} acts in {group.dim}D and the fields are {action.dim}D. Use another group.")
+    return action
+
+
+def plain_tensor(value: Any) -> Any:
+    return value.tensor if is_escnn(value, "GeometricTensor") else value
+
+
+def in_form_for(f: Any, x: Tensor) -> Any:
+    """escnn's modules take a tensor together with its type."""
+    return f.in_type(x) if is_escnn(f, "EquivariantModule") else x
+
+
+class FieldMap:
+    """A function `f` of plain tensors, with the actions on its input (`source`) and its output (`target`).
+
+    `group` is the one to measure: the one given, or else that of the types, or else the rotations of the
+    grid that the `example` input lies on. `examples` counts those that `f` has been run on.
+    """
+
+    def __init__(
+        self, f: Callable[[Any], Any], types: Sequence[Declared], group: Group | None, example: Tensor
+    ) -> None:
+        self.group = group or declared_group(types) or default_group(example.ndim - 2)
+        self.source, self.target = (declared_action(declared, self.group) for declared in types)
+        self.f, self.examples = f, 0.0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self.source.check(x)
+        self.examples += len(x)
+        y = plain_tensor(self.f(in_form_for(self.f, x.clone())))  # f may work in place
+        if not isinstance(y, Tensor) or y.shape[:1] != x.shape[:1]:
+            got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise InputError(
+                f"The model returned {got} for {len(x)} examples. "
+                "Use forward_fn, or NonEquivariantLoss's module, to get one tensor with the examples first."
+            )
+        self.target.check(y)
+        return y
