@@ -154,7 +154,7 @@ def _iterate(
         if settled < k:
             direction = ritz.coupling[:, excess[:k].argmax()]
         elif witness is None:
-            witness = Witness(krylov, generator, ritz.values[:settled], slack[:settled], k)
+            witness = Witness(krylov, generator, ritz, settled, (ritz.values + slack)[:k])
             continue
         elif (direction := witness.doubt(ritz)) is None:
             return ritz, True
