@@ -4,6 +4,7 @@ import struct
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 from torch import nn
 
@@ -78,6 +79,24 @@ def network():
         return build_network(config["model"], config["task"])
 
     return network
+
+
+@pytest.fixture(scope="session")
+def small_network():
+    """Build a forecaster with one hidden layer of 4 channels. It is quicker than `network`, without Hydra."""
+    from equidyn.cli._config import config_dir
+    from equidyn.models import build_network
+
+    def read(name):
+        return yaml.safe_load((config_dir() / f"{name}.yaml").read_text("utf-8"))
+
+    defaults = read("train")["model"] | {"match": "width", "width": 4, "depth": 2}
+    del defaults["init"]  # as in configs that were stored without it
+
+    def small_network(name, **settings):
+        return build_network(defaults | read(f"model/{name}") | settings, read("data/smoke")["task"])
+
+    return small_network
 
 
 @pytest.fixture(scope="session")

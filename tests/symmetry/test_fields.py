@@ -1,21 +1,24 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from equidyn import FieldType, InputError
+from equidyn.symmetry import named_group, rotation
 
 
 @given(
-    st.sampled_from(["c4", "d4"]),
+    st.sampled_from(["c4", "d4", "c8", "octahedral", "full_octahedral", "icosahedral"]),
     st.lists(st.sampled_from(["scalar", "vector", "regular"]), min_size=1, max_size=4),
-    st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    st.tuples(st.integers(1, 5), st.integers(1, 5), st.integers(1, 5)),
     st.data(),
 )
 def test_transforms_compose_as_the_group_does(group, fields, size, data):
     field_type = FieldType(group, fields)
-    g, h = (data.draw(st.integers(0, len(field_type.group) - 1)) for _ in range(2))
-    x = torch.randn(2, field_type.size, *size)
+    g, h = (data.draw(st.sampled_from(field_type.group.grid_elements)) for _ in range(2))
+    x = torch.randn(2, field_type.size, *size[: field_type.group.dim])
     twice = field_type.transform(field_type.transform(x, h), g)
     assert torch.equal(twice, field_type.transform(x, field_type.group.product(g, h)))
     assert torch.equal(field_type.transform(field_type.transform(x, g), field_type.group.inverse(g)), x)
@@ -47,3 +50,65 @@ def test_bad_types_and_shapes_are_named():
         FieldType("c5", ["vector"])
     with pytest.raises(InputError, match=r"shape \(1, 3, 4, 4\) does not fit fields with 2 channels"):
         FieldType("c4", ["vector"]).transform(torch.zeros(1, 3, 4, 4), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "order", "on_grid", "reflections"),
+    [
+        ("c4", 4, 4, 0),
+        ("d4", 8, 8, 4),
+        ("c8", 8, 4, 0),
+        ("c16", 16, 4, 0),
+        ("octahedral", 24, 24, 0),
+        ("full_octahedral", 48, 48, 24),
+        ("icosahedral", 60, 12, 0),
+    ],
+)
+def test_the_groups_are_closed_and_have_their_orders(name, order, on_grid, reflections):
+    group = named_group(name)
+    matrices = torch.tensor(group.matrices, dtype=torch.float64)
+    assert (len(group), len(group.grid_elements), (matrices.det() < 0).sum()) == (order, on_grid, reflections)
+    assert torch.equal(matrices[0], torch.eye(group.dim).double())
+    torch.testing.assert_close(matrices @ matrices.mT, matrices[:1].expand_as(matrices), atol=1e-14, rtol=0)
+    products = (matrices[:, None] @ matrices).flatten(0, 1)
+    matches = (products[:, None] - matrices).abs().amax((2, 3)) < 1e-14
+    assert (matches.sum(1) == 1).all()
+
+
+def test_the_order_of_elements_that_checkpoints_rely_on_is_kept():
+    turns = (((1, 0), (0, 1)), ((0, -1), (1, 0)), ((-1, 0), (0, -1)), ((0, 1), (-1, 0)))
+    flips = (((-1, 0), (0, 1)), ((0, -1), (-1, 0)), ((1, 0), (0, -1)), ((0, 1), (1, 0)))
+    assert (named_group("c4").matrices, named_group("d4").matrices) == (turns, turns + flips)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("c8", (9, 9)), ("c16", (10, 13)), ("icosahedral", (8, 9, 10)), ("full_octahedral", (8, 8, 8))],
+)
+def test_a_quadratic_vector_field_turns_as_its_formula_says(name, size):
+    vectors = FieldType(name, ["vector"])
+    dim = vectors.group.dim
+    linear, quadratic = torch.randn(dim, dim).double(), torch.randn(dim, dim, dim).double()
+
+    def points(shape):
+        axes = [torch.arange(n).double() - (n - 1) / 2 for n in shape]
+        return torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flip(-1)
+
+    def field(p):
+        return p @ linear + torch.einsum("...i,...j,ijk->...k", p, p, quadratic)
+
+    for g in range(len(vectors.group)):
+        turned = vectors.transform(field(points(size)).movedim(-1, 0)[None], g)[0].movedim(0, -1)
+        p, matrix = points(turned.shape[:-1]), vectors.group.matrix(g)
+        inside = p.norm(dim=-1) <= (min(size) - 3) / 2
+        torch.testing.assert_close(turned[inside], (field(p @ matrix) @ matrix.T)[inside], atol=1e-11, rtol=0)
+
+
+def test_between_its_elements_a_regular_field_turns_as_a_band_limited_function_of_orientation():
+    orientations = torch.arange(8).double() * math.tau / 8
+
+    def samples(shift):
+        return (1 + (orientations - shift).sin() + (3 * (orientations - shift) + 1).cos())[None]
+
+    turned = FieldType("c8", ["regular"]).action.apply(samples(0), rotation([0.3]))
+    torch.testing.assert_close(turned, samples(0.3), atol=1e-13, rtol=0)

@@ -4,7 +4,7 @@ from equidyn.models._build import build_network
 from equidyn.models._convolution import Convolution, PlainConv
 from equidyn.models._deformable import DeformableConv
 from equidyn.models._group import GroupConv, RelaxedGroupConv
-from equidyn.models._load import load_model
+from equidyn.models._load import load_model, read_checkpoint
 from equidyn.models._networks import Classifier, Forecaster, Network
 from equidyn.models._steerable import RelaxedSteerableConv, SteerableConv
 
@@ -21,4 +21,5 @@ __all__ = [
     "SteerableConv",
     "build_network",
     "load_model",
+    "read_checkpoint",
 ]

@@ -54,11 +54,12 @@ def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
         )
 
     convolution = bind(model["layer"], "model.layer")
-    scalar, regular = (FieldType(in_type.group, [kind]) for kind in ("scalar", "regular"))
-    unit = FieldType(in_type.group, [_hidden_field(convolution)])  # what a hidden layer grows by
+    kind = _layer_class(convolution)
+    scalar, regular = (FieldType(in_type.group, [field]) for field in ("scalar", "regular"))
+    unit = FieldType(in_type.group, [kind.hidden_field])  # what a hidden layer grows by
     if init != "default":
         unit = FieldType(unit.group, unit.fields * (regular.size // unit.size))
-    if model["match"] == "width" or (init != "default" and convolution.func is PlainConv):
+    if model["match"] == "width" or (init != "default" and kind is PlainConv):
         if model["width"] % unit.size:
             raise InputError(
                 f"model.width={model['width']} cannot be matched by fields of {unit.size} channels. "
@@ -73,20 +74,20 @@ def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
     if init == "default":
         return network(layers(convolution, unit, n_units), in_type, out_type)
 
-    is_steerable = init == "steerable" or issubclass(convolution.func, SteerableConv)
+    is_steerable = init == "steerable" or issubclass(kind, SteerableConv)
     strict = layers(partial(SteerableConv if is_steerable else GroupConv), regular, n_units)
     own = layers(convolution, unit, n_units)
     with torch.no_grad():
         for layer, twin in zip(own, strict, strict=True):
-            if isinstance(layer, Convolution):
+            if isinstance(layer, Convolution) and isinstance(twin, Convolution):
                 layer.start_from(twin)
     return network(own, in_type, out_type)
 
 
-def _hidden_field(convolution: partial[Any]) -> str:
+def _layer_class(convolution: partial[Any]) -> type[Convolution]:
     if not (isinstance(convolution.func, type) and issubclass(convolution.func, Convolution)):
         raise InputError("model.layer._target_ must name a subclass of equidyn.models.Convolution.")
-    return convolution.func.hidden_field
+    return convolution.func
 
 
 def _count(module: nn.Module) -> int:

@@ -3,6 +3,7 @@
 import re
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,14 +28,7 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
             raise InputError(f"{path} has no checkpoints. Pass the folder of one run, or a .ckpt file.")
         check_choice("checkpoint", checkpoint, saved)
         path = path / "checkpoints" / f"{checkpoint}.ckpt"
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch has no one type for a file that it cannot read
-        raise InputError(
-            f"{path} is damaged, or is not a checkpoint ({type(error).__name__}). Use another of the run's."
-        ) from None
-    check_format(content.get("format") if isinstance(content, dict) else None, path)
-
+    content = read_checkpoint(path)
     config = content["config"]
     target = config["model"]["layer"]["_target_"]
     if not trust and not re.fullmatch(r"equidyn\.models\.[A-Z]\w*", target):
@@ -44,3 +38,15 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
     state = {key.removeprefix("network."): value for key, value in content["state_dict"].items()}
     network.to(state["scale"].dtype).load_state_dict(state)
     return network.eval()
+
+
+def read_checkpoint(path: Path) -> Any:
+    """Its content, which is plain data and tensors. Reading it runs no code."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch has no one type for a file that it cannot read
+        raise InputError(
+            f"{path} is damaged, or is not a checkpoint ({type(error).__name__}). Use another of the run's."
+        ) from None
+    check_format(content.get("format") if isinstance(content, dict) else None, path)
+    return content

@@ -24,7 +24,7 @@ class LieDerivative(OnInputs):
     uses central differences and turns the vectors. `OnInputs` describes the other arguments.
 
     Args:
-        stride: The model's input pixels to one output pixel, where their numbers do not tell.
+        stride: The model's input pixels to one output pixel, if it takes only one size of input.
         finite_difference: Take J's products by central differences. They are also taken, with a warning,
             where forward-mode autograd fails; `equivariance/lie_finite_difference` says whether they were.
     """

@@ -62,7 +62,8 @@ class Measured:
 
 def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
     parts = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
-    return {name: gap and gap.absolute} | {f"{name}_{part}": gap and getattr(gap, part) for part in parts}
+    names = {"absolute": name} | {part: f"{name}_{part}" for part in parts}
+    return {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,8 @@ class SymmetrySplit(WarmStarted):
         with objective.measuring():
             filters = current_filters(objective)
             splits = self._splits(objective.model, filters)
-            weights, leaves, changes = [], {}, {}
+            leaves: dict[str, nn.Parameter] = {}
+            weights, changes = [], {}
             for i, (name, filter) in enumerate(filters.items()):
                 length, parts = unit(filter, self.scaled), splits[name].parts(filter)
                 weights += [part / (length or 1) for part in parts]

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from equidyn.symmetry._action import Action, Undefined
+from equidyn.symmetry._declared import FieldMap
 from equidyn.symmetry._gaps import Gaps, check_real, norms
 from equidyn.symmetry._grid import box, positions
 from equidyn.symmetry._groups import exact_tensor, rotation_generators
 from equidyn.symmetry._jacobian import Jacobian
 
 _WIDEST_REACH = 32  # pixels to each side, of the stencil that stands in for the true slope
+_GROWTH = 96  # pixels: a multiple of all the usual strides
 
 
 def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: float | None) -> Gaps:
@@ -28,7 +31,7 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     y = f(x)
     region = box(y, 1 + margin) if f.target.has_pixels(y) else None
     if motion == "translation" and region is not None:
-        stride = stride or _stride(x, y)
+        stride = stride or _stride(f, x, y)
     errors, floors = [], []
     for (rate_x, slip_x), (rate_y, slip_y) in zip(
         _rates(f.source, x, motion, 1), _rates(f.target, y, motion, stride or 1), strict=True
@@ -91,19 +94,24 @@ def _excess_weights(n: int) -> list[list[float]]:
     return rows
 
 
-def _stride(x: Tensor, y: Tensor) -> float:
-    """The input's pixels to one of the output's, where the two shapes make that plain."""
-    strides = set()
-    for before, after in zip(x.shape[2:], y.shape[2:], strict=False):
-        fine, coarse = max(before, after), min(before, after)
-        factor = round(fine / coarse)
-        is_plain = abs(fine / factor - coarse) < 1 or (
-            factor == 1 and 3 * fine <= 4 * coarse
-        )  # or is cropped
-        strides.add((factor if before >= after else 1 / factor) if is_plain else None)
-    if len(strides) != 1 or not (stride := strides.pop()):
-        raise Undefined(
-            f"From {tuple(x.shape[2:])} pixels to {tuple(y.shape[2:])}, it is unclear how the output moves "
-            "when the input does. Pass stride, the number of input pixels to one output pixel."
-        )
-    return stride
+def _stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
+    """The input's pixels to one of the output's.
+
+    The two shapes cannot tell cropping from striding, but the output's growth with the input can.
+    """
+    if x.shape[2:] == y.shape[2:]:
+        return 1
+    growths = set()
+    with suppress(Exception):  # a model of fixed size may object in any way
+        for axis in range(2, x.ndim):
+            longer = x[:1].index_select(
+                axis, torch.arange(x.shape[axis] + _GROWTH, device=x.device) % x.shape[axis]
+            )
+            growths.add(f(longer).shape[axis] - y.shape[axis])
+        (growth,) = growths
+        if growth > 0 and (_GROWTH % growth == 0 or growth % _GROWTH == 0):
+            return _GROWTH / growth
+    raise Undefined(
+        f"From {tuple(x.shape[2:])} pixels to {tuple(y.shape[2:])}, it is unclear how the output moves "
+        "when the input does. Pass stride, the number of input pixels to one output pixel."
+    )

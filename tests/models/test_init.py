@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from equidyn import InputError, assert_equivariant
+
+
+@pytest.fixture
+def seeded(small_network):
+    def seeded(name, **settings):
+        torch.manual_seed(3)
+        return small_network(name, **{"width": 8, "depth": 3, **settings})
+
+    return seeded
+
+
+@pytest.mark.parametrize(
+    ("init", "group", "names"),
+    [
+        ("equivariant", "d4", ["group", "cnn", "relaxed_group", "deformable"]),
+        ("equivariant", "c4", ["steerable", "relaxed_steerable"]),
+        ("steerable", "c4", ["steerable", "relaxed_steerable", "group", "relaxed_group", "cnn"]),
+    ],
+)
+def test_at_equal_width_models_start_with_the_filters_of_the_strict_one(seeded, init, group, names):
+    strict = seeded(names[0], group=group)
+    for name in names:
+        model = seeded(name, group=group, init=init)
+        for layer, twin in zip(model.convolutions, strict.convolutions, strict=True):
+            torch.testing.assert_close(layer.dense_filter(), twin.dense_filter())
+            assert (layer.in_type, layer.out_type) == (twin.in_type, twin.out_type)
+
+
+def test_a_plain_model_started_equivariant_has_all_its_parameters(seeded):
+    free, started = (
+        seeded("cnn", match="parameters", norm="batch", init=i) for i in ("default", "equivariant")
+    )
+    assert [p.shape for p in started.parameters()] == [p.shape for p in free.parameters()]
+    assert_equivariant(started.eval(), torch.randn(2, 2, 7, 6))
+    assert_equivariant(seeded("deformable", match="parameters", init="equivariant"), torch.randn(2, 2, 7, 6))
+    with pytest.raises(InputError, match="multiple of 4"):
+        seeded("cnn", match="parameters", init="equivariant", width=6)
+
+
+def test_a_relaxed_models_banks_stay_independent(seeded):
+    layer = seeded("relaxed_group", init="equivariant", width=64).convolutions[1]
+    covariance = layer.weight.detach().flatten(1).cov() / layer.std**2
+    torch.testing.assert_close(covariance, torch.eye(3), atol=0.06, rtol=0)
+
+
+def test_a_config_without_the_key_draws_its_filters_first_as_stored_runs_did(seeded):
+    layer = seeded("cnn").convolutions[0]
+    torch.manual_seed(3)
+    assert torch.equal(layer.weight, layer.std * torch.randn(8, 2, 3, 3))
+
+
+def test_groups_that_have_no_models_are_refused(seeded):
+    with pytest.raises(InputError, match=r"model\.group 'c8'.*Choose from: c4, d4\."):
+        seeded("group", group="c8")
