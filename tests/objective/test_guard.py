@@ -43,7 +43,7 @@ def test_measuring_leaves_no_trace(mode, flags):
     before = snapshot(model)
     objective = Objective(model, loss_fn, x.split(4), mode=mode)
     for probe in (probes.HessianSpectrum(k=2), probes.Sharpness(), probes.GradientNoise()):
-        assert probe(objective) == probe(objective)
+        assert copy.deepcopy(probe)(objective) == probe(objective)
     with pytest.raises(ZeroDivisionError), objective.displaced(torch.ones_like(objective.point())):
         _ = objective.loss() / 0
     assert snapshot(model) == before
@@ -78,7 +78,7 @@ def test_an_escnn_model_in_eval_mode_is_measured_through_its_weights(mode):
     def loss_fn(model, x):
         return model(scalar(x)).tensor.square().mean()
 
-    both = [probes.Sharpness(), probes.HessianSpectrum(k=2)]
+    both = [probes.Sharpness(), lambda objective: probes.HessianSpectrum(k=2)(objective)]  # no warm start
     expected = [probe(Objective(layer, loss_fn, [x])) for probe in both]
     cached = layer.eval().filter
     assert [probe(Objective(layer, loss_fn, [x], mode=mode)) for probe in both] == expected
@@ -122,22 +122,40 @@ def test_fused_attention_has_the_curvature_of_its_formula():
     torch.testing.assert_close(*products)
 
 
-def test_curvature_that_autograd_would_drop_is_refused():
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**2
+def test_another_librarys_reentrant_checkpointing_is_refused():
+    class CheckpointFunction(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, module, x: module(x))
 
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx, gradient):
-            return 2 * ctx.saved_tensors[0] * gradient
+    objective = Objective(
+        nn.Linear(1, 1), lambda m, x: CheckpointFunction.apply(m, m(x)).sum(), [torch.ones(1, 1)]
+    )
+    for measure in (objective.loss_and_gradient, lambda: Hessian(objective) @ torch.ones(2)):
+        with pytest.raises(MeasurementError, match="checkpointing of its own"):
+            measure()
 
-    model, x = nn.Linear(1, 1, bias=False), torch.ones(1, 1)
-    once = Objective(model, lambda m, x: (Square.apply(m(x)) ** 2 + m(x) ** 2).sum(), [x])
-    with pytest.raises(MeasurementError, match="once_differentiable"):
-        Hessian(once) @ torch.ones(1)
+
+def test_reduced_float32_precision_is_off_only_while_measuring():
+    def settings():
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+
+    try:
+        torch.set_float32_matmul_precision("medium")
+        with Objective(nn.Linear(1, 1), squared_output, [torch.ones(1, 1)]).measuring():
+            assert settings() == ("highest", False)
+        assert settings() == ("medium", True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_a_transformer_has_one_loss_with_and_without_gradients():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model, padding = nn.TransformerEncoder(layer, 1), torch.tensor([[False, False, True]])
+
+    def loss_fn(model, x):
+        return model(x, src_key_padding_mask=padding).pow(4).mean()
+
+    objective = Objective(model, loss_fn, [torch.randn(1, 3, 4)], mode="eval")
+    assert objective.loss() == objective.loss_and_gradient()[0]
 
 
 def test_a_cache_and_the_attribute_that_describes_it_are_restored_together():

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +54,8 @@ class GaussNewton(MeanOverBatches):
 
     def _build(self, forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:
         gate, outputs, name = _Gate(), list[Tensor](), type(self.outputs).__name__
-        with self.outputs.register_forward_hook(lambda _, __, output: gate.insert(output, outputs)):
+        insert = partial(gate.insert, outputs)
+        with self.outputs.register_forward_hook(lambda _, __, output: tree_map(insert, output)):
             loss = forward()
         if not outputs:
             raise InputError(
@@ -97,17 +99,14 @@ class _Gate:
 
     is_open = False
 
-    def insert(self, output: Any, found: list[Tensor]) -> Any:
-        def gated(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor) and leaf.requires_grad:
-                found.append(_Gated.apply(leaf, self))
-                return found[-1].clone()  # the caller may change it in place
-            if isinstance(getattr(leaf, "tensor", None), Tensor):  # escnn wraps its tensors
-                leaf = copy.copy(leaf)
-                leaf.tensor = gated(leaf.tensor)
-            return leaf
-
-        return tree_map(gated, output)
+    def insert(self, found: list[Tensor], leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.requires_grad:
+            found.append(_Gated.apply(leaf, self))
+            return found[-1].clone()  # the caller may change it in place
+        if isinstance(getattr(leaf, "tensor", None), Tensor):  # escnn wraps its tensors
+            leaf = copy.copy(leaf)
+            leaf.tensor = self.insert(found, leaf.tensor)
+        return leaf
 
 
 class _Gated(torch.autograd.Function):

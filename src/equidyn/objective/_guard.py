@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +58,7 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
     for device_type in {"cpu"} | {p.device.type for p in model.parameters()}:
         # A loss that turns autocast back on inherits this setting. Its cache would ignore moved weights.
         stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
+    _use_all_of_float32(stack)
     # Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative.
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
     # Without gradients a Transformer takes a path of its own, with other outputs at padded positions.
@@ -68,6 +69,23 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
         torch.backends.cudnn.enabled = False
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _use_all_of_float32(stack: ExitStack) -> None:
+    """TF32, the default of cuDNN's convolutions, keeps three digits: too few for differences of losses."""
+    on: Any = torch.backends
+    switches = (on.cudnn.conv, on.cudnn.rnn, on.cuda.matmul, on.mkldnn.conv, on.mkldnn.matmul)
+    for switch in switches:
+        stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    # The two older switches must agree with these. Reading one raises if it already does not.
+    with suppress(RuntimeError):
+        stack.callback(setattr, on.cudnn, "allow_tf32", on.cudnn.allow_tf32)
+        on.cudnn.allow_tf32 = False
+    with suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    for switch in switches:
+        switch.fp32_precision = "ieee"
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from equidyn.curvature import Hessian
 from equidyn.errors import InputError, MeasurementError, check_integer
 from equidyn.linalg import inner, length
 from equidyn.objective import Objective, standard_error
+from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
 
 
@@ -31,6 +32,7 @@ class BatchSharpness:
         minibatches = self._minibatches(objective)
         values, weights = [], []
         with objective.measuring():
+            warn_about_kinks(objective)
             for indices in minibatches:
                 view = objective.on_batches(indices)
                 gradient = view.loss_and_gradient()[1]

@@ -9,6 +9,7 @@ from equidyn.curvature import Hessian, effective_sizes
 from equidyn.errors import InputError, check_integer
 from equidyn.linalg import inner
 from equidyn.objective import Objective
+from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._noise import scale_metrics
 
@@ -44,6 +45,7 @@ class HessianNoise:
         members = [list(range(i, count, m)) for i in range(m)]
         views = [objective.on_batches(indices) for indices in members]
         with objective.measuring():
+            warn_about_kinks(objective)
             gradients = torch.stack([view.loss_and_gradient()[1] for view in views])
             table = torch.stack([_forms(Hessian(view, self.finite_difference), gradients) for view in views])
 

@@ -65,8 +65,8 @@ class NoiseSpectrum:
 def _gram(objective: Objective) -> Tensor:
     """The inner products of the batches' gradients less the first, holding as many as fit in the cache."""
     m = len(objective.batches)
-    gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
     with objective.measuring():
+        gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
         origin = objective.batch_gradient(0)
         held = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
         for start in range(1, m, len(held)):

@@ -37,6 +37,10 @@ class LayerNorms:
         self._layers, self._seen = state["layers"], [(step, weights) for step, weights in state["seen"]]
 
     def __call__(self, objective: Objective) -> Metrics:
+        with objective.measuring():
+            return self._norms(objective)
+
+    def _norms(self, objective: Objective) -> Metrics:
         weights, gradient = objective.point(), objective.loss_and_gradient()[1]
         refuse_infinite(gradient)
         now = objective.step

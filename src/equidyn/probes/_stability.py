@@ -11,6 +11,7 @@ from equidyn.curvature import Hessian
 from equidyn.errors import InputError
 from equidyn.objective import Objective
 from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
+from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._optimizers import known_optimizer, preconditioner, rule_of
 
@@ -50,6 +51,7 @@ class Stability(WarmStarted):
         }
         if not scale.any():
             return metrics
+        warn_about_kinks(objective)
         operator = _Preconditioned(Hessian(objective, self.finite_difference), scale, decay)
         top = self._solve("top", operator, 1, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
         return metrics | {
