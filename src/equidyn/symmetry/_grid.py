@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from equidyn import ops
 from equidyn.symmetry._groups import exact_tensor, signed_permutation
 
 
@@ -25,6 +24,8 @@ def move_pixels(x: Tensor, matrix: Tensor, outside: str) -> Tensor:
         axes, directions = permutation  # coordinate i of (x, y, ...) is tensor axis -1 - i
         x = x.permute(0, 1, *(x.ndim - 1 - axis for axis in reversed(axes)))
         return x.flip([-1 - i for i, direction in enumerate(directions) if direction < 0]).contiguous()
+    from equidyn import ops  # only now, since it loads the compiled kernels
+
     dim = x.ndim - 2
     sources = positions(x).view(-1, dim) @ matrix * (2 / exact_tensor(x.shape[:1:-1]))
     grid = sources.to(x.device, torch.promote_types(x.dtype, torch.float32)).view(-1, *x.shape[2:], dim)
