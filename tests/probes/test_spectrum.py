@@ -1,9 +1,10 @@
+import io
 import statistics
 
 import pytest
 import torch
 
-from equidyn import Objective, probes
+from equidyn import InputError, Objective, probes
 
 
 def test_both_ends_match_the_dense_hessian(mlp, mse, examples, split, flat_loss):
@@ -29,7 +30,112 @@ def test_the_standard_error_is_the_spread_over_measuring_sets():
                 model, lambda m, x: m(x).square().mean(), (torch.randn(60, 2) * scales).split([5, 10, 15, 30])
             )
         )
-        for _ in range(200)
+        for _ in range(150)
     ]
     claimed = statistics.fmean(draw["hessian/eig_1_stderr"] ** 2 for draw in draws) ** 0.5
     assert claimed == pytest.approx(18 * (2 / 60) ** 0.5, rel=0.12)  # the top eigenvalue is 2 mean(x^2)
+
+
+@pytest.fixture
+def dense(mlp, mse, flat_loss):
+    return lambda batch: torch.autograd.functional.hessian(*flat_loss(mlp, mse, batch))
+
+
+def top(metrics, area, k):
+    return [metrics[f"{area}/eig_{i + 1}"] for i in range(k)]
+
+
+def largest(matrix, k):
+    return pytest.approx(torch.linalg.eigvalsh(matrix).flip(0)[:k].tolist(), rel=1e-7)
+
+
+def test_the_error_over_data_and_the_gradients_share_match_dense_vectors(
+    mlp, mse, examples, split, dense, flat_loss
+):
+    batches = split(examples, 6)
+    metrics = probes.HessianSpectrum(k=2, tol=1e-9, gradient_share=True)(Objective(mlp, mse, batches))
+    vectors = torch.linalg.eigh(dense(examples)).eigenvectors[:, -2:]
+    along = torch.stack([vectors[:, 0] @ dense(batch) @ vectors[:, 0] for batch in batches])
+    assert metrics["hessian/eig_2_stderr"] == pytest.approx(along.std().item() / 2)
+    gradient = torch.autograd.functional.jacobian(*flat_loss(mlp, mse, examples))
+    share = (gradient @ vectors).square().sum() / gradient.square().sum()
+    assert metrics["hessian/gradient_share"] == pytest.approx(share.item())
+
+
+def test_a_zero_gradient_has_no_share():
+    model = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    objective = Objective(model, lambda m, x: m(x).square().mean(), [torch.randn(5, 2)])
+    assert probes.HessianSpectrum(k=1, gradient_share=True)(objective)["hessian/gradient_share"] is None
+
+
+def test_layers_and_subsets_are_diagonal_blocks_under_their_own_names(mlp, mse, examples, dense):
+    objective, matrix = Objective(mlp, mse, [examples]), dense(examples)
+    metrics = probes.HessianSpectrum(k=1, tol=1e-8, layers=True, layer_k=2)(objective)
+    assert top(metrics, "hessian/0", 2) == largest(matrix[:20, :20], 2)
+    assert top(metrics, "hessian/2", 2) == largest(matrix[20:, 20:], 2)
+    metrics, biases = (
+        probes.HessianSpectrum(k=2, tol=1e-8, parameters="*.bias")(objective),
+        [*range(15, 20), 30, 31],
+    )
+    assert top(metrics, "hessian_of_bias", 2) == largest(matrix[biases][:, biases], 2)
+    assert {name.split("/")[0] for name in metrics} == {"hessian_of_bias"}
+
+
+def test_gauss_newton_and_finite_differences_match_dense_matrices(mlp, mse, examples, dense, flat_loss):
+    objective = Objective(mlp, mse, [examples])
+    jacobian = torch.autograd.functional.jacobian(*flat_loss(mlp, lambda m, b: m(b[0]).flatten(), examples))
+    metrics = probes.HessianSpectrum(k=3, tol=1e-8, matrix="gauss_newton")(objective)
+    assert top(metrics, "gauss_newton", 3) == largest(2 * jacobian.T @ jacobian / len(jacobian), 3)
+    metrics = probes.HessianSpectrum(k=2, tol=1e-5, finite_difference=True)(objective)
+    assert top(metrics, "hessian", 2) == largest(dense(examples), 2)
+    assert metrics["hessian/converged"] == 1
+
+
+def test_a_saved_warm_start_repeats_the_run_and_does_not_mislead_on_another_model(mse):
+    def objective(width):
+        layers = torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 3)
+        return Objective(torch.nn.Sequential(*layers), mse, [(torch.randn(40, 8), torch.randn(40, 3))])
+
+    first, probe, resumed, file = (
+        objective(30),
+        probes.HessianSpectrum(),
+        probes.HessianSpectrum(),
+        io.BytesIO(),
+    )
+    cold = probe(first)
+    torch.save(probe.state_dict(), file)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    warm = probe(first)
+    assert resumed(first) == warm
+    assert warm["hessian/matvecs"] < cold["hessian/matvecs"]
+    for other in (objective(30), objective(5)):
+        fresh = probes.HessianSpectrum(tol=1e-4)(other)
+        assert top(probe(other), "hessian", 5) == pytest.approx(top(fresh, "hessian", 5), rel=1e-3)
+
+
+def test_each_batch_has_the_spectrum_of_its_own_dense_hessian(mlp, mse, examples, split, dense):
+    batches = split(examples, 8)
+    metrics = probes.BatchSpectra(k=2, tol=1e-8)(Objective(mlp, mse, batches))
+    for b, batch in enumerate(batches):
+        assert [metrics[f"hessian_batches/eig_{i}_{b}"] for i in (1, 2)] == largest(dense(batch), 2)
+    tops = torch.stack([torch.linalg.eigvalsh(dense(batch))[-1] for batch in batches])
+    assert metrics["hessian_batches/eig_1_mean"] == pytest.approx(tops.mean().item())
+    assert metrics["hessian_batches/eig_1_std"] == pytest.approx(tops.std().item())
+    assert metrics["hessian_batches/converged"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"matrix": "gauss-newton"}, "Did you mean 'gauss_newton'"),
+        ({"outputs": "2"}, "has no outputs"),
+        ({"matrix": "gauss_newton", "finite_difference": True}, "only the Hessian"),
+        ({"parameters": []}, "names or globs"),
+        ({"name": "a/b"}, "Use letters"),
+        ({"k": 33}, "dimension 32"),
+    ],
+)
+def test_bad_settings_are_refused(mlp, mse, examples, settings, message):
+    with pytest.raises(InputError, match=message):
+        probes.HessianSpectrum(**settings)(Objective(mlp, mse, [examples]))

@@ -3,7 +3,6 @@
 import math
 import zlib
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
 
 _STILL = 0.015  # vectors that moved less than this need about one product each
+_CROWDED = 0.25  # values this close together are slow to tell apart
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,11 @@ class Eigenpairs:
     def next_start(self) -> Tensor:
         """The cheapest `start` for a nearby operator, if it is as near as the one before this was.
 
-        Each column takes products of its own. Unless the vectors hardly move, it is cheaper to refine
-        their sum, from which Lanczos tells them apart again. Copies of an eigenvalue go in separate sums.
+        Each column takes products of its own. Unless the vectors hardly move or their values are crowded, it
+        is cheaper to refine their sum, from which Lanczos tells them apart again.
         """
-        if self._drift < _STILL:
-            return self.vectors
-        values, columns = self.values.tolist(), [0]
-        for before, value in pairwise(values):
-            columns.append(columns[-1] + 1 if math.isclose(before, value, rel_tol=1e-2) else 0)
-        return self.vectors @ torch.nn.functional.one_hot(torch.tensor(columns)).to(self.vectors)
+        crowded = math.isclose(self.values[0].item(), self.values[-1].item(), rel_tol=_CROWDED)
+        return self.vectors if crowded or self._drift < _STILL else self.vectors.sum(1, keepdim=True)
 
 
 def top_eigenpairs(

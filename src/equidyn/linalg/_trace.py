@@ -1,6 +1,7 @@
 """The trace, exactly on a Krylov subspace and by random signs on the rest."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from equidyn.linalg._rows import affordable_rows, inner, orthonormalise
 from equidyn.seeds import private_generator
 
 FEWEST_TRACE_MATVECS = 3
+_CHAINS = 3  # each sees one copy of an eigenvalue, and a large copy left over would skew the samples
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def estimate_trace(
 
     With the projector E on a block, tr(E A) = sum_q q^T E A q + mean_z z^T E A (I - Q Q^T) z, for orthonormal
     columns q of Q and vectors z of random signs. As in Hutch++ (Meyer et al. 2021), Q takes the large
-    eigenvalues out of the variance. Here it is a Lanczos basis, which costs one product a column, not two.
+    eigenvalues out of the variance. Here it is a block Lanczos basis, which costs one product a column, not two.
     The z are independent of Q and of each other, so their spread gives an honest standard error.
     An operator of dimension at most `matvecs` gets its exact trace.
 
@@ -64,13 +66,16 @@ def estimate_trace(
 
     with multiplying(operator):
         basis = torch.empty(depth, n, dtype=operator.dtype, device=operator.device)
-        exact, image = [], signs()
+        exact, images = [], deque(signs() for _ in range(_CHAINS))
         for i in range(depth):
+            image = images.popleft()
             while not orthonormalise(image, basis[:i])[1]:  # an invariant subspace: look outside it
                 image = signs()
             basis[i] = image
             *forms, image = form(basis[i], basis[i])
             exact.append(forms)
+            images.append(image)
+        images.clear()
         sampled = []
         for _ in range(matvecs - depth if depth < n else 0):
             z = signs()

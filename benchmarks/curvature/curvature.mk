@@ -1,0 +1,15 @@
+# The eigensolver's benchmarks. The Makefile includes this file, and defines PYTHON and `setup`.
+.PHONY: benchmark-curvature benchmark-eigensolver
+
+# The peers need torchvision and so its torch, and get an environment of their own.
+benchmark-curvature:
+	python3 -m venv build/peers
+	build/peers/bin/pip install torch==2.14.1 torchvision==0.29.1 scikit-learn "scipy>=1.17" \
+		pyhessian==0.1 curvlinops-for-pytorch==3.0.1 hessian-eigenthings==1.0.0a5
+	build/peers/bin/pip install --no-deps --force-reinstall .
+	build/peers/bin/python benchmarks/curvature/run.py
+
+benchmark-eigensolver: setup
+	$(PYTHON) benchmarks/curvature/reliability.py
+	$(PYTHON) benchmarks/curvature/coverage_of_errors.py
+	$(PYTHON) benchmarks/curvature/memory.py
