@@ -33,6 +33,9 @@ class FilterSpectrum(HessianSpectrum):
             }
             parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
             with filter_view(objective, changes, parameters) as view:
-                metrics = super().__call__(view)
-        area = "filter_scaled" if self.scaled else "filter"
-        return {f"{area}_{name}".replace("_hessian", "", 1): value for name, value in metrics.items()}
+                return super().__call__(view)
+
+    @property
+    def _area(self) -> str:
+        start = "filter_scaled" if self.scaled else "filter"
+        return self.name or f"{start}_{super()._area}".replace("_hessian", "", 1)

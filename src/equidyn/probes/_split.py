@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError
+from equidyn.linalg import length
 from equidyn.objective import Objective
 from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
 from equidyn.probes._filter_space import (
@@ -19,6 +20,7 @@ from equidyn.probes._filter_space import (
     origin,
     unit,
 )
+from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import LayerTypes, check_layer_types, own_types, typed_layers
 from equidyn.probes._shares import Shares
@@ -50,6 +52,7 @@ class SymmetrySplit(WarmStarted):
         layers: Also give the shares within each layer, as `split/<layer>/...`.
         layer_curvature: Also give the four eigenvalues of each layer's own block of the Hessian.
         scaled: As in `FilterSpectrum`. The metrics are then `split_scaled/...`.
+        finite_difference: Take Hessian products by differences of gradients; see `equidyn.Hessian`.
         types: For convolutions that carry none, `(in_type, out_type)` by module name or glob.
         group: By default that of the field types, or else the rotations of the grid.
     """
@@ -62,6 +65,7 @@ class SymmetrySplit(WarmStarted):
     layers: bool = True
     layer_curvature: bool = False
     scaled: bool = False
+    finite_difference: bool = False
     types: LayerTypes | None = None
     group: str | None = None
     seed: int = 0
@@ -84,13 +88,13 @@ class SymmetrySplit(WarmStarted):
             leaves: dict[str, nn.Parameter] = {}
             weights, changes = [], {}
             for i, (name, filter) in enumerate(filters.items()):
-                length, parts = unit(filter, self.scaled), splits[name].parts(filter)
-                weights += [part / (length or 1) for part in parts]
+                scale, parts = unit(filter, self.scaled), splits[name].parts(filter)
+                weights += [part / (scale or 1) for part in parts]
                 own = {
                     f"{i}.{kind}": origin(len(part), filter) for kind, part in zip(_PARTS, parts, strict=True)
                 }
                 leaves |= own
-                changes[name] = partial(_change, splits[name], length, *own.values())
+                changes[name] = partial(_change, splits[name], scale, *own.values())
             shares = Shares([len(part) for part in weights], list(filters) if self.layers else [])
             metrics = shares.of_dimensions() | shares.of_vectors("weight_share", torch.cat(weights)[:, None])
             with filter_view(objective, changes, leaves) as view:
@@ -141,6 +145,9 @@ class SymmetrySplit(WarmStarted):
         metrics: Metrics = {}
         matvecs = 0
         solve = partial(self._solve, tol=self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
+        hessian = partial(Hessian, finite_difference=self.finite_difference)
+        if blocks:
+            warn_about_kinks(view)
         for prefix, index in blocks.items():
             for kind in _PARTS:
                 part = view.restricted(f"{index}.{kind}")
@@ -149,32 +156,32 @@ class SymmetrySplit(WarmStarted):
                     if not len(part.point()):  # as the complement is for 1x1 filters between scalars
                         metrics[name] = None
                         continue
-                    pairs = solve(name, Hessian(part), 1, bottom=end == "min")
+                    pairs = solve(name, hessian(part), 1, bottom=end == "min")
                     metrics |= eigen_metrics(pairs, [name], part) | {
                         f"{name}_converged": int(pairs.converged)
                     }
                     matvecs += pairs.matvecs
                     if name == "equivariant_max":
-                        metrics["coupling"] = _coupling(view, leaves, pairs.vectors[:, 0])
+                        metrics["coupling"] = _coupling(hessian(view), leaves, pairs.vectors[:, 0])
                         matvecs += 1
         if self.curvature:
-            top = solve("whole", Hessian(view), self.k)
+            top = solve("whole", hessian(view), self.k)
             found = shares.of_vectors("eigenvector_share", top.vectors)
             metrics |= found | {f"{name}_converged": int(top.converged) for name in found}
             matvecs += top.matvecs
         return metrics | {"matvecs": matvecs}
 
 
-def _change(split: FilterSplit, length: float, equivariant: Tensor, breaking: Tensor) -> Tensor:
-    return length * split.filter(equivariant, breaking)
+def _change(split: FilterSplit, scale: float, equivariant: Tensor, breaking: Tensor) -> Tensor:
+    return scale * split.filter(equivariant, breaking)
 
 
-def _coupling(view: Objective, leaves: Mapping[str, Tensor], vector: Tensor) -> float | None:
+def _coupling(hessian: Hessian, leaves: Mapping[str, Tensor], vector: Tensor) -> float | None:
     inside = torch.cat(
         [
             torch.full_like(leaf, name.endswith("equivariant"), dtype=torch.bool)
             for name, leaf in leaves.items()
         ]
     )
-    image = Hessian(view) @ vector.new_zeros(len(inside)).masked_scatter(inside, vector)
-    return (image[~inside].norm() / image.norm()).item() if image.any() else None
+    image = hessian @ vector.new_zeros(len(inside)).masked_scatter(inside, vector)
+    return length(image[~inside]) / length(image) if image.any() else None

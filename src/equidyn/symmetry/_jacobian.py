@@ -32,12 +32,18 @@ class Jacobian:
         self._is_checked = True
         fine, coarse = self._difference(x, v), self._difference(x, v, widen=4)
         spread = (fine - coarse).norm()
-        rounding = 10 * _eps(x) * (self.f(x) / _along_examples(_steps(x, v), fine)).norm()
+        y = self.f(x)
+        if (y - self.f(x)).norm() > 100 * _eps(x) * y.norm():
+            raise MeasurementError(
+                "Two passes over one input gave different outputs, so there is no Lie derivative. "
+                "Make the model draw no random numbers in eval mode."
+            )
+        rounding = 10 * _eps(x) * (y / _along_examples(_steps(x, v), y)).norm()
         if spread > _WORST_SPREAD * fine.norm() + rounding:
             if exact is None:
                 raise MeasurementError(
                     "Finite differences of the model's output do not settle, so it has no Lie derivative. "
-                    "It may round, or draw random numbers in eval mode. Use RotationEquivariance."
+                    "It may round or threshold its values. Use RotationEquivariance."
                 )
         elif exact is not None and (exact - fine).norm() > 3 * spread + 1e-3 * fine.norm() + rounding:
             self._give_up("it misses part of the derivative, as after a detach or exactly on a kink")

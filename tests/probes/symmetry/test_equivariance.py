@@ -136,6 +136,16 @@ def test_each_layer_has_its_own_error_and_a_bias_within_a_field_is_found(measure
     assert mirrored["error"] > 0
 
 
+def test_a_norm_that_is_not_shared_within_a_field_is_found(measure, small_network):
+    probe, x = probes.Equivariance(layers={"*.norm1": ("regular", "regular")}), torch.randn(3, 2, 6, 5) + 1
+    errors = []
+    for name in ("group", "cnn"):
+        model = small_network(name, norm="batch", init="equivariant")
+        model(x)  # moves the running statistics
+        errors.append(measure(probe, model, x)["layers.norm1/error_relative"])
+    assert errors[0] < 1e-6 < 0.01 < errors[1]
+
+
 def test_a_users_layers_are_declared_by_name_and_a_vector_bias_is_found(measure):
     model = nn.Sequential(nn.Conv2d(1, 3, 1), nn.ReLU(inplace=True), nn.Conv2d(3, 2, 1))
     nn.init.zeros_(model[2].weight)

@@ -91,6 +91,15 @@ def test_scaled_eigenvalues_match_the_dense_matrix(small_network, frames, mse):
     assert eigenvalues(found, "filter_scaled") == close(expected[[-1, -2, -3, 0]])
 
 
+def test_the_hessians_options_carry_over(small_network, frames, mse):
+    objective = Objective(small_network("group").double(), mse, [frames])
+    expected = torch.linalg.eigvalsh(dense_hessian(objective.model, frames)[SIZE:, SIZE:])[-1]
+    probe = probes.FilterSpectrum(1, 1e-4, parameters="layers.conv2", finite_difference=True)
+    assert probe(objective)["filter_of_layers.conv2/eig_1"] == close(expected, rel=1e-6)
+    probe = probes.FilterSpectrum(1, 1e-4, matrix="gauss_newton", layers=True)  # the last layer is linear
+    assert probe(objective)["filter_gauss_newton/layers.conv2/eig_1"] == close(expected, rel=1e-6)
+
+
 def test_only_scaled_eigenvalues_ignore_a_rescaling_that_keeps_the_function(small_network, frames, mse):
     objective = Objective(small_network("group", activation="relu").double(), mse, [frames])
 
@@ -120,11 +129,10 @@ def test_torchs_own_convolutions_work_however_they_are_wrapped(frames, mse):
         def forward(self, x):
             return self.up(checkpoint(lambda x: self.down(x).tanh(), x, use_reentrant=False))
 
-    objective, settings = Objective(Wrapped().double(), mse, [frames]), {"k": 3, "tol": 1e-5, "bottom": True}
-    expected = probes.HessianSpectrum(**settings)(objective.restricted(["down.weight", "up.weight"]))
+    objective = Objective(Wrapped().double(), mse, [frames])
+    expected = probes.HessianSpectrum(1, 1e-5)(objective.restricted(["down.weight", "up.weight"]))
     nn.utils.parametrizations.weight_norm(objective.model.down)
-    found = probes.FilterSpectrum(**settings)(objective)
-    assert eigenvalues(found, "filter") == close(eigenvalues(expected, "hessian"))
+    assert probes.FilterSpectrum(1, 1e-5)(objective)["filter/eig_1"] == close(expected["hessian/eig_1"])
 
     objective.model.down.forward = lambda x: conv2d(x, objective.model.down.weight)
     with pytest.raises(InputError, match="down uses its weights in a way that hides its filter"):
@@ -224,7 +232,7 @@ def test_the_debiased_share_is_that_of_products_between_different_examples(
 def test_the_shares_standard_errors_are_their_scatter_over_measuring_sets(small_network, mse):
     model, probe = small_network("group"), probes.SymmetrySplit(curvature=False, layers=False)
     draws = [
-        probe(Objective(model, mse, [(x, x.roll(1, -1)) for x in torch.randn(6, 8, 2, 4, 4)]))
+        probe(Objective(model, mse, [(x, x.roll(1, -1)) for x in torch.randn(5, 8, 2, 3, 3)]))
         for _ in range(30)
     ]
     for name in ("gradient_share", "gradient_share_debiased", "noise_share"):

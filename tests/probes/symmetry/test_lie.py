@@ -159,7 +159,9 @@ def test_kinks_and_our_kernels_need_no_differences(measure):
     assert found["lie_finite_difference"] == 0
 
 
-def test_a_random_model_has_no_finite_differences(measure):
-    probe = probes.LieDerivative("scalar", "scalar", finite_difference=True)
+def test_models_that_are_random_or_jump_are_refused(measure):
+    x = torch.randn(8, 1, 32, 32)
+    with pytest.raises(MeasurementError, match="Two passes"):
+        measure(probes.LieDerivative("scalar", "scalar"), lambda x: x + torch.randn_like(x), x)
     with pytest.raises(MeasurementError, match="do not settle"):
-        measure(probe, lambda x: x + torch.randn_like(x), torch.randn(2, 1, 8, 8))
+        measure(probes.LieDerivative("scalar", "scalar", finite_difference=True), torch.round, x)
