@@ -5,7 +5,6 @@ few lines of dense float64 algebra on the training set.
 """
 
 import argparse
-import statistics
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +60,7 @@ def main() -> None:
     model = nn.ParameterList([torch.zeros_like(x[0])])
     found: dict[str, list[tuple[float, float]]] = {}
     for _ in range(arguments.sets):
-        drawn = torch.randperm(len(x)).split(arguments.batch_size)[: arguments.batches]
+        drawn = torch.randperm(len(x)).view(-1, arguments.batch_size)[: arguments.batches]
         objective = equidyn.Objective(
             model,
             lambda model, batch: (batch[0] @ model[0] - batch[1]).square().mean() / 2,
@@ -74,10 +73,14 @@ def main() -> None:
             for name, true in truth.items():
                 value, stderr = metrics.get(name), metrics.get(f"{name}_stderr")
                 if value is not None and stderr is not None:
-                    found.setdefault(name, []).append((value / true, abs(value - true) <= 2 * stderr))
+                    found.setdefault(name, []).append((value / true, stderr / true))
     for name, pairs in found.items():
-        ratio, covered = map(statistics.fmean, zip(*pairs, strict=True))
-        print(f"{name:24} mean / truth {ratio:.3f}   covered {covered:.0%} of {len(pairs)}")
+        ratios, errors = torch.tensor(pairs).T
+        covered = ((ratios - 1).abs() <= 2 * errors).float().mean()
+        print(
+            f"{name:24} mean / truth {ratios.mean():.2f}, stated / real scatter "
+            f"{errors.square().mean().sqrt() / ratios.std():.2f}, covered {covered:.0%} of {len(pairs)}"
+        )
 
 
 if __name__ == "__main__":

@@ -100,8 +100,8 @@ def test_a_kept_graph_is_not_used_at_other_weights_or_in_another_mode():
 
     with objective.measuring():
         assert curvature() == 12
-        with objective.displaced(torch.ones(1)):
-            assert curvature() == 48
+        with (hessian := Hessian(objective)).measuring(), objective.displaced(torch.ones(1)):
+            assert (hessian @ torch.ones(1)).item() == 48
         assert curvature() == 12
         model[0].weight.data.fill_(3)
         assert curvature() == 108

@@ -89,3 +89,9 @@ def test_a_population_is_refused_where_examples_have_no_fixed_loss(mlp, mse, exa
     assert Objective(model, mse, [examples], population=48, mode="eval").sampled_fraction == 0.5
     with pytest.raises(InputError, match="Leave population out"):
         Objective(model, mse, [examples], population=48)
+
+
+def test_batch_hessian_products_take_rows_of_any_precision(mlp, mse, examples, flat_loss):
+    dense = torch.autograd.functional.hessian(*flat_loss(mlp, mse, examples))
+    products = Objective(mlp, mse, [examples]).batch_hessian_products(0, torch.eye(32)[:3])
+    torch.testing.assert_close(products, dense[:3])

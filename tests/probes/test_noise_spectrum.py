@@ -30,7 +30,11 @@ def test_held_out_values_are_cross_validation_done_by_hand():
         values.append(((x[i] - rest.mean(0)) @ direction).item() ** 2 / (1 + 1 / 5))
     metrics = probes.NoiseSpectrum(k=2)(objective_of(x.split(1)))
     assert metrics["noise/eig_2_held_out"] == pytest.approx(statistics.fmean(values))
-    assert metrics["noise/eig_2_held_out_stderr"] == pytest.approx(statistics.stdev(values) / 6**0.5)
+    without = [objective_of(x.split(1)).on_batches(set(range(6)) - {i}) for i in range(6)]
+    left_out = [probes.NoiseSpectrum(k=2)(view)["noise/eig_2_held_out"] for view in without]
+    assert metrics["noise/eig_2_held_out_stderr"] == pytest.approx(
+        (5 * statistics.pvariance(left_out)) ** 0.5
+    )
 
 
 def test_the_truth_lies_between_the_two_estimates():
@@ -43,8 +47,8 @@ def test_the_truth_lies_between_the_two_estimates():
 
 
 def test_directions_beyond_the_rank_have_no_variance():
-    x = torch.randn(6, 1, dtype=torch.float64) * torch.randn(3, dtype=torch.float64)
-    metrics = probes.NoiseSpectrum()(objective_of(x.split(1)))
+    x = torch.randn(9, 1, dtype=torch.float64) * torch.randn(8, dtype=torch.float64)
+    metrics = probes.NoiseSpectrum(k=8)(objective_of(x.split(1)))
     assert [metrics["noise/eig_2"], metrics["noise/eig_3_held_out"]] == [0, 0]
 
 

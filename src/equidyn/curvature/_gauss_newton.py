@@ -45,9 +45,9 @@ class GaussNewton(MeanOverBatches):
             named = {name.replace("_orig_mod.", ""): module for name, module in modules}
             check_choice("module", outputs, named)
             outputs = named[outputs]
-        self.outputs = objective.model if outputs is None else outputs
-        if not isinstance(self.outputs, nn.Module):
+        if not isinstance(outputs, nn.Module | None):
             raise InputError(f"outputs is {outputs!r}. Pass a module of the model, or its name.")
+        self.outputs = objective.model if outputs is None else outputs
 
     def _prepare(self) -> Sweep:
         return prepare_sweep(self.objective, ("Gauss-Newton", self.outputs), self._build, 4 / 3)

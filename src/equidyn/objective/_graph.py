@@ -76,7 +76,7 @@ def graph_bytes(nodes: set[Any], results: Iterable[Tensor]) -> int:
 
 
 @cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     # The raw form does not unpack, which under checkpointing would run the model again.
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 

@@ -97,7 +97,7 @@ def _checkpoints_without_reentry() -> Iterator[None]:
 
     nested = "apply" in vars(CheckpointFunction)
     if not nested:
-        CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign, assignment]
+        CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
     try:
         yield
     finally:

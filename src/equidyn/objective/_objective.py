@@ -192,11 +192,13 @@ class Objective:
         """A block in which the weights are moved by the flat vector `delta`."""
         with self.measuring():
             start, parameters = self.point(), self.parameters
+            self._evaluator.cache.clear()
             try:
                 _parameters.assign(parameters, start + delta)
                 yield
             finally:
                 _parameters.assign(parameters, start)  # subtracting delta would leave rounding behind
+                self._evaluator.cache.clear()
 
     def batch_losses(self) -> list[float]:
         with self.measuring(), torch.no_grad():
@@ -222,7 +224,7 @@ class Objective:
     def batch_hessian_products(self, index: int, vectors: Tensor) -> Tensor:
         """The Hessian of one batch's mean loss times each row of `vectors`, on one shared graph."""
         with self.measuring():
-            return hessian_sweep(self)({index: 1.0}, vectors.detach().to(self.parameters[0].device))
+            return hessian_sweep(self)({index: 1.0}, vectors.detach().to(self.point()))
 
     def _tracked_loss(self, index: int) -> Tensor:
         """One batch's loss with its graph, inside `measuring()`."""
@@ -242,7 +244,14 @@ class Objective:
         """
         cache = self._evaluator.cache
         cache.forget_if_moved()
-        family = kind, self._evaluator.mode, self._identity, self.seed, frozenset(self._named())
+        family = (
+            kind,
+            self._evaluator.mode,
+            self._identity,
+            id(self.loss_fn),
+            self.seed,
+            frozenset(self._named()),
+        )
         keys = [(family, number) for number in self._numbers]
         sweep = set(keys)
 

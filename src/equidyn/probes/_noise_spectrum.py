@@ -10,7 +10,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.linalg import inner
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
-from equidyn.probes._noise import refuse_infinite
+from equidyn.probes._noise import jackknife, refuse_infinite
 
 _FOLDS = 8
 
@@ -42,23 +42,33 @@ class NoiseSpectrum:
         shares, gram = sizes.new_tensor(objective.weights), _gram(objective)
         refuse_infinite(gram)
 
-        everyone = torch.ones(m, dtype=torch.bool, device="cpu")
-        fitted = sizes[:, None] * _coordinates(gram, shares, sizes, everyone, self.k) ** 2 * m / (m - 1)
-        held_out = torch.zeros_like(fitted)
+        def coordinates(chosen: Tensor) -> Tensor:
+            return _coordinates(gram, shares, sizes, chosen, self.k)
+
         folds = torch.arange(m, device="cpu") % _FOLDS
-        for fold in folds.unique():
-            rest = folds != fold
-            # A batch deviates from the others' mean by its own noise and by that mean's.
-            variance = 1 / sizes[~rest] + (shares[rest] ** 2 / sizes[rest]).sum() / shares[rest].sum() ** 2
-            held_out[~rest] = _coordinates(gram, shares, sizes, rest, self.k)[~rest] ** 2 / variance[:, None]
+
+        def held_out(used: Tensor) -> Tensor:
+            values = []
+            for fold in folds[used].unique():
+                rest, own = used & (folds != fold), folds == fold
+                # A batch deviates from the others' mean by its own noise and by that mean's.
+                variance = 1 / sizes[own] + (shares[rest] ** 2 / sizes[rest]).sum() / shares[rest].sum() ** 2
+                values.append(coordinates(rest)[own] ** 2 / variance[:, None])
+            return torch.cat(values).mean(0)
+
+        fitted = sizes[:, None] * coordinates(folds >= 0) ** 2 * m / (m - 1)
+        validated = held_out(folds >= 0)
+        # The folds' values are correlated, as each helps to fit the others, so their scatter is too low.
+        left_out = [held_out(folds != fold) for fold in folds.unique() if m > 2]
 
         metrics: Metrics = {}
-        fewest = int((folds != 0).sum())
         for i in range(self.k):
-            for name, values, known in (("", fitted, True), ("_held_out", held_out, i + 1 < fewest)):
-                stderr = values[:, i].std().item() / m**0.5
-                metrics[f"noise/eig_{i + 1}{name}"] = values[:, i].mean().item() if known else None
-                metrics[f"noise/eig_{i + 1}{name}_stderr"] = stderr if known and m > 2 else None
+            name, rank = f"noise/eig_{i + 1}", i + 1
+            metrics[name] = fitted[:, i].mean().item()
+            metrics[f"{name}_stderr"] = fitted[:, i].std().item() / m**0.5 if m > 2 else None
+            metrics[f"{name}_held_out"] = validated[i].item() if rank < (folds > 0).sum() else None
+            known = rank < (folds > 1).sum()
+            metrics[f"{name}_held_out_stderr"] = jackknife(torch.stack(left_out)[:, i]) if known else None
         return metrics
 
 
@@ -89,4 +99,5 @@ def _coordinates(gram: Tensor, shares: Tensor, sizes: Tensor, chosen: Tensor, k:
     values, vectors = values.flip(0)[:k], vectors.flip(1)[:, :k]
     # Past the rank there is only rounding, which must not be scaled up into a direction.
     scales = torch.where(values > 1e-6 * values[0], values.rsqrt(), 0)
-    return (centred[:, chosen] * roots) @ vectors * scales
+    coordinates = (centred[:, chosen] * roots) @ vectors * scales
+    return torch.nn.functional.pad(coordinates, (0, k - len(scales)))
