@@ -1,5 +1,8 @@
-# Each probe's own section may override these three.
+# Each probe's own section may override these six.
 every_n_steps: 100
+every_n_epochs: null
+per_decade: null # logarithmic: so many steps for each factor of ten
+budget: auto # a share of the training work, or null; auto is 0.1 in a run of over 2,500 steps
 examples: 32
 batch_size: null # the training size; without batch norm, at most a quarter of the examples
 
@@ -10,14 +13,17 @@ seed: 0 # of the measuring set, which so stays the same from run to run
 hessian:
   _target_: equidyn.probes.HessianSpectrum
   enabled: true
+  share: 12 # of the budget; the default is 1
   k: 5
   tol: 1.0e-2
   max_matvecs: null
   bottom: false
+  gradient_share: true
 
 sharpness:
   _target_: equidyn.probes.Sharpness
   enabled: true
+  share: 10
   directions: 5
   distances: [0.1, 0.4, 0.7, 1.0]
   paired: false
@@ -28,8 +34,27 @@ sharpness:
 gradient_noise:
   _target_: equidyn.probes.GradientNoise
   enabled: true
+  share: 4
   examples: 128
 
 equivariance:
   _target_: equidyn.probes.Equivariance
   enabled: true
+
+# Off unless enabled. Any argument of a probe may be set, whether it is listed here or not.
+trace: {_target_: equidyn.probes.HessianTrace, enabled: false}
+density: {_target_: equidyn.probes.SpectralDensity, enabled: false}
+batch_spectra: {_target_: equidyn.probes.BatchSpectra, enabled: false}
+gauss_newton: {_target_: equidyn.probes.HessianSpectrum, enabled: false, matrix: gauss_newton, outputs: network}
+stability: {_target_: equidyn.probes.Stability, enabled: false}
+norms: {_target_: equidyn.probes.LayerNorms, enabled: false}
+batch_sharpness: {_target_: equidyn.probes.BatchSharpness, enabled: false}
+landscape: {_target_: equidyn.probes.LossLandscape, enabled: false}
+hessian_noise: {_target_: equidyn.probes.HessianNoise, enabled: false, examples: 128}
+noise_spectrum: {_target_: equidyn.probes.NoiseSpectrum, enabled: false, examples: 128}
+rotation: {_target_: equidyn.probes.RotationEquivariance, enabled: false}
+lie: {_target_: equidyn.probes.LieDerivative, enabled: false}
+non_equivariant_loss: {_target_: equidyn.probes.NonEquivariantLoss, enabled: false}
+filter: {_target_: equidyn.probes.FilterSpectrum, enabled: false}
+filter_scaled: {_target_: equidyn.probes.FilterSpectrum, enabled: false, scaled: true}
+split: {_target_: equidyn.probes.SymmetrySplit, enabled: false}

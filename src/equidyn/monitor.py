@@ -1,65 +1,158 @@
 """Running probes on a schedule, in any training loop."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective
 from equidyn.probes import Metrics, Probe
+from equidyn.schedules import Schedule, next_affordable_step
 
 
 class Monitor:
-    """Runs `probes` on `objective` at step 0, every `every_n_steps` optimiser steps, and the last step.
+    """Runs `probes` on `objective` at step 0, on a schedule, and at the last step.
 
     A probe that fails costs a warning and the metric `failed/<probe>` = 1, never the training run.
+    Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.1.
+
+    Args:
+        every_n_steps, every_n_epochs: A fixed interval. For the second, pass `epoch` to `step`.
+        per_decade: So many steps for each factor of ten; 3 gives 1, 2, 5, 10, 22, 46, 100 and so on.
+        budget: The most work to spend on measuring, as a share of the training's, in `objective.passes`.
+            With one of the above, it leaves out those steps that it cannot afford.
+        total_steps: The run's length, if known. A budget then covers the first and last measurement too.
+        examples_per_step: The examples behind one optimiser step, for the budget. By default, the first
+            measuring batch's times `objective.accumulate`.
     """
 
-    def __init__(self, objective: Objective, probes: Sequence[Probe], every_n_steps: int = 50) -> None:
-        check_schedule(probes, every_n_steps)
-        self.objective, self.probes, self.every_n_steps = objective, list(probes), every_n_steps
+    def __init__(
+        self,
+        objective: Objective,
+        probes: Sequence[Probe],
+        every_n_steps: int | None = None,
+        *,
+        every_n_epochs: int | None = None,
+        per_decade: int | None = None,
+        budget: float | None = None,
+        total_steps: int | None = None,
+        examples_per_step: int | None = None,
+    ) -> None:
+        check_probes(probes)
+        for name, count in (("total_steps", total_steps), ("examples_per_step", examples_per_step)):
+            if count is not None:
+                check_integer(name, count)
+        self.objective, self.probes = objective, list(probes)
+        self.every_n_steps = every_n_steps
+        self._other_rules = every_n_epochs, per_decade, budget
+        self._schedule()
+        self._total_steps, self._examples_per_step = total_steps, examples_per_step
         self._seen: int | None = None
         self._measured: int | None = None
+        self._epoch, self._spent, self._affordable = 0, 0.0, 0.0
 
-    def step(self, step: int, *, last: bool = False) -> Metrics:
-        """The metrics after `step` optimiser steps, or {} when nothing is due. `last` makes it due.
+    def step(self, step: int, *, last: bool = False, epoch: int | None = None) -> Metrics:
+        """The metrics after `step` optimiser steps and `epoch` whole epochs, or {} when nothing is due.
 
-        A step that comes twice is measured once. A due step that the count jumps over is made up at once.
+        `last` makes it due. A step that comes twice is measured once. A due step that the count jumps over
+        is made up at once.
         """
-        n = self.every_n_steps
-        due = last or step % n == 0 or (self._seen is not None and step // n > self._seen // n)
-        self._seen = step
-        if not due or step == self._measured:
-            return {}
-        self._measured = step
-        metrics: Metrics = {}
+        schedule = self._schedule()
+        if epoch is None and step > 0 and not last and schedule.every_n_epochs is not None:
+            raise InputError(
+                "every_n_epochs needs the number of finished epochs. Call step(step, epoch=...)."
+            )
+        epoch = self._epoch if epoch is None else epoch
+        if self._seen is not None and step < self._seen:  # the count has started again
+            self._seen = self._measured = None
+            self._epoch, self._spent, self._affordable = epoch, 0.0, 0.0
+        previous = step - 1 if self._seen is None else self._seen
+        proposed = schedule.proposes(step, previous, epoch, self._epoch) and step >= self._affordable
+        due = (last or step == 0 or proposed) and step != self._measured
+        is_new, self._seen, self._epoch = step != self._seen, step, epoch
+
+        self.objective.step = step
+        metrics = self._measure(step, schedule) if due else {}
         for probe in self.probes:
-            found = self._run(probe, step)
-            if clashes := found.keys() & metrics.keys():
-                raise InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
-            metrics |= found
+            if is_new and (observe := getattr(probe, "observe", None)):
+                metrics |= _guarded(probe, step, partial(observe, self.objective, step))
         return metrics
 
-    def state_dict(self) -> dict[str, int | None]:
-        return {"seen": self._seen, "measured": self._measured}
+    def state_dict(self) -> dict[str, Any]:
+        """The schedule's state and the probes', as tensors and plain data."""
+        return {
+            "seen": self._seen,
+            "measured": self._measured,
+            "epoch": self._epoch,
+            "spent": self._spent,
+            "affordable": self._affordable,
+            "probes": [probe.state_dict() if hasattr(probe, "state_dict") else None for probe in self.probes],
+        }
 
-    def load_state_dict(self, state: dict[str, int | None]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seen, self._measured = state["seen"], state["measured"]
+        # The rest is missing from older checkpoints.
+        self._epoch = state.get("epoch", 0)
+        self._spent, self._affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
+        for probe, saved in zip(self.probes, state.get("probes", ()), strict=False):
+            if saved is not None and hasattr(probe, "load_state_dict"):
+                probe.load_state_dict(saved)
 
-    def _run(self, probe: Probe, step: int) -> Metrics:
+    def _schedule(self) -> Schedule:
+        return Schedule(self.every_n_steps, *self._other_rules)
+
+    def _measure(self, step: int, schedule: Schedule) -> Metrics:
+        self._measured, before = step, self.objective.passes
+        metrics = run_probes(self.objective, self.probes, step)
+        cost = self.objective.passes - before
+        self._spent += cost
+        if (share := schedule.share(step, self._total_steps)) is not None:
+            rate = share * self._passes_per_step()
+            self._affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
+        return metrics
+
+    def _passes_per_step(self) -> int:
         try:
-            with self.objective.measuring():  # users' own probes get the same protection as ours
-                return {name: None if v is None else float(v) for name, v in probe(self.objective).items()}
-        except Exception as error:
-            name = probe_name(probe)
-            warnings.warn(f"{name} failed at step {step}. {type(error).__name__}: {error}", stacklevel=3)
-            return {f"failed/{name}": 1.0}
+            sizes = self.objective.sizes
+        except InputError:  # batches without a size count as one example each
+            return self.objective.accumulate
+        return self._examples_per_step or sizes[0] * self.objective.accumulate
+
+
+def run_probes(objective: Objective, probes: Sequence[Probe], step: int) -> Metrics:
+    """All their metrics, with `failed/<probe>` and a warning for each that raises."""
+
+    def run(probe: Probe) -> Metrics:
+        with objective.measuring():  # users' own probes get the same protection as ours
+            return {name: None if v is None else float(v) for name, v in probe(objective).items()}
+
+    metrics: Metrics = {}
+    for probe in probes:
+        found = _guarded(probe, step, partial(run, probe))
+        if clashes := (found.keys() & metrics.keys()) - {_failure(probe)}:
+            raise InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
+        metrics |= found
+    return metrics
+
+
+def _guarded(probe: Probe, step: int, call: Callable[[], Metrics | None]) -> Metrics:
+    try:
+        return call() or {}
+    except Exception as error:
+        message = f"{probe_name(probe)} failed at step {step}. {type(error).__name__}: {error}"
+        warnings.warn(message, stacklevel=2)
+        return {_failure(probe): 1.0}
+
+
+def _failure(probe: Probe) -> str:
+    return f"failed/{probe_name(probe)}"
 
 
 def probe_name(probe: Probe) -> str:
     return getattr(probe, "__name__", type(probe).__name__)
 
 
-def check_schedule(probes: Sequence[Probe], every_n_steps: int) -> None:
-    check_integer("every_n_steps", every_n_steps)
+def check_probes(probes: Sequence[Probe]) -> None:
     if not isinstance(probes, Sequence) or any(isinstance(p, type) or not callable(p) for p in probes):
         raise InputError("probes must be a list of probe objects, such as [probes.HessianSpectrum()].")

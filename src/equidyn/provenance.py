@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,16 @@ _PACKAGES = (
     "wandb",
     "tensorboard",
 )
+
+
+def circumstances(device: torch.device) -> dict[str, Any]:
+    """When, with what and where something is about to be computed."""
+    return {
+        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "versions": versions(),
+        "commit": commit(),
+        "hardware": hardware(device),
+    }
 
 
 def versions() -> dict[str, str | None]:

@@ -1,21 +1,45 @@
 """Drawing a measuring set from a training loader, without touching the loader."""
 
 import copy
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
 from torch.utils import data
 
 from equidyn.errors import InputError
-from equidyn.objective import forked_randomness
+from equidyn.objective import Objective, forked_randomness
 from equidyn.seeds import private_generator
 
 Indices = list[list[int]]
 _DEFAULT_BATCHES = 8
 
 
-class TrainingExamples:
+def draw_objective(
+    loader: Any,
+    make: Callable[[list[Any], list[int]], Objective],
+    examples: int | None,
+    batch_size: int | None,
+    seed: int,
+) -> tuple[Objective, Indices]:
+    """`make(batches, sizes)` on a set drawn so that estimates are unbiased for the training set.
+
+    Where each example has one fixed loss, distinct examples with a correction for the set's size are
+    the more precise. Augmentation, dropout and batch statistics need independent batches.
+    """
+    served = _TrainingExamples(loader, examples, batch_size, seed)
+    if served.population is not None:
+        indices = served.draw(independent=False)
+        batches, augmented = served.fetch(indices)
+        objective = make(batches, [len(batch) for batch in indices])
+        if not augmented and objective.has_fixed_examples():
+            objective.population = served.population
+            return objective, indices
+    indices = served.draw(independent=True)
+    return make(served.fetch(indices)[0], [len(batch) for batch in indices]), indices
+
+
+class _TrainingExamples:
     """The examples that a loader serves, which may be only part of its dataset.
 
     `population` is their number, if an epoch is known to serve each exactly once.
@@ -44,7 +68,7 @@ class TrainingExamples:
         if is_standard:
             self._pool = torch.tensor([int(i) for i in epoch]).sort().values
             self._batch_size = batch_size or batch_sampler.batch_size
-            self._count = min(examples or _DEFAULT_BATCHES * self._batch_size, len(epoch))
+            self._count = examples or _DEFAULT_BATCHES * self._batch_size
             whole = type(own) in (data.SequentialSampler, data.RandomSampler)
             whole = whole and len(self._pool.unique()) == len(epoch) == len(loader.dataset)  # type: ignore[arg-type]
             if whole or type(own) is data.SubsetRandomSampler:
@@ -61,7 +85,11 @@ class TrainingExamples:
             return self._pool[torch.randperm(len(self._pool), generator=generator)[:count]]
 
         batches = pick(self._count).split(self._batch_size)
-        return [(pick(len(batches[0])) if independent else batch).tolist() for batch in batches]
+        if not independent:
+            return [batch.tolist() for batch in batches]
+        # Under dropout or augmentation, even batches of the whole set differ, and the noise probes need some.
+        count = max(len(batches), min(-(-self._count // self._batch_size), _DEFAULT_BATCHES))
+        return [pick(len(batches[0])).tolist() for _ in range(count)]
 
     def fetch(self, indices: Indices) -> tuple[list[Any], bool]:
         """The batches, and whether making them drew random numbers, as augmentation does."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from equidyn.errors import InputError, check_choice, nearest
+from equidyn.schedules import RULES
 
 _PATH_KEYS = ("run_dir", "data_dir")  # taken as typed: Hydra's grammar refuses many a valid path
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
@@ -32,13 +33,13 @@ def choices() -> dict[str, list[str]]:
 
 def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
     """The config as plain data. No key needs Hydra's `+`, and a `+` does not excuse an unknown one."""
-    typed = dict(map(_split, overrides))
+    typed = dict(map(split_override, overrides))
     groups = choices()
     selection = []
     for group in groups.keys() & typed.keys():
         check_choice(group, typed[group], groups[group])
         selection.append(f"{group}={typed.pop(group)}")
-    paths = {key: _path(key, typed.pop(key)) for key in _PATH_KEYS if key in typed}
+    paths = {key: typed_path(key, typed.pop(key)) for key in _PATH_KEYS if key in typed}
 
     defaults = dict(_entries(_compose(selection)))
     for key in typed:
@@ -47,6 +48,9 @@ def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
         typed = dict.fromkeys(_LENGTH_KEYS, "-1") | typed
     if typed.get("trainer.check_val_every_n_epoch", "null") != "null":
         typed.setdefault("trainer.val_check_interval", "1.0")
+    rules = [f"callbacks.{rule}" for rule in RULES]
+    if any(typed.get(key, "null") != "null" for key in rules):  # it is kept to, however long the run
+        typed = dict.fromkeys([*rules, "callbacks.budget"], "null") | typed
     config = _compose([*selection, *(f"++{key}={value}" for key, value in typed.items())])
     values = dict(_entries(config))
     for key in typed.keys() & defaults.keys():
@@ -54,7 +58,7 @@ def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
     return config | paths
 
 
-def _split(override: str) -> tuple[str, str]:
+def split_override(override: str) -> tuple[str, str]:
     if override in ("-m", "--multirun"):
         raise InputError("A command trains one run. For several, loop over them in the shell.")
     key, equals, value = override.partition("=")
@@ -63,13 +67,13 @@ def _split(override: str) -> tuple[str, str]:
     return key.lstrip("+"), value
 
 
-def _path(key: str, value: str) -> str | None:
+def typed_path(key: str, value: str) -> str | None:
     if (key, value) == ("run_dir", "null"):
         return None
     if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted for Hydra, out of habit
         value = value[1:-1]
     if not value:
-        raise InputError(f"{key} is empty. Give a folder, or leave the key out.")
+        raise InputError(f"{key} is empty. Give a path, or leave the key out.")
     return str(Path(value).expanduser())
 
 

@@ -10,7 +10,14 @@ _VAL_LOSS = Panel("val/loss", "Validation loss", "Loss")
 _TOP_EIGENVALUE = Panel("hessian/eig_1", "Top Hessian eigenvalue", r"$\lambda_1$")
 _WORST_SHARPNESS = Panel("sharpness/worst", "Worst-case sharpness", "Rise in loss")
 _NOISE_SCALE = Panel("noise/scale", "Gradient noise scale", r"$\mathrm{tr}\,\Sigma\;/\;\|G\|^2$")
-_RELATIVE_ERROR = Panel("equivariance/error_relative", "Equivariance error", "Error / output norm")
+
+
+def _relative(name: str, title: str, axis_label: str) -> Panel:
+    floor = (f"equivariance/{name}_floor_relative", "floor of the grid")
+    return Panel(f"equivariance/{name}_relative", title, axis_label, reference=floor)
+
+
+_RELATIVE_ERROR = _relative("error", "Equivariance error", "Error / output norm")
 
 
 def overview(runs: pd.DataFrame) -> Figure:
@@ -30,33 +37,79 @@ def loss(runs: pd.DataFrame) -> Figure:
     return draw(runs, [_TRAIN_LOSS, _VAL_LOSS, rmse, accuracy])
 
 
-def curvature(runs: pd.DataFrame) -> Figure:
-    """The first, second and last of the top Hessian eigenvalues, and the bottom one if it was measured."""
+def curvature(runs: pd.DataFrame, area: str = "hessian") -> Figure:
+    """The first, second and last of the top eigenvalues; the bottom one, the trace and more, if measured.
+
+    `area` is the metrics' first part: also `"gauss_newton"`, `"filter"`, `"filter_scaled"`, or a subset's.
+    """
     names, k = set(runs["metric"]), 1
-    while f"hessian/eig_{k + 1}" in names:
+    while f"{area}/eig_{k + 1}" in names:
         k += 1
-    lower = [
-        Panel(f"hessian/eig_{i}", f"Eigenvalue {i}", rf"$\lambda_{{{i}}}$") for i in sorted({2, k} - {1})
+    top = _TOP_EIGENVALUE if area == "hessian" else Panel(f"{area}/eig_1", f"Top, {area}", r"$\lambda_1$")
+    lower = [Panel(f"{area}/eig_{i}", f"Eigenvalue {i}", rf"$\lambda_{{{i}}}$") for i in sorted({2, k} - {1})]
+    others = [
+        Panel(f"{area}/eig_min", "Bottom eigenvalue", r"$\lambda_{\min}$"),
+        Panel(f"{area}/trace", "Trace", "Sum of eigenvalues"),
+        Panel(f"{area}/gradient_share", "Gradient in the top space", "Share of squared norm", log=False),
+        Panel(f"{area}_batches/eig_1_mean", "Top eigenvalue of a batch", r"Mean $\lambda_1$"),
+        Panel(f"{area}_batches/eig_1_std", "Its spread over batches", "Standard deviation"),
     ]
-    bottom = Panel("hessian/eig_min", "Bottom eigenvalue", r"$\lambda_{\min}$")
-    return draw(runs, [_TOP_EIGENVALUE, *lower, bottom])
+    return draw(runs, [top, *lower, *others])
 
 
 def sharpness(runs: pd.DataFrame) -> Figure:
-    """Random, worst-case and adaptive sharpness."""
+    """Random, worst-case, adaptive and batch sharpness."""
     random = Panel("sharpness/random", "Random sharpness", "Mean change in loss")
-    return draw(
-        runs, [random, _WORST_SHARPNESS, Panel("sharpness/adaptive", "Adaptive sharpness", "Rise in loss")]
-    )
+    adaptive = Panel("sharpness/adaptive", "Adaptive sharpness", "Rise in loss")
+    batch = Panel("sharpness/batch", "Batch sharpness", r"Mean $g^\top H g\;/\;\|g\|^2$")
+    return draw(runs, [random, _WORST_SHARPNESS, adaptive, batch])
 
 
 def noise(runs: pd.DataFrame) -> Figure:
-    """The gradient noise scale and its two terms. An arrow marks a scale that is only bounded below."""
-    trace = Panel("noise/trace", "Gradient variance", r"$\mathrm{tr}\,\Sigma$")
-    return draw(runs, [_NOISE_SCALE, trace, Panel("noise/grad_sq", "Squared gradient", r"$\|G\|^2$")])
+    """The gradient noise scales and their terms. An arrow marks a scale that is only bounded below."""
+    held_out = ("noise/eig_1_held_out", "held out")
+    panels = [
+        _NOISE_SCALE,
+        Panel("noise/trace", "Gradient variance", r"$\mathrm{tr}\,\Sigma$"),
+        Panel("noise/grad_sq", "Squared gradient", r"$\|G\|^2$"),
+        Panel("noise/hessian_scale", "Hessian-weighted scale", r"$\mathrm{tr}\,H\Sigma\;/\;G^\top HG$"),
+        Panel("noise/eig_1", "Top noise eigenvalue", r"$\lambda_1(\Sigma)$", reference=held_out),
+    ]
+    return draw(runs, panels)
 
 
 def equivariance(runs: pd.DataFrame) -> Figure:
-    """The equivariance error, relative and absolute. Strict models lie at the level of rounding."""
-    absolute = Panel("equivariance/error", "Absolute error", r"Mean $\|f(gx) - gf(x)\|$")
-    return draw(runs, [_RELATIVE_ERROR, absolute])
+    """Every measure of equivariance, each with its floor. Strict models lie at the level of rounding."""
+    panels = [
+        _RELATIVE_ERROR,
+        Panel("equivariance/error", "Absolute error", r"Mean $\|f(gx) - gf(x)\|$"),
+        _relative("rotation_error", "At any angle", "Error / output norm"),
+        _relative("lie", "Lie derivative, rotation", "Norm / output norm"),
+        _relative("lie_translation", "Lie derivative, translation", "Norm / output norm"),
+        _relative("lie_scale", "Lie derivative, scale", "Norm / output norm"),
+        _relative("loss", "Non-equivariant loss", "Share of the loss"),
+    ]
+    return draw(runs, panels)
+
+
+def split(runs: pd.DataFrame, area: str = "split") -> Figure:
+    """The shares that break symmetry, and the curvature in each part, beside the equivariance error.
+
+    A network can drift to another hidden representation and stay equivariant, which only that error shows.
+    """
+    chance = (f"{area}/dimension_share", "a random vector's share")
+    shares = [
+        Panel(f"{area}/{name}_share", title, "Share that breaks symmetry", log=False, reference=chance)
+        for name, title in (
+            ("weight", "Weights"),
+            ("gradient", "Gradient"),
+            ("noise", "Gradient noise"),
+            ("eigenvector", "Top eigenvectors"),
+        )
+    ]
+    ends = [
+        Panel(f"{area}/{part}_{end}", f"{title}, {part} part", rf"$\lambda_{{\{end}}}$")
+        for end, title in (("max", "Top"), ("min", "Bottom"))
+        for part in ("equivariant", "breaking")
+    ]
+    return draw(runs, [_RELATIVE_ERROR, *shares, *ends])

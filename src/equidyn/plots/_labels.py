@@ -5,13 +5,14 @@ import re
 import pandas as pd
 
 from equidyn.errors import InputError
+from equidyn.plots._series import CHANGES_NO_VALUE, is_in_use
 
 MODEL_ORDER = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable")
 
 # Columns that are not settings, that the model's name says already, or that change no value.
 _NEVER_IN_A_LABEL = re.compile(
-    r"run|step|epoch|metric|value|status|fingerprint|seed|run_dir|data_dir|model(\.name|\.layer\._target_)?"
-    r"|logger\..*|checkpoint_every_n_steps|trainer\.enable_.*|callbacks\..*(enabled|bottom|every_n_steps)"
+    r"run|step|epoch|metric|value|measurement|status|fingerprint|seed|run_dir|data_dir|logger\..*"
+    rf"|model(\.name|\.layer\._target_)?|checkpoint_every_n_steps|trainer\.enable_.*|{CHANGES_NO_VALUE.pattern}"
 )
 
 
@@ -23,12 +24,13 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
     """
     if runs.empty:
         raise InputError("The runs have no metrics yet. Wait for their first step, or check the filter.")
-    table = runs.drop_duplicates("run").set_index("run", drop=False)
+    versions = runs.drop_duplicates(["run", "measurement"])
+    table = versions.drop_duplicates("run", keep="last").set_index("run", drop=False)
     rank = table["model"].map({name: i for i, name in enumerate(MODEL_ORDER)})
     table = table.loc[rank.sort_values(kind="stable").index]
     settings = [key for key in table if not _NEVER_IN_A_LABEL.fullmatch(key)]
     # An experiment sets many keys at once and is their name, but it never hides a difference in the data.
-    scopes = table.groupby("experiment", dropna=False) if "experiment" in table else [(None, table)]
+    scopes = versions.groupby("experiment", dropna=False) if "experiment" in table else [(None, versions)]
     data_keys = [key for key in settings if key.startswith("data.") and key != "data._target_"]
     differing = [key for key in settings if key in ("experiment", *data_keys) and table[key].nunique() > 1]
     for _, scope in scopes:
@@ -41,16 +43,28 @@ def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
         differing.append("fingerprint")
     table["fingerprint"] = table["fingerprint"].map(lambda digest: str(digest)[:8])
 
-    labels = [
-        ", ".join([str(row["model"]), *(f"{key}={_show(row[key])}" for key in differing)])
-        for _, row in table.iterrows()
-    ]
+    labels = [_label(versions[versions["run"] == run], row, differing) for run, row in table.iterrows()]
     described = pd.DataFrame({"model": table["model"], "label": labels, "title": labels}, index=table.index)
     for extra in ("seed", "run"):
         clash = described["title"].duplicated(keep=False)
         if extra in table:
             described.loc[clash, "title"] += f", {extra}=" + table.loc[clash, extra].astype(str)
     return described
+
+
+def _label(versions: pd.DataFrame, row: pd.Series, keys: list[str]) -> str:
+    """A probe's key is taken from a measurement that used the probe, and left out if none did."""
+    parts = [str(row["model"])]
+    for key in keys:
+        if len(using := _using(versions, key)):
+            parts.append(f"{key}={_show(using[key].iloc[0] if key.startswith('callbacks.') else row[key])}")
+    return ", ".join(parts)
+
+
+def _using(table: pd.DataFrame, key: str) -> pd.DataFrame:
+    return (
+        table[[is_in_use(row, key) for _, row in table.iterrows()]] if key.startswith("callbacks.") else table
+    )
 
 
 def _hides_other_data(table: pd.DataFrame, keys: list[str]) -> bool:
@@ -60,8 +74,9 @@ def _hides_other_data(table: pd.DataFrame, keys: list[str]) -> bool:
 
 
 def _differs(table: pd.DataFrame, key: str) -> bool:
-    """A key that only some models have is no difference between the others."""
-    return bool(table[key].nunique(dropna=key.startswith("model.layer.")) > 1)
+    """A key that only some models or probes have is no difference between the others."""
+    dropna = key.startswith("model.layer.")
+    return bool(table[key].nunique(dropna=dropna) > 1 and _using(table, key)[key].nunique(dropna=dropna) > 1)
 
 
 def _show(value: object) -> str:

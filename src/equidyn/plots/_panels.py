@@ -3,26 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from string import ascii_lowercase
 from typing import Any
 
-import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from equidyn.plots._convergence import convergence_flag
-from equidyn.plots._labels import describe_runs
-from equidyn.plots._style import RC, line_styles
+from equidyn.plots._sheet import Sheet
 
-_PAGE_WIDTH = 7.0  # inches: the text width of a two-column paper
 _MOST_MARKERS = 16
-_MARKS: dict[str, dict[str, Any]] = {
-    "not converged": {"marker": "o", "markerfacecolor": "white", "markersize": 5.5, "linestyle": "none"},
-    "lower bound": {"marker": r"$\uparrow$", "markersize": 7, "markeredgewidth": 0.3, "linestyle": "none"},
-}
 
 
 @dataclass(frozen=True)
@@ -31,77 +22,51 @@ class Panel:
     title: str
     axis_label: str
     log: bool = True  # where every value is positive
+    reference: tuple[str, str] | None = None  # a metric to compare with, and its name among the marks
 
 
 def draw(runs: pd.DataFrame, panels: Sequence[Panel]) -> Figure:
     """A figure of those panels that the runs have metrics for, one line a run."""
-    described = describe_runs(runs)
-    styles = line_styles(described)
-    present = set(runs["metric"])
-    shown = [panel for panel in panels if panel.metric in present] or list(panels[:1])
-    tables = {
-        run: rows.drop_duplicates(["step", "metric"], keep="last").pivot(
-            index="step", columns="metric", values="value"
-        )
-        for run, rows in runs.groupby("run")
-    }
-    measured = {run: set(zip(rows["metric"], rows["step"], strict=True)) for run, rows in runs.groupby("run")}
-    columns = 2 if len(shown) == 4 else min(len(shown), 3)
-    rows = math.ceil(len(shown) / columns)
-    legend_columns = max(1, min(6, int(105 / (8 + max(map(len, [*styles, *_MARKS]))))))
-    with mpl.rc_context(RC):
-        height = 2.0 * rows + 0.18 * math.ceil((len(styles) + 1) / legend_columns) + 0.1
-        figure = Figure(figsize=(_PAGE_WIDTH, height), layout="constrained")
-        marks: set[str] = set()
-        for i, panel in enumerate(shown):
-            axes = figure.add_subplot(rows, columns, i + 1)
+    sheet = Sheet(runs)
+    shown = [panel for panel in panels if panel.metric in sheet.metrics] or list(panels[:1])
+    with sheet.panels(len(shown)) as all_axes:
+        for axes, panel in zip(all_axes, shown, strict=True):
             drawn: list[float] = []
-            for run, label in described["label"].items():
-                steps = [step for step in tables[run].index if (panel.metric, step) in measured[run]]
-                if steps:
-                    drawn += _draw_run(axes, tables[run].loc[steps], panel, styles[label], marks)
-            _finish(axes, panel, ascii_lowercase[i], drawn, runs["step"].max())
-        handles = [Line2D([], [], **style) for style in styles.values()]
-        handles += [Line2D([], [], color="#555555", **_MARKS[mark]) for mark in sorted(marks)]
-        names = [name.replace("$", r"\$") for name in (*styles, *sorted(marks))]
-        figure.legend(handles, names, loc="outside lower center", ncols=legend_columns, columnspacing=1.4)
-    return figure
+            for run, table in sheet.having(panel.metric).items():
+                drawn += draw_curve(sheet, axes, table, panel, sheet.style_of(run))
+            finish(sheet, axes, panel, drawn)
+    return sheet.figure
 
 
-def _draw_run(
-    axes: Axes, table: pd.DataFrame, panel: Panel, style: dict[str, Any], marks: set[str]
+def draw_curve(
+    sheet: Sheet, axes: Axes, table: pd.DataFrame, panel: Panel, style: dict[str, Any]
 ) -> list[float]:
-    """Draw one run's line, broken where a value is null. Returns the values drawn; adds to `marks`."""
-    values = table[panel.metric]
-    axes.plot(
-        values.index,
-        values,
-        **style,
-        markevery=None if values.isna().any() else math.ceil(len(values) / _MOST_MARKERS),
-    )
+    """Draw one line, broken where a value is null. Returns the values drawn."""
+    values, colour = table[panel.metric], style["color"]
+    markevery = None if values.isna().any() else math.ceil(len(values) / _MOST_MARKERS)
+    axes.plot(values.index, values, **style, markevery=markevery)
     if (stderr := table.get(f"{panel.metric}_stderr")) is not None:
         axes.fill_between(
-            values.index, values - stderr, values + stderr, color=style["color"], alpha=0.13, linewidth=0
+            values.index, values - stderr, values + stderr, color=colour, alpha=0.13, linewidth=0
         )
-    flag = convergence_flag(panel.metric)
+    flag = convergence_flag(panel.metric, table)
     special = {
-        "not converged": values[table[flag] == 0] if flag in table else values[:0],
+        "not converged": values[table[flag] == 0] if flag else values[:0],
         "lower bound": table.get(f"{panel.metric}_lower_bound", values[:0]).dropna(),
     }
-    for mark, points in special.items():
+    if panel.reference and (reference := table.get(panel.reference[0], values[:0]).dropna()).any():
+        special[panel.reference[1]] = reference
+    for name, points in special.items():
         if len(points):
-            axes.plot(points.index, points, color=style["color"], zorder=3, **_MARKS[mark])
-            marks.add(mark)
-    return [*values.dropna(), *special["lower bound"]]
+            axes.plot(points.index, points, color=colour, zorder=3, **sheet.mark(name))
+    return [*values.dropna(), *(value for points in special.values() for value in points.dropna())]
 
 
-def _finish(axes: Axes, panel: Panel, letter: str, drawn: list[float], last_step: int) -> None:
-    axes.set(title=f"({letter}) {panel.title}", xlabel="Optimiser step", ylabel=panel.axis_label)
-    axes.set_xlim(-0.04 * max(last_step, 1), 1.04 * max(last_step, 1))
+def finish(sheet: Sheet, axes: Axes, panel: Panel, drawn: list[float]) -> None:
+    axes.set(title=panel.title, xlabel="Optimiser step", ylabel=panel.axis_label)
+    axes.set_xlim(-0.04 * max(sheet.last_step, 1), 1.04 * max(sheet.last_step, 1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    if not drawn:
-        axes.text(0.5, 0.5, "not measured", transform=axes.transAxes, ha="center", color="#777777")
-    elif panel.log and min(drawn) > 0 and max(drawn) > 3 * min(drawn):
+    if drawn and panel.log and min(drawn) > 0 and max(drawn) > 3 * min(drawn):
         axes.set_yscale("log")
         spread = max(drawn) / min(drawn)
         # Show the bands whole, unless one reaches for zero, which a log axis does not have.

@@ -1,33 +1,18 @@
 """One self-contained HTML page, with its figures beside it as PNG and PDF."""
 
 import base64
+import html
+import re
 from pathlib import Path
 
 import matplotlib as mpl
 import pandas as pd
 
 from equidyn.errors import InputError
-from equidyn.plots import _figures
+from equidyn.plots._sections import Section, sections
 from equidyn.plots._style import RC
 from equidyn.plots._table import final_metrics
 
-# Each figure, the metrics that it needs, and its caption.
-_SECTIONS = (
-    (_figures.overview, "", "One line a run. A band is one standard error."),
-    (_figures.loss, ("train/", "val/"), "A training value is the mean over the steps since the one before."),
-    (
-        _figures.curvature,
-        "hessian/",
-        "In each model's own parameters, so rescaling a basis would change them.",
-    ),
-    (_figures.sharpness, "sharpness/", "Worst-case and adaptive sharpness are lower bounds."),
-    (
-        _figures.noise,
-        "noise/",
-        "The scale is in examples. It is a bound where the gradient is lost in noise.",
-    ),
-    (_figures.equivariance, "equivariance/", "Strictly equivariant models lie at the level of rounding."),
-)
 _MARK = '<meta name="generator" content="equidyn report">'
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -62,16 +47,19 @@ def write_report(runs: pd.DataFrame, out: str | Path) -> Path:
     out = Path(out)
     page = out / "report.html"
     table = final_metrics(runs)
-    files = [out / f"{figure.__name__}.{suffix}" for figure, _, _ in _SECTIONS for suffix in ("png", "pdf")]
+    shown = sections(set(runs["metric"]))
     try:
-        if not (page.is_file() and _MARK.encode() in page.read_bytes()):
-            for file in filter(Path.exists, [page, *files]):
-                raise InputError(f"{file} exists and is not from a report. Choose another folder for --out.")
+        earlier = page.read_text("utf-8", "replace") if page.is_file() else ""
+        ours = set(re.findall(r'<img alt="([\w.-]+)"', earlier)) if _MARK in earlier else set()
+        new = _files(out, {section.name for section in shown} - ours)
+        for file in filter(Path.exists, new if _MARK in earlier else [page, *new]):
+            raise InputError(f"{file} exists and is not from a report. Choose another folder for --out.")
         out.mkdir(parents=True, exist_ok=True)
-        page.write_text(_MARK, "utf-8")  # so that a report cut short can be replaced too
-        for file in files:
+        for file in _files(out, ours):
             file.unlink(missing_ok=True)  # a figure of other runs must not pass for one of these
-        figures = "\n".join(_save_figures(runs, out))
+        # So that a report cut short can be replaced too.
+        page.write_text(_MARK + "".join(f'<img alt="{section.name}">' for section in shown), "utf-8")
+        figures = "\n".join(_save_figure(section, runs, out) for section in shown)
         page.write_text(_PAGE.format(mark=_MARK, table=table.to_html(border=0), figures=figures), "utf-8")
     except OSError as error:
         raise InputError(
@@ -80,20 +68,19 @@ def write_report(runs: pd.DataFrame, out: str | Path) -> Path:
     return page
 
 
-def _save_figures(runs: pd.DataFrame, out: Path) -> list[str]:
-    metrics = set(runs["metric"])
-    sections = []
-    for make_figure, prefix, caption in _SECTIONS:
-        if not any(metric.startswith(prefix) for metric in metrics):
-            continue
-        name = make_figure.__name__
-        with mpl.rc_context(RC):
-            figure = make_figure(runs)
-            figure.savefig(out / f"{name}.png")
-            figure.savefig(out / f"{name}.pdf", metadata={"CreationDate": None})
-        image = base64.b64encode((out / f"{name}.png").read_bytes()).decode()
-        sections.append(
-            f'<h2>{name.capitalize()}</h2>\n<figure><img alt="{name}" src="data:image/png;base64,{image}">'
-            f"<figcaption>{caption}</figcaption></figure>"
-        )
-    return sections
+def _files(out: Path, names: set[str]) -> list[Path]:
+    return [out / f"{name}.{suffix}" for name in sorted(names) for suffix in ("png", "pdf")]
+
+
+def _save_figure(section: Section, runs: pd.DataFrame, out: Path) -> str:
+    name = section.name
+    with mpl.rc_context(RC):
+        figure = section.draw(runs)
+        figure.savefig(out / f"{name}.png")
+        figure.savefig(out / f"{name}.pdf", metadata={"CreationDate": None})
+    image = base64.b64encode((out / f"{name}.png").read_bytes()).decode()
+    return (
+        f"<h2>{name.replace('_', ' ').capitalize()}</h2>\n"
+        f'<figure><img alt="{name}" src="data:image/png;base64,{image}">'
+        f"<figcaption>{html.escape(section.caption)}</figcaption></figure>"
+    )

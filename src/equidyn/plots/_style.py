@@ -3,6 +3,7 @@
 from itertools import cycle
 from typing import Any
 
+import matplotlib as mpl
 import pandas as pd
 
 from equidyn.plots._labels import MODEL_ORDER
@@ -12,6 +13,13 @@ _COLOURS = ("#000000", "#0072B2", "#56B4E9", "#D55E00", "#E69F00", "#009E73")
 _MARKERS = ("o", "s", "D", "^", "P", "X")
 _OTHER_COLOURS = ("#CC79A7", "#777777", "#882255", "#999933")
 _DASHES = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)), (0, (8, 3)))
+
+_THIN_DASHES = {"linestyle": "--", "linewidth": 0.7}
+MARKS: dict[str, dict[str, Any]] = {
+    "not converged": {"marker": "o", "markerfacecolor": "white", "markersize": 5.5, "linestyle": "none"},
+    "lower bound": {"marker": r"$\uparrow$", "markersize": 7, "markeredgewidth": 0.3, "linestyle": "none"},
+    **dict.fromkeys(("floor of the grid", "threshold", "a random vector's share", "held out"), _THIN_DASHES),
+}
 
 RC: Any = {
     "font.size": 8,
@@ -44,3 +52,8 @@ def line_styles(described: pd.DataFrame) -> dict[str, dict[str, Any]]:
         for label, dashes in zip(variants["label"].unique(), cycle(_DASHES)):
             styles[label] = {"color": colour, "marker": marker, "linestyle": dashes}
     return styles
+
+
+def ordered_colour(index: int, count: int) -> Any:
+    """For layers or steps: dark to light, short of the yellow that white paper hides."""
+    return mpl.colormaps["viridis"](0.85 * index / max(count - 1, 1))

@@ -1,11 +1,13 @@
 """The last value of each headline metric."""
 
 import math
+import re
 
 import pandas as pd
 
 from equidyn.plots._convergence import convergence_flag
 from equidyn.plots._labels import describe_runs
+from equidyn.plots._series import as_series
 
 _HEADLINES = (
     "train/loss",
@@ -16,12 +18,22 @@ _HEADLINES = (
     "test/persistence_rmse",
     "hessian/eig_1",
     "hessian/eig_min",
+    "hessian/trace",
+    "filter/eig_1",
+    "stability/ratio",
     "sharpness/random",
     "sharpness/worst",
     "sharpness/adaptive",
     "noise/scale",
     "equivariance/error_relative",
+    "equivariance/lie_relative",
+    "split/weight_share",
 )
+# Shown as part of another metric's cell, or only in figures: the layers' and the entries of arrays.
+_NO_ROW = re.compile(
+    r".*(_stderr|_residual|_lower_bound|converged|matvecs)|.*/.*/.*|landscape/.*_\d+|.*/value_\d+|.*/eig_\d+_\d+"
+)
+_MOST_STEPS = 6
 
 
 def final_metrics(runs: pd.DataFrame) -> pd.DataFrame:
@@ -30,6 +42,7 @@ def final_metrics(runs: pd.DataFrame) -> pd.DataFrame:
     A cell reads "value ± standard error" where there is one, and "> bound" for a lower bound. It says so
     if the solver did not converge, or if the value is from before the run's last step.
     """
+    runs = as_series(runs)
     present = set(runs["metric"])
     names = [name for name in _HEADLINES if name in present]
     failures = sorted(name for name in present if name.startswith("failed/"))
@@ -44,6 +57,13 @@ def final_metrics(runs: pd.DataFrame) -> pd.DataFrame:
             *(f"{rows['metric'].eq(name).sum()} times" for name in failures),
         ]
     return pd.DataFrame(columns, index=["status", "step", *names, *failures])
+
+
+def measured_values(rows: pd.DataFrame) -> pd.DataFrame:
+    """A table of text for one run: a row for each single-valued metric, a column for each late step."""
+    names = [name for name in dict.fromkeys(rows["metric"]) if not _NO_ROW.fullmatch(name)]
+    steps = list(rows.groupby("step"))[-_MOST_STEPS:]
+    return pd.DataFrame({f"step {step}": [_cell(at, name) for name in names] for step, at in steps}, names)
 
 
 def text_table(table: pd.DataFrame) -> str:
@@ -64,6 +84,6 @@ def _cell(rows: pd.DataFrame, metric: str) -> str:
         text = "null" if math.isnan(bound) else f"> {bound:.3g}"
     else:
         text = f"{value:.4g}" if math.isnan(stderr) else f"{value:.4g} ± {float(f'{stderr:.2g}'):g}"
-    if values.get(convergence_flag(metric)) == 0:
+    if values.get(convergence_flag(metric, values)) == 0:
         text += " (not converged)"
     return text if step == rows["step"].max() else f"{text} (step {step})"

@@ -2,11 +2,16 @@
 
 import json
 import math
+import os
+import warnings
 from collections.abc import Mapping
+from datetime import datetime
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
+from filelock import FileLock
 
 from equidyn.errors import InputError
 from equidyn.files import replacing
@@ -39,10 +44,48 @@ class RunFolder:
             scratch.write_text(json.dumps(self._meta, indent=1, allow_nan=False) + "\n", "utf-8")
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
-        """Add one line to metrics.jsonl. Strict JSON has no NaN or infinity, so those become null."""
-        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with (self.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, "epoch": epoch, **values}) + "\n")
+        append_metrics(self.path, {"step": step, "epoch": epoch, **metrics})
+
+
+def append_metrics(folder: Path, row: Mapping[str, float | None]) -> None:
+    """Add one line to metrics.jsonl, beside any other writer. Strict JSON has null for NaN and infinity."""
+    strict = {name: v if v is not None and math.isfinite(v) else None for name, v in row.items()}
+    with FileLock(folder / f".{METRICS}.lock"), (folder / METRICS).open("a+b") as file:
+        _end_last_line(file, folder / f"{METRICS}.unfinished")
+        file.write(json.dumps(strict).encode() + b"\n")
+
+
+def _end_last_line(file: BinaryIO, aside: Path) -> None:
+    """A writer that was killed may have left part of a line, which would spoil the next one too."""
+    file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+    if file.read() in (b"", b"\n"):
+        return
+    file.seek(0)
+    content = file.read()
+    start = content.rfind(b"\n") + 1
+    try:
+        json.loads(content[start:])
+    except ValueError:
+        with aside.open("ab") as kept:
+            kept.write(content[start:] + b"\n")
+        file.truncate(start)
+        warnings.warn(f"The last line of {file.name} was unfinished, and was moved to {aside}.", stacklevel=1)
+    else:
+        file.write(b"\n")
+
+
+def fresh_folder(config: Mapping[str, Any]) -> Path:
+    name = f"{datetime.now():%Y%m%d-%H%M%S}-{config['experiment']}-{config['model']['name']}"
+    for attempt in count(1):
+        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot create {path}: {error.strerror}. Choose a run_dir.") from None
+        break
+    return path
 
 
 def check_unused(path: Path) -> None:

@@ -12,6 +12,7 @@ import yaml
 
 from equidyn.errors import InputError
 from equidyn.runs._folder import CONFIG, META, METRICS, check_format
+from equidyn.runs._measurement import record_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,23 +25,36 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
 
     The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
     `model` (its name), `fingerprint` (of the data), and the config under names such as `data.level`.
+    `measurement` is 0 for what training recorded, and n for the n-th `equidyn measure`; the `callbacks.*`
+    columns of those rows are that command's.
     """
     import pandas as pd
 
-    rows: list[tuple[str, int, int, str, float]] = []
+    rows: list[tuple[str, int, int, str, float, int]] = []
     settings = []
     for folder in _find_runs(paths):
-        meta = _read_mapping(folder / META, json.loads)
-        check_format(meta.get("format"), folder / META)
-        config = flatten(_read_mapping(folder / CONFIG, yaml.safe_load))
-        run = folder.as_posix()
-        facts = {"run": run, "status": meta.get("status"), "model": config.get("model.name")}
-        settings.append({**config, **facts, "fingerprint": meta.get("data", {}).get("fingerprint")})
-        rows += [(run, *row) for row in _read_metrics(folder / METRICS)]
-    values = pd.DataFrame(rows, columns=["run", "step", "epoch", "metric", "value"])
-    return values.astype({"run": str, "step": int, "epoch": int, "value": float}).merge(
-        pd.DataFrame(settings), on="run"
-    )
+        config, meta = read_settings(folder)
+        run, found = folder.as_posix(), list(read_metrics(folder))
+        for number in sorted({0, *(row[-1] for row in found)}):
+            record = _read_mapping(record_path(folder, number), json.loads) if number else meta
+            flat = flatten(config | {"callbacks": record["callbacks"]} if number else config)
+            if "model.name" in flat:
+                flat.setdefault("model.init", "default")  # older runs lack the key
+            facts = {"run": run, "measurement": number, "status": meta.get("status")}
+            fingerprint = record.get("data", {}).get("fingerprint")
+            settings.append({**flat, **facts, "model": flat.get("model.name"), "fingerprint": fingerprint})
+        rows += [(run, *row) for row in found]
+    types = {"run": str, "step": int, "epoch": int, "value": float, "measurement": int}
+    values = pd.DataFrame(rows, columns=["run", "step", "epoch", "metric", "value", "measurement"])
+    values = values.astype(types)
+    return values.merge(pd.DataFrame(settings), on=["run", "measurement"])
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's config.yaml and meta.json."""
+    meta = _read_mapping(folder / META, json.loads)
+    check_format(meta.get("format"), folder / META)
+    return _read_mapping(folder / CONFIG, yaml.safe_load), meta
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -103,7 +117,9 @@ def _read_mapping(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
     return content
 
 
-def _read_metrics(path: Path) -> Iterator[tuple[int, int, str, float]]:
+def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
+    """(step, epoch, metric, value, measurement)"""
+    path = folder / METRICS
     lines = _read_text(path).split("\n")
     if not any(lines):
         warnings.warn(f"{path} has no metrics yet, so its run has no rows.", stacklevel=3)
@@ -113,10 +129,11 @@ def _read_metrics(path: Path) -> Iterator[tuple[int, int, str, float]]:
         try:
             row = json.loads(line)
             step, epoch = int(row.pop("step")), int(row.pop("epoch"))
+            measurement = int(row.pop("measurement", 0))
             values = {name: math.nan if value is None else float(value) for name, value in row.items()}
         except (ValueError, KeyError, TypeError, AttributeError):
             if number < len(lines):
                 raise InputError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
             warnings.warn(f"The last line of {path} is unfinished, and was left out.", stacklevel=3)
             return
-        yield from ((step, epoch, name, value) for name, value in values.items())
+        yield from ((step, epoch, name, value, measurement) for name, value in values.items())

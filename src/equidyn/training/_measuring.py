@@ -1,18 +1,22 @@
-"""From the config's `callbacks` section to one ProbeCallback a probe."""
+"""From the config's `callbacks` section to a plan for each probe, during training or after it."""
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from equidyn.callbacks import ProbeCallback
-from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.probes import GradientNoise, Probe
+from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.objective import LossFn
+from equidyn.probes import BatchSharpness, GradientNoise, HessianNoise, NoiseSpectrum, Probe, SymmetrySplit
+from equidyn.schedules import DEFAULT_BUDGET, LONG_RUN, RULES, Schedule
 from equidyn.targets import bind
 from equidyn.training._tasks import Batch, Task
 
-_SCHEDULE_KEYS = ("every_n_steps", "examples", "batch_size")  # a probe's own section may override these
+# What a probe's section may hold besides its arguments.
+_OWN_KEYS = ("enabled", "share", "budget", *RULES, "examples", "batch_size")
 
 
 def _total_loss(task: Task, batch: Batch) -> Tensor:
@@ -25,57 +29,146 @@ def _task_loss(task: Task, batch: Batch) -> Tensor:
 
 def _penalty_loss(task: Task, batch: Batch) -> Tensor:
     penalty = task.penalty()
-    assert penalty is not None, "refused when the callbacks were built"
+    assert penalty is not None, "refused when the probes were planned"
     return penalty
 
 
 _LOSSES = {"total": _total_loss, "task": _task_loss, "penalty": _penalty_loss}
 
 
-def probe_callbacks(settings: Mapping[str, Any], task: Task) -> dict[str, ProbeCallback]:
+@dataclass(frozen=True)
+class Plan:
+    """One section of `callbacks`, checked. `long_budget` replaces the schedule's in a long run."""
+
+    name: str
+    probe: Probe
+    loss_fn: LossFn
+    examples: int
+    batch_size: int
+    mode: str
+    seed: int
+    schedule: Schedule
+    long_budget: float | None
+
+    def callback(self) -> ProbeCallback:
+        return _SectionCallback(self)
+
+
+class _SectionCallback(ProbeCallback):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(
+            [plan.probe],
+            plan.loss_fn,
+            **plan.schedule.given(),
+            examples=plan.examples,
+            batch_size=plan.batch_size,
+            mode=plan.mode,
+            seed=plan.seed,
+        )
+        self._plan = plan
+
+    @property
+    def state_key(self) -> str:
+        """Two sections may hold probes of one class."""
+        return f"callbacks.{self._plan.name}"
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._plan.long_budget is not None and trainer.estimated_stepping_batches > LONG_RUN:
+            self._other_rules["budget"] = self._plan.long_budget
+        super().on_train_start(trainer, pl_module)
+
+
+def plan_probes(settings: Mapping[str, Any], task: Task) -> list[Plan]:
     check_choice("callbacks.loss", settings["loss"], _LOSSES)
+    check_choice("callbacks.mode", settings["mode"], ("train", "eval"))
+    check_integer("callbacks.seed", settings["seed"], least=0)
     if settings["loss"] == "penalty" and task.penalty() is None:
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
-    coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
-    trained = task.config["batch_size"]
-    callbacks = {}
+    probes = {}
     for name, section in settings.items():
-        if not isinstance(section, Mapping):
-            continue
-        make_probe = bind(section, f"callbacks.{name}", skip=("enabled", *_SCHEDULE_KEYS))
-        if not section.get("enabled", True):
-            continue
-        every_n_steps, examples, batch_size = (section.get(key, settings[key]) for key in _SCHEDULE_KEYS)
+        if isinstance(section, Mapping) and (probe := _build_probe(name, section, task)) is not None:
+            probes[name] = probe
+    shares = sum(settings[name].get("share", 1) for name in probes)
+    plans = []
+    for name, probe in probes.items():
         try:
-            probe = make_probe()
-            examples, batch_size = _set_size(name, probe, examples, batch_size, trained, coupled)
-            callbacks[name] = ProbeCallback(
-                [probe],
-                _LOSSES[settings["loss"]],
-                every_n_steps,
-                examples=examples,
-                batch_size=batch_size,
-                mode=settings["mode"],
-                seed=settings["seed"],
-            )
+            plans.append(_plan(name, probe, settings, task, settings[name].get("share", 1) / shares))
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None
-    return callbacks
+    return plans
+
+
+def _build_probe(name: str, section: Mapping[str, Any], task: Task) -> Probe | None:
+    make_probe = bind(section, f"callbacks.{name}", skip=_OWN_KEYS)
+    enabled = section.get("enabled", True)
+    if not enabled:
+        return None
+    check_number(f"callbacks.{name}.share", section.get("share", 1))
+    try:
+        probe = make_probe()
+    except InputError as error:
+        raise InputError(f"In callbacks.{name}: {error}") from None
+    try:
+        if isinstance(probe, SymmetrySplit):
+            probe.check(task)
+    except InputError as error:
+        if enabled != "if_possible":
+            raise InputError(f"In callbacks.{name}: {error}") from None
+        warnings.warn(f"callbacks.{name} is left out. {error}", stacklevel=1)
+        return None
+    return probe
+
+
+def _plan(name: str, probe: Probe, settings: Mapping[str, Any], task: Task, share: float) -> Plan:
+    section, trained = settings[name], task.config["batch_size"]
+    examples, batch_size = (section.get(key, settings[key]) for key in ("examples", "batch_size"))
+    check_integer("examples", examples)
+    if isinstance(probe, BatchSharpness):  # it is defined at the optimiser's batch
+        stepped = trained * task.config["trainer"].get("accumulate_grad_batches", 1)
+        probe, examples = replace(probe, batch_size=stepped), max(examples, 4 * stepped)
+        batch_size = trained if batch_size is None else batch_size
+    coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
+    return Plan(
+        name,
+        probe,
+        _LOSSES[settings["loss"]],
+        *_set_size(name, probe, examples, batch_size, trained, coupled),
+        settings["mode"],
+        settings["seed"],
+        *_schedule(section, settings, share),
+    )
+
+
+def _schedule(
+    section: Mapping[str, Any], settings: Mapping[str, Any], share: float
+) -> tuple[Schedule, float | None]:
+    """A probe's schedule, and its budget in a long run. With a rule of its own it has no common budget."""
+    own = {rule: section[rule] for rule in RULES if section.get(rule) is not None}
+    rules = own or {rule: settings.get(rule) for rule in RULES}
+    if own or "budget" in section:
+        return Schedule(**rules, budget=section.get("budget")), None
+    if (budget := settings.get("budget")) == "auto":
+        return Schedule(**rules), share * DEFAULT_BUDGET
+    Schedule(budget=budget)
+    return Schedule(**rules, budget=budget and share * budget), None
 
 
 def _set_size(
     name: str, probe: Probe, examples: int, batch_size: int | None, trained: int, coupled: bool
 ) -> tuple[int, int]:
     """A probe's examples and batch size. `coupled` says that the loss uses batch statistics."""
-    check_integer("examples", examples)
-    fewest_batches = 3 if isinstance(probe, GradientNoise) else 1
+    fewest_batches = {GradientNoise: 3, HessianNoise: 4}.get(type(probe), 1)
+    if isinstance(probe, NoiseSpectrum):
+        fewest_batches = probe.k + 1
     if batch_size is None and coupled:  # the batch size is part of the function that is trained
         batch_size, examples = trained, max(examples, fewest_batches * trained)
     elif batch_size is None:  # enough batches for a standard error
-        batch_size = max(min(trained, examples // 4), 1)
+        batch_size = max(min(trained, examples // max(4, fewest_batches)), 1)
     check_integer("batch_size", batch_size)
     if examples <= (fewest_batches - 1) * batch_size:
-        raise InputError("Gradient noise compares batches. Make examples at least 3 times batch_size.")
+        raise InputError(
+            f"Gradient noise compares batches. Make examples at least {fewest_batches} times batch_size."
+        )
     if coupled and batch_size != trained:
         warnings.warn(
             f"callbacks.{name} measures batch norm on batches of {batch_size}, and training uses "

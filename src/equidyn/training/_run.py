@@ -4,8 +4,6 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +14,15 @@ from torch.utils.data import DataLoader
 
 from equidyn import provenance
 from equidyn.data import Splits
-from equidyn.errors import InputError, check_integer
-from equidyn.models import Classifier, build_network
-from equidyn.runs import RunFolder, check_unused, flatten
+from equidyn.errors import check_integer
+from equidyn.models import build_network
+from equidyn.runs import RunFolder, check_unused, flatten, fresh_folder
 from equidyn.targets import bind
 from equidyn.training._checkpoints import Checkpoints
 from equidyn.training._loggers import FolderLogger, close_mirror, mirror_logger
-from equidyn.training._measuring import probe_callbacks
+from equidyn.training._measuring import plan_probes
 from equidyn.training._scores import ScoreKeeper
-from equidyn.training._tasks import Classification, Forecasting, Task
+from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import build_trainer, check_validation_interval
 
 
@@ -38,8 +36,8 @@ def train(config: Mapping[str, Any]) -> Path:
     seed_everything(config["seed"], verbose=False)
     network = build_network(config["model"], config["task"])
     config = dict(config)
-    task = (Classification if isinstance(network, Classifier) else Forecasting)(network, config)
-    probes = probe_callbacks(config["callbacks"], task)
+    task = build_task(network, config)
+    probes = {plan.name: plan.callback() for plan in plan_probes(config["callbacks"], task)}
     checkpoints = Checkpoints(config["checkpoint_every_n_steps"])
     trainer = build_trainer(
         config["trainer"], [ScoreKeeper(), *probes.values(), checkpoints], config["model"]["name"]
@@ -51,7 +49,7 @@ def train(config: Mapping[str, Any]) -> Path:
         network.eval()(splits.train.tensors[0][:1])  # a layout that does not fit the data fails here
     network.train()
 
-    run_dir = Path(config["run_dir"] or _fresh_folder(config))
+    run_dir = Path(config["run_dir"] or fresh_folder(config))
     config["run_dir"] = str(run_dir)
     mirror = mirror_logger(config["logger"], run_dir)
     meta = _meta(task, splits, trainer)
@@ -98,27 +96,10 @@ def _fit_and_test(trainer: Trainer, task: Task, splits: Splits, config: Mapping[
 def _meta(task: Task, splits: Splits, trainer: Trainer) -> dict[str, Any]:
     sizes = {"train": len(splits.train), "val": len(splits.val), "test": len(splits.test)}
     return {
-        "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-        "versions": provenance.versions(),
-        "commit": provenance.commit(),
-        "hardware": provenance.hardware(trainer.strategy.root_device),
+        **provenance.circumstances(trainer.strategy.root_device),
         "data": {"fingerprint": splits.fingerprint(), "examples": sizes, **splits.facts},
         "model": {
             "parameters": sum(parameter.numel() for parameter in task.parameters()),
             "hidden_channels": [layer.out_type.size for layer in task.network.convolutions[:-1]],
         },
     }
-
-
-def _fresh_folder(config: Mapping[str, Any]) -> Path:
-    name = f"{datetime.now():%Y%m%d-%H%M%S}-{config['experiment']}-{config['model']['name']}"
-    for attempt in count(1):
-        path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            raise InputError(f"Cannot create {path}: {error.strerror}. Choose a run_dir.") from None
-        break
-    return path

@@ -75,10 +75,13 @@ class Task(LightningModule):
     def test_step(self, batch: Batch) -> dict[str, Any]:
         return self.validation_step(batch)
 
-    def configure_optimizers(self) -> Any:
+    def build_optimizer(self) -> torch.optim.Optimizer:
         settings = self.config["optimizer"]
-        optimizer = torch.optim.Adam(self.parameters(), settings["lr"], weight_decay=settings["weight_decay"])
-        if settings["schedule"] == "constant":
+        return torch.optim.Adam(self.parameters(), settings["lr"], weight_decay=settings["weight_decay"])
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self.build_optimizer()
+        if self.config["optimizer"]["schedule"] == "constant":
             return optimizer
         steps = int(self.trainer.estimated_stepping_batches)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
@@ -133,6 +136,10 @@ class Classification(Task):
         logits = self.network(images)
         accuracy = (logits.argmax(dim=1) == labels).float().mean()
         return {"loss": nn.functional.cross_entropy(logits, labels), "accuracy": accuracy}
+
+
+def build_task(network: Network, config: Mapping[str, Any]) -> Task:
+    return (Forecasting if isinstance(network, Forecaster) else Classification)(network, config)
 
 
 def _errors(prediction: Tensor, target: Tensor) -> Scores:

@@ -1,0 +1,66 @@
+"""When to measure. A schedule depends on counts alone, never on the clock, so runs repeat."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from equidyn.errors import InputError, check_integer, check_number
+
+DEFAULT_INTERVAL = 50
+DEFAULT_BUDGET = 0.1
+LONG_RUN = 2500  # steps; a longer run keeps to the default budget unless it is given a schedule
+RULES = ("every_n_steps", "every_n_epochs", "per_decade")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """At most one rule that proposes steps, and a budget that may pass some of them over."""
+
+    every_n_steps: int | None = None
+    every_n_epochs: int | None = None
+    per_decade: int | None = None
+    budget: float | None = None
+
+    def __post_init__(self) -> None:
+        rules = [name for name in self.given() if name in RULES]
+        for name in rules:
+            check_integer(name, getattr(self, name))
+        if len(rules) > 1:
+            raise InputError(f"{rules[0]} and {rules[1]} are two schedules. Give one of them.")
+        if self.budget is not None:
+            check_number("budget", self.budget)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def proposes(self, step: int, last_step: int, epoch: int, last_epoch: int) -> bool:
+        """Whether the rule names a step after `last_step`, up to `step`; or likewise an epoch."""
+        if self.every_n_epochs is not None:
+            return epoch // self.every_n_epochs > last_epoch // self.every_n_epochs
+        if self.per_decade is not None:
+            return _marks(step, self.per_decade) > _marks(last_step, self.per_decade)
+        n = self.every_n_steps or (DEFAULT_INTERVAL if self.budget is None else 1)
+        return step // n > last_step // n
+
+    def share(self, step: int, total_steps: int | None) -> float | None:
+        """The budget that holds at `step`."""
+        if self.given():
+            return self.budget
+        return DEFAULT_BUDGET if max(step, total_steps or 0) > LONG_RUN else None
+
+
+def _marks(step: int, per_decade: int) -> int:
+    """How many of round(10^(i / per_decade)), for i = 0, 1, ..., are at most `step`."""
+    return math.floor(per_decade * math.log10(step + 0.5)) + 1 if step > 0 else 0
+
+
+def next_affordable_step(step: int, cost: float, spent: float, rate: float, total_steps: int | None) -> float:
+    """When to measure again, after a measurement at `step` that cost `cost` and brought the total to `spent`.
+
+    Each step earns `rate`. If the run's length is known, the measurements that the rest of the budget buys
+    are spread evenly, ending with the one at the last step. Otherwise each is paid off before the next.
+    """
+    if total_steps is None or step >= total_steps or cost == 0:
+        return step + cost / rate
+    affordable = (rate * total_steps - spent) // cost
+    return step + (total_steps - step) / max(affordable, 1)
