@@ -67,7 +67,7 @@ def compare(problem: Problem) -> None:
             records[name].append((seconds, products, error))
 
     size, count = sum(p.numel() for p in snapshot.parameters()), len(problem.snapshots) - 1
-    print(f"\n### {problem.name}: {size:,} parameters, {len(problem.batches)} batches, ", end="")
+    print(f"\n### {problem.name}: {size:,} parameters, batches: {len(problem.batches)}, ", end="")
     print(f"a repeat in {repeats} of {count} top fives\n")
     print(f"| Solver | Seconds | Speed against {BASELINE} | Products | Worst error |\n" + "|---" * 5 + "|")
     baseline = statistics.fmean(seconds for seconds, *_ in records[BASELINE])
@@ -88,7 +88,9 @@ def main() -> None:
         "--batches", type=int, nargs="+", default=[4, 1], help="to cut the measuring set into"
     )
     parser.add_argument("--measurements", type=int, default=4)
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
     warnings.filterwarnings("ignore", "Using backward")  # PyHessian's backward(create_graph=True)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     for batches in arguments.batches:

@@ -37,6 +37,12 @@ def test_a_single_eigenvalue_takes_one_product_a_vector(diagonal, value):
     assert density.matvecs == operator.products == 4
 
 
+def test_an_operator_of_low_rank_has_the_rest_of_its_mass_at_zero(with_spectrum):
+    density = spectral_density(with_spectrum([4, 2, 1e-4, *[0] * 297]).float())
+    assert density.converged
+    assert density.values[density.grid < 1].sum() * density.width == pytest.approx(298 / 300, abs=0.01)
+
+
 def test_an_operator_that_is_not_symmetric_is_refused():
     with pytest.raises(MeasurementError, match="not symmetric"):
         spectral_density(torch.randn(30, 30))

@@ -72,7 +72,7 @@ def test_tracking_takes_fewer_products_than_starting_cold(diagonal):
     torch.testing.assert_close(still.values, operator.values[:5], rtol=1e-4, atol=0)
 
 
-@pytest.mark.parametrize("start", [torch.zeros(6), torch.ones(6, 9), torch.randn(6, 9), torch.ones(6, 0)])
+@pytest.mark.parametrize("start", [torch.zeros(6), torch.ones(6, 9), torch.eye(6).flip(1), torch.ones(6, 0)])
 def test_a_useless_start_does_no_harm(start):
     found = top_eigenpairs(torch.diag(torch.arange(6.0)), 2, start=start)
     assert found.converged
@@ -116,6 +116,15 @@ def test_the_smallest_basis_finds_repeats_and_keeps_each_batchs_share(with_spect
     torch.testing.assert_close(found.batch_values, expected)
 
 
+def test_more_random_vectors_than_the_basis_holds_are_no_trouble(diagonal, monkeypatch):
+    monkeypatch.setattr(_lanczos, "affordable_rows", lambda *_: 0)
+    false_alarms, is_spent = iter([True] * 20), _lanczos.Witness.is_spent
+    monkeypatch.setattr(_lanczos.Witness, "is_spent", lambda *both: next(false_alarms, is_spent(*both)))
+    found = top_eigenpairs(diagonal(above_a_bulk(9, 9, 3)), 2)
+    assert found.converged
+    assert found.values.tolist() == pytest.approx([9, 9], rel=1e-3)
+
+
 def test_the_basis_has_3k_plus_5_vectors_at_100_million_dimensions(diagonal, monkeypatch):
     def allocate(operator, capacity, sign):
         raise MemoryError(f"{capacity} vectors")
@@ -137,6 +146,15 @@ def test_a_low_rank_operator_converges_on_its_zeros(with_spectrum, top):
     found = top_eigenpairs(with_spectrum([*top, *[0] * 200]).float(), k=5)
     assert found.converged
     assert found.values.tolist() == pytest.approx([*top, 0, 0, 0], abs=1e-5)
+
+
+def test_guesses_in_the_null_space_or_in_plenty_are_no_trouble(with_spectrum):
+    matrix = with_spectrum([4, 2, *[0] * 400]).float()
+    again = bottom_eigenpairs(matrix, 3, start=bottom_eigenpairs(matrix, 3).vectors)
+    assert again.converged
+    assert again.values.tolist() == pytest.approx([0, 0, 0], abs=1e-5)
+    found = top_eigenpairs(with_spectrum(0.9 ** torch.arange(400)), 1, start=torch.randn(400, 90))
+    assert found.values.item() == pytest.approx(1, rel=1e-3)
 
 
 def test_the_solver_leaves_the_global_generator_alone(with_spectrum):

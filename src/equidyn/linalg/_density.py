@@ -8,7 +8,7 @@ from torch import Tensor
 
 from equidyn.errors import check_integer
 from equidyn.linalg._operator import Operator, check_symmetric, dimension, largest_entry, multiplying
-from equidyn.linalg._rows import inner, length
+from equidyn.linalg._rows import length, orthonormalise
 from equidyn.seeds import private_generator
 
 _MARGIN = 4  # widths of the kernel between the outermost eigenvalues and the ends of the grid
@@ -74,21 +74,18 @@ def check_density(steps: int, vectors: int, points: int) -> None:
 def _tridiagonal(operator: Operator, vector: Tensor, steps: int) -> Tensor:
     """The Lanczos matrix. It keeps no basis: lost orthogonality only splits a node's weight among copies."""
     matrix = torch.zeros(steps + 1, steps + 1, dtype=torch.float64, device="cpu")
-    previous, vector, norm = torch.zeros_like(vector), vector / length(vector), 0.0
+    pair, norm = torch.stack([torch.zeros_like(vector), vector / length(vector)]), 0.0
     for i in range(steps):
-        image = (operator @ vector[:, None])[:, 0]
+        image = (operator @ pair[1, :, None])[:, 0]
         scale = largest_entry(image) or 1.0  # so that squares neither overflow nor vanish
         image = image / scale
-        norm = max(norm, scale * length(image))
-        if i:
-            matrix[i - 1, i] = scale * inner(previous[None], image).item()
-            image.sub_(previous, alpha=matrix[i, i - 1].item() / scale)
-        along = inner(vector[None], image).item()
-        rest = length(image.sub_(vector, alpha=along))
-        matrix[i, i], matrix[i + 1, i] = scale * along, scale * rest
-        if scale * rest <= 50 * torch.finfo(vector.dtype).eps * norm:  # the rule is exact already
+        coordinates, rest = orthonormalise(image, pair[0 if i else 1 :])
+        matrix[max(i - 1, 0) : i + 1, i], matrix[i + 1, i] = scale * coordinates, scale * rest
+        norm = max(norm, matrix[:, i].norm().item())
+        if scale * rest <= 50 * torch.finfo(image.dtype).eps * norm:  # the rule is exact already
             break
-        previous, vector = vector, image.div_(rest)
+        pair[0] = pair[1]
+        pair[1] = image
     matrix = matrix[: i + 1, : i + 1]
     check_symmetric(matrix, norm)
     return (matrix + matrix.T) / 2

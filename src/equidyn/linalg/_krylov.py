@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from equidyn.linalg._operator import Operator, batch_images, check_symmetric, count_batches, largest_entry
+from equidyn.linalg._operator import Operator, batch_images, count_batches, largest_entry
 from equidyn.linalg._rows import inner, orthonormalise, recombine
 
 
@@ -79,7 +79,6 @@ class Krylov:
 
     def ritz(self) -> Ritz:
         square = self.projection[: self.done, : self.done]
-        check_symmetric(square, self.norm)
         values, rotation = torch.linalg.eigh((square + square.T) / 2)
         values, rotation = values.flip(0), rotation.flip(1)
         # Using all of T, not just the rows below, counts noise in the products as residual too.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.linalg._krylov import Krylov, Ritz
-from equidyn.linalg._operator import Operator, dimension, multiplying
+from equidyn.linalg._operator import Operator, check_symmetric, dimension, multiplying
 from equidyn.linalg._rows import affordable_rows, inner, length
 from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
@@ -99,7 +99,7 @@ def _outer_eigenpairs(
     guesses = _guesses(start, n)
     # The guesses may have come from this very seed, and what they missed is orthogonal to its vectors.
     generator = private_generator(seed, f"Lanczos {_fingerprint(guesses)}")
-    least = 2 * k + max(k, len(guesses)) + 5
+    least = k + 2 * max(k, len(guesses)) + 5
     capacity = max(least, min(least + 60, affordable_rows(n, operator.dtype)))
 
     with multiplying(operator):
@@ -120,8 +120,11 @@ def _iterate(
 ) -> tuple[Ritz, bool]:
     """Spend each product on the worst residual or, once all are small, on the search for a missed pair."""
     _fill(krylov, min(max(k, krylov.size), max_matvecs), generator)
-    witness = None
+    witness, first = None, krylov.matvecs
     while True:
+        # Guesses alone may all lie in the null space, where a product is only rounding.
+        if krylov.matvecs > first or krylov.done == krylov.n:
+            check_symmetric(krylov.projection[: krylov.done, : krylov.done], krylov.norm)
         ritz = krylov.ritz()
         slack, excess = _accuracy(ritz, k, tol, krylov.rounding())
         settled = int((excess <= 1).cumprod(0).sum())

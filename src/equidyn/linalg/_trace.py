@@ -37,7 +37,7 @@ def estimate_trace(
 
     With the projector E on a block, tr(E A) = sum_q q^T E A q + mean_z z^T E A (I - Q Q^T) z, for orthonormal
     columns q of Q and vectors z of random signs. As in Hutch++ (Meyer et al. 2021), Q takes the large
-    eigenvalues out of the variance. Here it is a block Lanczos basis, which costs one product a column, not two.
+    eigenvalues out of the variance. Here it is a block Lanczos basis, at one product a column, not two.
     The z are independent of Q and of each other, so their spread gives an honest standard error.
     An operator of dimension at most `matvecs` gets its exact trace.
 
