@@ -65,7 +65,16 @@ def run(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two_runs(run):
-    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all")]
+    solvers = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split")
+    cheap = [f"{name}.{setting}" for name in solvers for setting in ("k=1", "max_matvecs=4", "examples=4")]
+    cheap += [
+        "density.steps=4",
+        "density.vectors=2",
+        "trace.matvecs=8",
+        "landscape.points=3",
+        "lie.examples=4",
+    ]
+    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all", *(f"callbacks.{s}" for s in cheap))]
 
 
 @pytest.fixture(scope="session")

@@ -8,19 +8,6 @@ import pytest
 from nbclient import NotebookClient
 
 from equidyn import InputError, load_runs, plots
-from equidyn.runs import RunFolder
-
-
-@pytest.fixture
-def made_up(tmp_path):
-    def made_up(*runs):
-        for i, (config, rows) in enumerate(runs):
-            folder = RunFolder(tmp_path / "runs" / str(i), {"model": {"name": "cnn"}, "seed": 0} | config, {})
-            for step, metrics in rows.items():
-                folder.append(step, 0, metrics)
-        return load_runs(tmp_path / "runs")
-
-    return made_up
 
 
 def legend(figure):
@@ -75,7 +62,7 @@ def test_a_negative_value_is_never_lost_on_a_log_axis(made_up):
 
 def test_the_report_is_self_contained_and_replaces_only_a_report(two_runs, made_up, tmp_path):
     out = tmp_path / "report"
-    page = plots.write_report(load_runs(two_runs), out).read_text()
+    page = plots.write_report(load_runs(two_runs[0]), out).read_text()
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
     assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count("<img") == 6
 

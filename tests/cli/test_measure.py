@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from equidyn import load_runs, plots
+from equidyn.cli import main
+
+CHEAP = ["callbacks=none", "callbacks.gradient_noise.enabled=true"]
+
+
+@pytest.fixture(scope="module")
+def original(run):
+    probes = [f"callbacks.{name}.enabled=true" for name in ("hessian", "gradient_noise", "stability")]
+    return run("model=group", "checkpoint_every_n_steps=4", "callbacks=none", *probes)
+
+
+@pytest.fixture
+def folder(original, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(original, tmp_path / "epoch=1 é")
+
+
+def measure(path, *arguments):
+    return main(["measure", f"ckpt_path={path}", *arguments])
+
+
+def test_every_checkpoint_gives_what_training_measured_and_nothing_is_lost(folder, capsys):
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    assert measure(folder) == 0
+    assert all(path.read_bytes().startswith(content) for path, content in before.items())
+    assert "step 4" in capsys.readouterr().out
+
+    runs = load_runs(folder)
+    for metric, tolerance in (("noise/trace", 1e-6), ("hessian/eig_1", 1e-3), ("stability/ratio", 1e-3)):
+        during, after = (runs.query(f"metric == {metric!r} and measurement == {n}") for n in (0, 1))
+        assert after[["step", "epoch"]].to_numpy().tolist() == [[0, 0], [4, 0], [6, 0]]
+        assert list(after["value"]) == pytest.approx(list(during["value"]), rel=tolerance, nan_ok=True)
+    assert list(plots.final_metrics(runs)) == ["group"]
+    record = json.loads((folder / "measurements" / "1.json").read_text())
+    assert record["measuring_sets"] == json.loads(before[folder / "meta.json"])["measuring_sets"]
+
+
+def test_a_new_probe_joins_the_run_and_other_settings_get_a_line_of_their_own(folder):
+    last = folder / "checkpoints" / "last.ckpt"
+    assert measure(last, "callbacks=none", "callbacks.trace.enabled=true") == 0
+    assert measure(last, *CHEAP, "batch_size=1") == 0
+    runs = load_runs(folder)
+    assert set(runs.query("metric == 'hessian/trace'")["step"]) == {6}
+    table = plots.final_metrics(runs)
+    assert list(table) == ["group, callbacks.batch_size=null", "group, callbacks.batch_size=1"]
+    assert [cell == "-" for cell in table.loc["hessian/trace"]] == [False, True]
+    lines = plots.noise(runs).axes[1].lines
+    assert [list(line.get_xdata()) for line in lines] == [[0, 4, 6], [6]]
+
+
+def test_a_loose_checkpoint_gets_a_run_of_its_own(folder, tmp_path):
+    loose = shutil.copy(folder / "checkpoints" / "step_4.ckpt", tmp_path)
+    assert measure(loose, *CHEAP) == 0
+    runs = load_runs("runs")
+    assert set(runs["step"]) == {4} and set(runs["model"]) == {"group"}
+    assert set(load_runs(folder)["measurement"]) == {0}
+
+
+def test_an_unfinished_last_line_is_set_aside(folder):
+    rows = len(load_runs(folder))
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "ep')
+    assert measure(folder / "checkpoints" / "last.ckpt", *CHEAP) == 0
+    assert (folder / "metrics.jsonl.unfinished").read_text() == '{"step": 7, "ep\n'
+    assert len(load_runs(folder).query("measurement == 0")) == rows
+
+
+def test_a_failed_probe_is_recorded_and_fails_the_command(folder):
+    assert measure(folder / "checkpoints" / "last.ckpt", "callbacks.hessian.k=100000") == 1
+    assert {"failed/HessianSpectrum", "noise/trace"} <= set(
+        load_runs(folder).query("measurement == 1").metric
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model=cnn"], "The checkpoint fixes the model"),
+        (["callbacks=none"], "No probe is enabled"),
+        (["callbacks.hesian.k=3"], "Did you mean 'callbacks.hessian.k'?"),
+        (["batch_size=0"], "batch_size is 0"),
+        (["ckpt_path=nowhere"], "does not exist"),
+        (["ckpt_path=."], "has no checkpoints"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(folder, capsys, arguments, message):
+    assert measure(folder, *arguments) == 2
+    assert message in capsys.readouterr().err
+    assert not (folder / "measurements").exists()
+
+
+def test_a_checkpoint_that_names_foreign_code_needs_trust(folder, tmp_path, capsys):
+    content = torch.load(folder / "checkpoints" / "last.ckpt")
+    content["config"]["callbacks"]["hessian"]["_target_"] = "someones_module.Probe"
+    torch.save(content, tmp_path / "foreign.ckpt")
+    assert measure("foreign.ckpt") == 2
+    assert "add trust=true" in capsys.readouterr().err

@@ -1,0 +1,31 @@
+"""format_1/ is a tiny run as the first release wrote it. Never regenerate it: it must open as it is."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from equidyn import load_model, load_runs, plots
+from equidyn.cli import main
+
+RUN = Path(__file__).parent / "format_1"
+
+
+def test_it_loads_whole_and_compares_with_a_new_run(two_runs):
+    runs = load_runs(RUN)
+    assert set(runs["measurement"]) == {0}
+    assert runs.query("metric == 'test/rmse'")["value"].item() == pytest.approx(0.1146, abs=1e-4)
+    assert sum(parameter.numel() for parameter in load_model(RUN, "best").parameters()) == 959
+    assert list(plots.final_metrics(load_runs(two_runs[0], RUN).assign(fingerprint=""))) == [
+        "cnn",
+        "relaxed_group",
+    ]
+
+
+def test_measuring_its_checkpoint_gives_what_it_recorded(tmp_path, data_dir):
+    copy = shutil.copytree(RUN, tmp_path / "run")
+    assert main(["measure", f"ckpt_path={copy}/checkpoints/last.ckpt", f"data_dir={data_dir}"]) == 0
+    values = load_runs(copy).query("step == 6").pivot(index="metric", columns="measurement", values="value")
+    for metric in ("hessian/eig_1", "sharpness/worst", "noise/trace", "equivariance/error"):
+        # The smoke is simulated anew, by a solver whose last digits depend on the processor.
+        assert values[1][metric] == pytest.approx(values[0][metric], rel=1e-2), metric

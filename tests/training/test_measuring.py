@@ -1,0 +1,48 @@
+import pytest
+
+from equidyn import InputError, load_runs, probes
+from equidyn.cli._config import resolve_config
+from equidyn.models import build_network
+from equidyn.schedules import Schedule
+from equidyn.training._measuring import plan_probes
+from equidyn.training._tasks import build_task
+
+
+def plans(*overrides):
+    config = resolve_config(["model.width=8", "model.depth=2", *overrides])
+    task = build_task(build_network(config["model"], config["task"]), config)
+    return {plan.name: plan for plan in plan_probes(config["callbacks"], task)}
+
+
+def test_all_callbacks_run_every_probe_without_a_failure(two_runs):
+    used = {type(plan.probe).__name__ for plan in plans("callbacks=all", "model=group").values()}
+    assert used == set(probes.__all__) - {"Metrics", "Probe"}
+    assert not load_runs(two_runs)["metric"].str.startswith("failed/").any()
+
+
+def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
+    assert sum(plan.long_budget for plan in plans().values()) == pytest.approx(0.1)
+    assert sum(plan.schedule.budget for plan in plans("callbacks.budget=0.3").values()) == pytest.approx(0.3)
+    typed = plans("callbacks.per_decade=4", "callbacks.hessian.every_n_epochs=2")
+    assert (typed["sharpness"].schedule, typed["sharpness"].long_budget) == (Schedule(per_decade=4), None)
+    assert (typed["hessian"].schedule, typed["hessian"].long_budget) == (Schedule(every_n_epochs=2), None)
+
+
+def test_a_long_run_keeps_to_the_budget(run, monkeypatch):
+    monkeypatch.setattr("equidyn.training._measuring.LONG_RUN", 5)
+    only_noise = ["callbacks=none", "callbacks.gradient_noise.enabled=true"]
+    runs = load_runs(run(*only_noise, "trainer.max_steps=50", "callbacks.budget=auto"))
+    # A tenth of 50 steps of 8 examples buys three measurements of 12.
+    assert list(runs.query("metric == 'noise/trace'")["step"]) == [0, 28, 50]
+
+
+def test_the_split_is_refused_for_a_plain_network_or_left_out_of_all():
+    with pytest.raises(InputError, match=r"model\.init=equivariant"):
+        plans("callbacks.split.enabled=true")
+    with pytest.warns(UserWarning, match="split is left out"):
+        assert "split" not in plans("callbacks=all")
+
+
+def test_batch_sharpness_is_taken_at_the_optimisers_batch():
+    plan = plans("callbacks.batch_sharpness.enabled=true", "trainer.accumulate_grad_batches=3")
+    assert (plan["batch_sharpness"].probe.batch_size, plan["batch_sharpness"].examples) == (24, 96)
