@@ -29,4 +29,4 @@ lint: setup
 	$(PYTHON) -m mypy
 	$(VENV)/bin/lint-imports
 
-include kernels.mk
+include kernels.mk benchmarks/curvature/curvature.mk

@@ -227,3 +227,39 @@ def test_a_stream_needs_its_measuring_set_given():
 
     with pytest.raises(InputError, match=r"Pass batches="):
         fit([ProbeCallback([loss_probe], Model.loss)], lambda: DataLoader(Stream(), 4))
+
+
+def test_epochs_count_when_they_are_cut_short_and_the_optimiser_is_the_trainers():
+    callback = ProbeCallback(
+        [probes.Stability(), probes.LayerNorms()], Model.loss, every_n_epochs=2, examples=4
+    )
+    _, trainer = fit([callback], max_steps=9, limit_train_batches=4, accumulate_grad_batches=2)
+    assert trainer.logger.steps("stability/eig") == [0, 4, 8, 9]
+    assert trainer.callback_metrics["stability/threshold"] == pytest.approx(38 / 0.01)
+    assert [row["norms/update_steps"] for _, row in trainer.logger.rows[1:]] == [1, 1, 1]
+
+
+def test_a_budget_counts_the_examples_of_every_accumulated_batch():
+    def costly(objective):
+        objective.count(16)
+        return {"cost": 16}
+
+    callback = ProbeCallback([costly], Model.loss, budget=0.5, batch_size=1)
+    # Twelve steps of two batches of 4 earn 48 passes.
+    assert fit([callback], max_steps=12, accumulate_grad_batches=2)[1].logger.steps("cost") == [0, 6, 12]
+
+
+def test_a_checkpoint_carries_the_warm_start(tmp_path):
+    first, second = probes.HessianSpectrum(k=1), probes.HessianSpectrum(k=1)
+    fit([ProbeCallback([first], Model.loss, examples=4)], max_steps=2)[1].save_checkpoint(tmp_path / "a.ckpt")
+    restored = []
+
+    def before(objective):
+        restored.append(second.state_dict())
+        return second(objective)
+
+    before.__name__, before.load_state_dict = "HessianSpectrum", second.load_state_dict
+    torch.load(tmp_path / "a.ckpt", weights_only=True)
+    fit([ProbeCallback([before], Model.loss, examples=4)], max_steps=3, ckpt_path=tmp_path / "a.ckpt")
+    assert first.state_dict()["starts"]
+    torch.testing.assert_close(restored[0], first.state_dict(), rtol=0, atol=0)
