@@ -20,7 +20,7 @@ def density(runs: pd.DataFrame, area: str = "hessian") -> Figure:
     sheet, name = Sheet(runs), f"{area}_density"
     with sheet.panels(2) as pair:
         for axes, row in zip(pair, (0, -1), strict=True):
-            steps, peak = set(), 0.0
+            steps, peak = set[int](), 0.0
             for run, table in sheet.having(f"{name}/value_0").items():
                 found, style = table.iloc[row], sheet.style_of(run) | {"marker": None}
                 values, stderr = (_array(found, rf"{name}/value_(\d+){end}") for end in ("", "_stderr"))
