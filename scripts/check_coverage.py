@@ -26,7 +26,7 @@ PROBES: dict[str, probes.Probe] = {
 def true_values(x: Tensor, y: Tensor, batch_size: int) -> dict[str, float]:
     gradients, hessian = -y[:, None] * x, x.T @ x / len(x)
     mean, covariance = gradients.mean(0), gradients.T.cov()
-    values = {}
+    values: dict[str, Tensor] = {}
     for prefix, metric in (("noise/", torch.eye(len(mean)).to(x)), ("noise/hessian_", hessian)):
         grad_sq, trace = mean @ metric @ mean, (metric @ covariance).trace()
         values |= {f"{prefix}grad_sq": grad_sq, f"{prefix}trace": trace, f"{prefix}scale": trace / grad_sq}

@@ -63,7 +63,7 @@ def graph_bytes(nodes: set[Any], results: Iterable[Tensor]) -> int:
     """The memory that keeping `results` and their `nodes` takes, beside that of the weights."""
     tensors, weights = list(results), []
     for node in nodes:
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             saved = getattr(node, name)
             tensors += [s.data for s in (saved if isinstance(saved, tuple | list) else [saved]) if s]
         if isinstance(node, BackwardCFunction):
