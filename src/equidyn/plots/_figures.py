@@ -99,9 +99,8 @@ def split(runs: pd.DataFrame, area: str = "split") -> Figure:
     """
     chance = (f"{area}/dimension_share", "a random vector's share")
     shares = [
-        Panel(f"{area}/{name}_share", title, "Share that breaks symmetry", log=False, reference=chance)
+        Panel(f"{area}/{name}_share", title, "Breaking share", log=False, reference=chance)
         for name, title in (
-            ("weight", "Weights"),
             ("gradient", "Gradient"),
             ("noise", "Gradient noise"),
             ("eigenvector", "Top eigenvectors"),
@@ -112,4 +111,6 @@ def split(runs: pd.DataFrame, area: str = "split") -> Figure:
         for end, title in (("max", "Top"), ("min", "Bottom"))
         for part in ("equivariant", "breaking")
     ]
-    return draw(runs, [_RELATIVE_ERROR, *shares, *ends])
+    # Beside a random vector's share, the weights' would lie flat on the axis.
+    weights = Panel(f"{area}/weight_share", "Weights", "Breaking share", log=False)
+    return draw(runs, [_RELATIVE_ERROR, weights, *shares, *ends])
