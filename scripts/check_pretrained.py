@@ -21,7 +21,8 @@ from torch.nn.functional import cross_entropy
 import equidyn
 from equidyn import probes
 
-TOLERANCES = {"Hessian": 1e-3, "GaussNewton": 1e-3, "finite differences": 1e-2}
+TOLERANCE = 1e-3
+ONLY_REPORTED = "finite differences in float32"  # rounding keeps them from that tolerance
 STEP = 1e-8  # short enough to cross no kink of a ReLU
 
 # Just enough of each to run all of its code.
@@ -116,7 +117,11 @@ def product_errors(case: Case) -> dict[str, float]:
         "GaussNewton": (equidyn.GaussNewton(objective, case.head), gauss_newton),
     }
     if not any(isinstance(module, nn.ReLU) for module in twin.modules()):
-        pairs["finite differences"] = equidyn.Hessian(objective, finite_difference=True), hessian
+        wide = equidyn.Objective(
+            twin, lambda m, b: cross_entropy(*case.logits_and_labels(m, b)), [batch], mode=case.mode
+        )
+        pairs["finite differences in float64"] = equidyn.Hessian(wide, finite_difference=True), hessian
+        pairs[ONLY_REPORTED] = equidyn.Hessian(objective, finite_difference=True), hessian
     return {
         name: ((ours @ vector - true).norm() / true.norm()).item() for name, (ours, true) in pairs.items()
     }
@@ -166,7 +171,7 @@ def main() -> int:
         print(f"{name}: {sum(p.numel() for p in case.model.parameters()):,} parameters", flush=True)
         for operator, error in product_errors(case).items() if "products" in arguments.checks else ():
             print(f"  {operator}: relative error {error:.1e}", flush=True)
-            passed &= error < TOLERANCES[operator]
+            passed &= error < TOLERANCE or operator == ONLY_REPORTED
         if chosen := [PROBES[check]() for check in arguments.checks if check in PROBES]:
             same = trained(case, chosen) == trained(case, [])
             print(f"  training is {'bit-identical' if same else 'CHANGED'}")
