@@ -14,11 +14,12 @@ using namespace equidyn;
 namespace {
 
 using Axes = std::vector<int64_t>;
-using RowsFields = std::array<int64_t, 5>;
+using RowsFields = std::array<int64_t, 6>;
+using DenseFields = std::array<int64_t, 2>;
 
 void* address(int64_t value) { return reinterpret_cast<void*>(value); }
 
-Rows rows(const RowsFields& f) { return {address(f[0]), f[1], f[2], f[3], f[4]}; }
+Rows rows(const RowsFields& f) { return {address(f[0]), f[1], f[2], f[3], f[4], Storage(f[5])}; }
 
 template <class T>
 void copy_axes(T (&to)[3], const Axes& from) {
@@ -29,14 +30,16 @@ void def_rows(nb::class_<Problem>& type, const char* name, Rows Problem::* membe
   type.def(name, [member](Problem& p, const RowsFields& f) { p.*member = rows(f); });
 }
 
-void def_address(nb::class_<Problem>& type, const char* name, void* Problem::* member) {
-  type.def(name, [member](Problem& p, int64_t data) { p.*member = address(data); });
+void def_dense(nb::class_<Problem>& type, const char* name, void* Problem::* data,
+               Storage Problem::* storage) {
+  type.def(name,
+           [=](Problem& p, const DenseFields& f) { p.*data = address(f[0]), p.*storage = Storage(f[1]); });
 }
 
 void bind_problem(nb::module_& module) {
   nb::class_<Problem> type(module, "Problem");
-  type.def("__init__", [](Problem* p, bool is_double, int64_t data, const Axes& shape, const Axes& strides,
-                          int64_t points, int order) {
+  type.def("__init__", [](Problem* p, bool is_double, int64_t data, int storage, const Axes& shape,
+                          const Axes& strides, int64_t points, int order) {
     new (p) Problem{};
     const Axes size(shape.begin() + 2, shape.end());
     p->is_double = is_double, p->points = points, p->order = order;
@@ -45,7 +48,7 @@ void bind_problem(nb::module_& module) {
     for (int64_t length : size) p->voxels *= length;
     p->sampling.dims = int(size.size());
     copy_axes(p->sampling.size, size);
-    p->input = {address(data), strides[0], strides[1], {}};
+    p->input = {address(data), strides[0], strides[1], {}, Storage(storage)};
     copy_axes(p->input.step, Axes(strides.begin() + 2, strides.end()));
   });
   type.def("set_sampling", [](Problem& p, int width, int padding, bool align_corners, double cubic_a) {
@@ -72,11 +75,11 @@ void bind_problem(nb::module_& module) {
   def_rows(type, "set_output", &Problem::output);
   def_rows(type, "set_grad_coordinates", &Problem::grad_coordinates);
   def_rows(type, "set_grad_mask", &Problem::grad_mask);
-  def_address(type, "set_weight", &Problem::weight);
-  def_address(type, "set_bias", &Problem::bias);
-  def_address(type, "set_grad_input", &Problem::grad_input);
-  def_address(type, "set_grad_weight", &Problem::grad_weight);
-  def_address(type, "set_grad_bias", &Problem::grad_bias);
+  def_dense(type, "set_weight", &Problem::weight, &Problem::weight_storage);
+  def_dense(type, "set_bias", &Problem::bias, &Problem::bias_storage);
+  def_dense(type, "set_grad_input", &Problem::grad_input, &Problem::grad_input_storage);
+  def_dense(type, "set_grad_weight", &Problem::grad_weight, &Problem::grad_weight_storage);
+  def_dense(type, "set_grad_bias", &Problem::grad_bias, &Problem::grad_bias_storage);
 }
 
 void bind_cuda(nb::module_& module) {

@@ -23,6 +23,10 @@ namespace equidyn {
 
 enum class Padding : int { zeros, border, reflection, periodic };
 
+// How a tensor's elements are stored: see storage.h. `working` is the type that the problem is computed in,
+// double or float. Only a problem in float has the other two, in any mix.
+enum class Storage : int { working, half, bfloat16 };
+
 // How a coordinate becomes a set of weighted pixels. Axes are in memory order: (y, x) or (z, y, x).
 struct Sampling {
   int dims;
@@ -38,16 +42,23 @@ struct Sampling {
 struct Rows {
   void* data;
   int64_t order, batch, row, point;
+  Storage storage;
 
+  EQUIDYN_INLINE int64_t offset(int64_t n, int64_t r, int64_t p, int64_t i = 0) const {
+    return i * order + n * batch + r * row + p * point;
+  }
+
+  // T must be the type of the elements.
   template <class T>
   EQUIDYN_INLINE T* at(int64_t n, int64_t r, int64_t p, int64_t i = 0) const {
-    return static_cast<T*>(data) + i * order + n * batch + r * row + p * point;
+    return static_cast<T*>(data) + offset(n, r, p, i);
   }
 };
 
 struct Image {
   void* data;
   int64_t batch, channel, step[3];
+  Storage storage;
 };
 
 // Where a convolution's taps lie before their offsets. A sampler has one tap, at the origin.
@@ -68,9 +79,11 @@ struct Problem {
   Image input;
   Rows cotangent, coordinates, mask, directions, mask_directions;
   void *weight, *bias;  // contiguous
+  Storage weight_storage, bias_storage;
 
   Rows output, grad_coordinates, grad_mask;
   void *grad_input, *grad_weight, *grad_bias;  // contiguous
+  Storage grad_input_storage, grad_weight_storage, grad_bias_storage;
 };
 
 }  // namespace equidyn

@@ -23,7 +23,7 @@ def device(backend, monkeypatch):
     if backend == "emulated":
         seeds = itertools.count()
         solve = partial(_cuda.solve_with, lambda *step: extension.emulate(*step, next(seeds)))
-        monkeypatch.setitem(_library.SOLVERS, "cpu", solve)
+        monkeypatch.setitem(_library.SOLVERS, "cpu", _library.in_working_dtype(solve))
     return torch.device("cpu")
 
 

@@ -1,5 +1,8 @@
+import itertools
+
 import pytest
 import torch
+from torch.func import jvp, vjp, vmap
 
 from equidyn import ops
 
@@ -48,6 +51,62 @@ def test_half_precision_results_and_gradients_are_the_float32_ones_rounded_once(
 
     expected = value_and_gradients([tensor.float() for tensor in case.tensors(device, half)])
     assert_same_bits(value_and_gradients(case.tensors(device, half)), [value.to(half) for value in expected])
+
+
+def pushed(function):
+    """The tangent along the tensors themselves, each reversed."""
+    return lambda *tensors: jvp(function, tensors, tuple(tensor.flip(-1) for tensor in tensors))[1]
+
+
+def pulled(function):
+    """The gradients, for a cotangent of small integers."""
+
+    def gradients(*tensors):
+        outputs, pull = vjp(function, *tensors)
+        return pull(tuple((torch.arange(one.numel()) % 5 - 2).view(one.shape).to(one) for one in outputs))
+
+    return gradients
+
+
+def mapped(function):
+    return lambda *tensors: vmap(function)(*(torch.stack([tensor, tensor.flip(0)]) for tensor in tensors))
+
+
+@halves
+@pytest.mark.parametrize("case", [CASES["tricubic"], CASES["deform2d"]], ids=["sampler", "convolution"])
+@pytest.mark.parametrize("float32_coordinates", [False, True])
+@pytest.mark.parametrize(
+    "transforms", [[pushed], [pulled, pulled], [pulled, mapped]], ids=["jvp", "double backward", "vmap"]
+)
+def test_derivatives_that_are_sums_of_several_terms_are_rounded_once_too(
+    device, case, half, float32_coordinates, transforms
+):
+    def function(*tensors):
+        return (case.ours(*tensors),)
+
+    for transform in transforms:
+        function = transform(function)
+    tensors = case.tensors(device, half)
+    if float32_coordinates:
+        tensors[1] = case.tensors(device, torch.float32)[1]
+    found, expected = function(*tensors), function(*(tensor.float() for tensor in tensors))
+    assert found[0].dtype == half
+    assert_same_bits(found, [b.to(a.dtype) for a, b in zip(found, expected, strict=True)])
+
+
+@pytest.mark.parametrize("case", [CASES["tricubic"], CASES["deform2d"]], ids=["sampler", "convolution"])
+def test_rounding_drops_no_term_of_a_half_precision_third_derivative_in_any_mix_of_modes(device, case):
+    for transforms in itertools.product([pushed, pulled], repeat=3):
+
+        def function(*tensors):
+            return (case.ours(*tensors),)
+
+        for transform in transforms:
+            function = transform(function)
+        tensors = case.tensors(device, torch.float16)
+        found = function(*tensors)
+        assert {one.dtype for one in found} == {torch.float16}
+        assert_all_close(found, function(*(one.double() for one in tensors)), 4 * torch.finfo(torch.half).eps)
 
 
 @pytest.mark.parametrize("case", [CASES["bilinear"], CASES["deform2d"]], ids=["sampler", "convolution"])

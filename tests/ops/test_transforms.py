@@ -156,6 +156,7 @@ def test_the_operator_passes_torchs_own_checks(device):
         [1, 1, 0, 0, 1, 1],
         0.0,
         [0, 1, 2, 3, 4, 5],
+        [],
     )
     outcomes = torch.library.opcheck(torch.ops.equidyn.partials.default, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}

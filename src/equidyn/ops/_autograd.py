@@ -1,7 +1,7 @@
 """Reverse mode, forward mode and vmap for the partial derivatives of the form, to any order."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -19,27 +19,27 @@ from equidyn.ops._form import (
     WEIGHT,
     Operands,
     Options,
+    Request,
+    partial_dtype,
     partial_shape,
     present,
+    working_dtype,
 )
 
 
-@dataclass(frozen=True)
-class _Request:
-    options: Options
-    wanted: tuple[int, ...]
+def partials(options: Options, operands: Operands, places: Mapping[int, bool]) -> dict[int, Tensor]:
+    """The form's derivatives by the operands at `places`, which may be directions too. Differentiable.
 
-
-def partials(options: Options, operands: Operands, places: Iterable[int]) -> dict[int, Tensor]:
-    """The form's derivatives by the operands at `places`, which may be directions too. Differentiable."""
-    places = tuple(places)
+    A place maps to whether its result is to stay in the working dtype.
+    """
     results: dict[int, Tensor] = {}
     if wanted := tuple(place for place in places if place < FIRST_DIRECTION):
-        results.update(zip(wanted, _apply(_Request(options, wanted), operands), strict=True))
+        request = Request(options, wanted, tuple(place for place in wanted if places[place]))
+        results.update(zip(wanted, _apply(request, operands), strict=True))
     # The form is linear in a direction, and its slope there is the gradient by the point without it.
     for pair in range(FIRST_DIRECTION, len(operands), 2):
-        if wanted := tuple(COORDINATES + half for half in (0, 1) if pair + half in places):
-            without = partials(options, [*operands[:pair], *operands[pair + 2 :]], wanted)
+        if point := {COORDINATES + half: places[pair + half] for half in (0, 1) if pair + half in places}:
+            without = partials(options, [*operands[:pair], *operands[pair + 2 :]], point)
             results.update((pair + place - COORDINATES, value) for place, value in without.items())
     return results
 
@@ -66,13 +66,25 @@ def _terms(operands: Operands, along: Mapping[int, Tensor]) -> Iterator[tuple[Op
 
 
 def _second_partials(
-    options: Options, operands: Operands, along: Mapping[int, Tensor], places: Iterable[int], add: Any
+    options: Options,
+    operands: Operands,
+    along: Mapping[int, Tensor],
+    dtypes: Mapping[int, torch.dtype],
+    add: Callable[[Tensor, Tensor], Tensor],
 ) -> dict[int, Tensor]:
-    """The form's Hessian times `along`, at `places`. It is symmetric, so this serves both modes."""
-    places = tuple(places)
+    """The form's Hessian times `along`, at the places in `dtypes`. It is symmetric, so it serves both modes.
+
+    The kernel rounds a result if it is the only term. Any other is left for the caller to round.
+    """
+    terms = list(_terms(operands, along))
     totals: dict[int, Tensor] = {}
-    for term, unused in _terms(operands, along):
-        for place, value in partials(options, term, (p for p in places if p not in unused)).items():
+    for term, unused in terms:
+        places = {
+            place: partial_dtype(term, place) != dtype or sum(place not in other for _, other in terms) > 1
+            for place, dtype in dtypes.items()
+            if place not in unused
+        }
+        for place, value in partials(options, term, places).items():
             totals[place] = add(totals[place], value) if place in totals else value
     return totals
 
@@ -83,9 +95,9 @@ def _given(places: Iterable[int], values: Iterable[Tensor | None]) -> dict[int, 
 
 class _Partials(torch.autograd.Function):
     @staticmethod
-    def forward(request: _Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(request: Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
-            return _library.call(request.options, request.wanted, operands)
+            return _library.call(request, operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -97,7 +109,9 @@ class _Partials(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         request, operands = ctx.request, ctx.saved_tensors
-        needed = (place for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs)
+        needed = {
+            place: operands[place].dtype for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs
+        }
         along = _given(request.wanted, gradients)
         # The terms are new tensors, so unless a transform is watching, the first can take the sum.
         add = (
@@ -106,22 +120,26 @@ class _Partials(torch.autograd.Function):
             else Tensor.add_
         )
         totals = _second_partials(request.options, operands, along, needed, add)
+        # Autograd rounds each gradient to the dtype of its operand.
         return None, *(totals.get(place) for place in range(len(operands)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         request, operands = ctx.request, ctx.saved_tensors
         along = _given(range(len(operands)), tangents)
-        totals = _second_partials(request.options, operands, along, request.wanted, _Add.apply)
-        return tuple(
-            totals[place]
-            if place in totals
-            else operands[INPUT].new_zeros(partial_shape(operands, place), dtype=request.options.dtype)
-            for place in request.wanted
-        )
+        dtypes = {place: request.dtype(operands, place) for place in request.wanted}
+        add = partial(_Sum.apply, request.options.dtype)
+        totals = _second_partials(request.options, operands, along, dtypes, add)
+
+        def tangent(place: int, dtype: torch.dtype) -> Tensor:
+            if place not in totals:
+                return operands[INPUT].new_zeros(partial_shape(operands, place), dtype=dtype)
+            return totals[place] if totals[place].dtype == dtype else _Sum.apply(dtype, totals[place])
+
+        return tuple(tangent(place, dtype) for place, dtype in dtypes.items())
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], request: _Request, *operands: Tensor | None) -> Any:
+    def vmap(info: Any, in_dims: tuple[int | None, ...], request: Request, *operands: Tensor | None) -> Any:
         size, dims = info.batch_size, in_dims[1:]
         # The mapped axis joins the batch, unless each of its entries has its own filter or filter gradient.
         # Then it joins the channels, as that many more weight groups and offset groups.
@@ -147,29 +165,29 @@ def _mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-class _Add(torch.autograd.Function):
-    """a + b for use inside `jvp`, where a plain sum silently drops the tangents of an outer forward mode."""
+class _Sum(torch.autograd.Function):
+    """A sum in `dtype`, for `jvp`, where a plain sum or cast silently drops an outer forward mode."""
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor) -> Tensor:
-        return a + b
+    def forward(dtype: torch.dtype, *terms: Tensor) -> Tensor:
+        return reduce(torch.add, terms).to(dtype, copy=len(terms) == 1)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+        ctx.dtype, ctx.count = inputs[0], len(inputs) - 1
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        return gradients[0], gradients[0]
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradients * ctx.count
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        return _Add.apply(*tangents)
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> Tensor:
+        return _Sum.apply(ctx.dtype, *tangents)
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *terms: Tensor) -> tuple[Tensor, int]:
-        pairs = zip(terms, in_dims, strict=True)
-        return _Add.apply(*(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
+    def vmap(info: Any, in_dims: tuple[int | None, ...], dtype: torch.dtype, *terms: Tensor) -> Any:
+        pairs = zip(terms, in_dims[1:], strict=True)
+        return _Sum.apply(dtype, *(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
 def _is_watched(tensors: Iterable[Tensor | None]) -> bool:
@@ -183,19 +201,17 @@ def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
     return any(one is not None and torch._C._functorch.is_legacy_batchedtensor(one) for one in tensors)
 
 
-def _apply(request: _Request, operands: Operands) -> tuple[Tensor, ...]:
+def _apply(request: Request, operands: Operands) -> tuple[Tensor, ...]:
     # `is_grads_batched=True` wraps tensors so that a Function silently records no graph. The operator is
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
-        return _library.call(request.options, request.wanted, operands)
+        return _library.call(request, operands)
     if _is_watched(operands):
         return _Partials.apply(request, *operands)
     return _Partials.forward(request, *operands)
 
 
-_library.register_autograd(
-    lambda options, wanted, operands: _Partials.apply(_Request(options, wanted), *operands)
-)
+_library.register_autograd(lambda request, operands: _Partials.apply(request, *operands))
 
 
 def evaluate(
@@ -206,7 +222,9 @@ def evaluate(
     mask: Tensor | None,
     integers: tuple[int, ...],
     cubic_a: float,
+    wide: bool,
 ) -> Tensor:
-    """The forward pass of either operation, on checked tensors of one dtype."""
-    request = _Request(Options(tuple(integers), cubic_a, input.dtype), (COTANGENT,))
+    """The forward pass of either operation, on checked tensors. It has the input's dtype, unless `wide`."""
+    options = Options(tuple(integers), cubic_a, working_dtype(input.dtype))
+    request = Request(options, (COTANGENT,), (COTANGENT,) if wide else ())
     return _apply(request, (None, input, weight, bias, coordinates, mask))[0]

@@ -6,7 +6,7 @@ The public functions check first and say more. A graph from `torch.jit.trace` ca
 import math
 from functools import lru_cache
 
-from equidyn.ops._form import INPUT, Operands, present
+from equidyn.ops._form import INPUT, Operands, is_readable, present, working_dtype
 
 Shape = tuple[int, ...]
 
@@ -14,13 +14,16 @@ Shape = tuple[int, ...]
 def check(operands: Operands, integers: tuple[int, ...]) -> None:
     """`operands` ends with the stacked coordinate directions and the stacked mask directions."""
     input = present(operands[INPUT])
-    if any(one is not None and (one.dtype != input.dtype or one.device != input.device) for one in operands):
-        raise TypeError("equidyn.ops: the tensors differ in dtype or device. Convert them to the input's.")
+    working, device = working_dtype(input.dtype), input.device
+    if not all(one is None or (is_readable(one.dtype, working) and one.device == device) for one in operands):
+        raise TypeError(
+            "equidyn.ops: the tensors need one floating-point dtype and one device. Convert them."
+        )
     shapes = tuple(None if one is None else one.shape for one in operands)
-    if input.element_size() < 4 or not input.is_floating_point() or not _fit(integers, *shapes):
+    if not _fit(integers, *shapes):
         found = [tuple(shape) for shape in shapes if shape is not None]
         raise ValueError(
-            f"equidyn.ops: {input.dtype} tensors of the shapes {found} do not fit together. "
+            f"equidyn.ops: tensors of the shapes {found} do not fit together. "
             "Call the model untraced to see which is wrong."
         )
 

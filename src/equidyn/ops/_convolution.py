@@ -99,18 +99,19 @@ def _deform_conv(
     padding = per_axis(op, "padding", padding, dims, least=0)
     dilation = per_axis(op, "dilation", dilation, dims, least=1)
     _check_filter(op, dims, input, weight, bias)
-    working = _dispatch.working_dtype(op, tensors, may_be_float32=("offset", "mask"))
+    working = _dispatch.check_dtypes(op, tensors, may_be_float32=("offset", "mask"))
     _check_offset(op, input, weight, offset, mask, _output_size(op, input, weight, stride, padding, dilation))
 
+    if _dispatch.has_kernel(input):
+        return _dispatch.kernel()(
+            input, weight, bias, offset, mask, (*stride, *padding, *dilation), 0.0, False
+        )
     result_dtype = input.dtype
     input, offset, weight = input.to(working), offset.to(working), weight.to(working)
     bias = None if bias is None else bias.to(working)
     mask = None if mask is None else mask.to(working)
-    if _dispatch.has_kernel(input):
-        result = _dispatch.kernel()(input, weight, bias, offset, mask, (*stride, *padding, *dilation), 0.0)
-    else:
-        with torch.autocast(input.device.type, enabled=False):
-            result = _twins.deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
+    with torch.autocast(input.device.type, enabled=False):
+        result = _twins.deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
     return result.to(result_dtype)
 
 

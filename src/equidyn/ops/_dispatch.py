@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from equidyn.ops import _autograd, _library
+from equidyn.ops._form import HALVES, is_readable, working_dtype
 
-_HALVES = (torch.float16, torch.bfloat16)
 _LONGEST_AXIS = {torch.float32: 2**24, torch.float64: 2**29}
 
 _warned_devices: set[str] = set()
@@ -29,12 +29,12 @@ def check_types(op: str, tensors: Mapping[str, object]) -> None:
             raise TypeError(f"{op}: {name} must be an ordinary dense tensor, not a sparse or nested one.")
 
 
-def working_dtype(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collection[str]) -> torch.dtype:
+def check_dtypes(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collection[str]) -> torch.dtype:
     """Checks devices and dtypes against those of `tensors["input"]`, and returns the dtype to compute in."""
     input = tensors["input"]
-    if input.dtype not in (*_HALVES, torch.float32, torch.float64):
+    if input.dtype not in (*HALVES, torch.float32, torch.float64):
         raise TypeError(f"{op}: input is {input.dtype}. Convert it to float16, bfloat16, float32 or float64.")
-    working = torch.float64 if input.dtype == torch.float64 else torch.float32
+    working = working_dtype(input.dtype)
     for name, tensor in tensors.items():
         if tensor.device != input.device:
             raise ValueError(
@@ -42,7 +42,7 @@ def working_dtype(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collec
             )
         if tensor.dtype == input.dtype or (tensor.dtype == working and name in may_be_float32):
             continue
-        if working == torch.float32 and tensor.dtype in (*_HALVES, working) and is_autocasting(input):
+        if is_readable(tensor.dtype, working) and is_autocasting(input):
             continue
         raise TypeError(
             f"{op}: {name} is {tensor.dtype} but input is {input.dtype}. Use {name}.to({input.dtype})."

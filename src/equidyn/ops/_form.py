@@ -21,6 +21,7 @@ FIRST_DIRECTION = 6
 
 WIDTHS = {"nearest": 1, "bilinear": 2, "trilinear": 2, "bicubic": 4, "tricubic": 4}
 PADDING_MODES = ("zeros", "border", "reflection", "periodic")
+HALVES = (torch.float16, torch.bfloat16)
 
 Operands = Sequence[Tensor | None]
 
@@ -30,13 +31,34 @@ class Options:
     """Everything about a call that is not a tensor.
 
     `integers` is (pixels read per axis, index of the padding mode, align_corners) for the sampler, and the
-    strides, paddings and dilations, one after the other, for the convolution. `dtype` is the primal
-    tensors', which a tangent need not share.
+    strides, paddings and dilations, one after the other, for the convolution. `dtype` is the working
+    one, which sums are computed in.
     """
 
     integers: tuple[int, ...]
     cubic_a: float
     dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Request:
+    """The derivatives by the places `wanted`. Those also in `wide` come unrounded, in the working dtype."""
+
+    options: Options
+    wanted: tuple[int, ...]
+    wide: tuple[int, ...]
+
+    def dtype(self, operands: Operands, place: int) -> torch.dtype:
+        return self.options.dtype if place in self.wide else partial_dtype(operands, place)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_readable(dtype: torch.dtype, working: torch.dtype) -> bool:
+    """Whether a kernel that computes in `working` reads and writes tensors of `dtype` as they are."""
+    return dtype == working or (working == torch.float32 and dtype in HALVES)
 
 
 def present(operand: Tensor | None) -> Tensor:
@@ -53,3 +75,10 @@ def output_shape(operands: Operands) -> tuple[int, ...]:
 
 def partial_shape(operands: Operands, place: int) -> tuple[int, ...]:
     return output_shape(operands) if place == COTANGENT else tuple(present(operands[place]).shape)
+
+
+def partial_dtype(operands: Operands, place: int) -> torch.dtype:
+    """What the derivative by `place` is rounded to, unless it is asked for in the working dtype."""
+    if place >= FIRST_DIRECTION:
+        place = COORDINATES + (place - FIRST_DIRECTION) % 2
+    return present(operands[INPUT if place == COTANGENT else place]).dtype

@@ -19,35 +19,57 @@ from equidyn.ops._form import (
     MASK,
     Operands,
     Options,
+    Request,
+    is_readable,
+    partial_dtype,
     partial_shape,
     present,
+    working_dtype,
 )
+from equidyn.ops._widening import widened
 
 Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
 
-SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
+
+def in_working_dtype(solve: Solver) -> Solver:
+    """Lets a solver that knows no half precision work on copies."""
+
+    def on_copies(options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
+        with widened(range(len(operands)), options, operands, results) as copies:
+            solve(options, *copies)
+
+    return on_copies
+
+
+SOLVERS: dict[str, Solver] = {"cpu": in_working_dtype(_cpu.solve)}
 if extension.cuda and torch.version.hip is None:
-    SOLVERS["cuda"] = _cuda.solve
+    SOLVERS["cuda"] = in_working_dtype(_cuda.solve)
 
 _LIBRARY = torch.library.Library("equidyn", "DEF")
 _LIBRARY.define(
     "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
-    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted, "
+    "int[] wide) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
 def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
-    input, wanted = arguments[INPUT], arguments[-1]
+    input, (wanted, wide) = arguments[INPUT], arguments[-2:]
+    working = working_dtype(input.dtype)
     return tuple(
-        input.new_empty(partial_shape(arguments, place) if place in wanted else 0)
+        input.new_empty(
+            partial_shape(arguments, place),
+            dtype=working if place in wide else partial_dtype(arguments, place),
+        )
+        if place in wanted
+        else input.new_empty(0)
         for place in range(FIRST_DIRECTION)
     )
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:
-    *operands, integers, cubic_a, wanted = arguments
-    options = Options(tuple(integers), cubic_a, operands[INPUT].dtype)
+    *operands, integers, cubic_a, wanted, _ = arguments
+    options = Options(tuple(integers), cubic_a, working_dtype(operands[INPUT].dtype))
     _consistency.check(operands, options.integers)
     results = _allocate(*arguments)
     if operands[INPUT].numel() == 0 or operands[COORDINATES].numel() == 0:
@@ -70,12 +92,14 @@ def _stack(directions: Operands, like: Tensor | None) -> Tensor | None:
     return filled[0].unsqueeze(0) if len(filled) == 1 else torch.stack(filled)
 
 
-def call(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[Tensor, ...]:
-    """The form's derivatives by the operands at the places `wanted`."""
+def call(request: Request, operands: Operands) -> tuple[Tensor, ...]:
+    """The form's derivatives that `request` wants."""
+    options = request.options
     # torch gives a float32 scalar times a Python number a float64 tangent. Casting that in `jvp` instead
     # would drop the tangents of an outer forward mode.
     operands = [
-        one if one is None or one.dtype == options.dtype else one.to(options.dtype) for one in operands
+        one if one is None or is_readable(one.dtype, options.dtype) else one.to(options.dtype)
+        for one in operands
     ]
     results = _PARTIALS(
         *operands[:FIRST_DIRECTION],
@@ -83,20 +107,22 @@ def call(options: Options, wanted: Sequence[int], operands: Operands) -> tuple[T
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
         options.integers,
         options.cubic_a,
-        wanted,
+        request.wanted,
+        request.wide,
     )
-    return tuple(results[place] for place in wanted)
+    return tuple(results[place] for place in request.wanted)
 
 
-def register_autograd(function: Callable[[Options, tuple[int, ...], Operands], Sequence[Tensor]]) -> None:
+def register_autograd(function: Callable[[Request, Operands], Sequence[Tensor]]) -> None:
     """Has `function` compute the operator wherever autograd may be recording, as in an exported graph."""
 
     def unstacked(*arguments: Any) -> tuple[Tensor, ...]:
-        *operands, directions, mask_directions, integers, cubic_a, wanted = arguments
+        *operands, directions, mask_directions, integers, cubic_a, wanted, wide = arguments
         for i in range(0 if directions is None else len(directions)):
             operands += [directions[i], None if mask_directions is None else mask_directions[i]]
-        options = Options(tuple(integers), cubic_a, operands[INPUT].dtype)
-        results = dict(zip(wanted, function(options, tuple(wanted), operands), strict=True))
+        options = Options(tuple(integers), cubic_a, working_dtype(operands[INPUT].dtype))
+        request = Request(options, tuple(wanted), tuple(wide))
+        results = dict(zip(wanted, function(request, operands), strict=True))
         return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
 
     _LIBRARY.impl("partials", unstacked, "Autograd")

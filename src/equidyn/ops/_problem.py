@@ -22,10 +22,12 @@ from equidyn.ops._form import (
     present,
 )
 
+_STORAGE = {torch.float64: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
 
 def describe_rows(tensor: Tensor) -> tuple[int, ...]:
     """([order,] batch, row, point)"""
-    return (tensor.data_ptr(), *(0, *tensor.stride())[-4:])
+    return (tensor.data_ptr(), *(0, *tensor.stride())[-4:], _STORAGE[tensor.dtype])
 
 
 class Problem:
@@ -43,6 +45,7 @@ class Problem:
         self.native: Any = extension.Problem(
             input.dtype == torch.float64,
             input.data_ptr(),
+            _STORAGE[input.dtype],
             input.shape,
             input.stride(),
             math.prod(output),
@@ -90,9 +93,9 @@ class Problem:
         self._alive.append(tensor)
         order, batch, point, component = (0, *tensor.stride())[-4:]
         last = tensor.data_ptr() + (self._dims - 1) * component * tensor.element_size()
-        return (last, order, batch, -component, point)
+        return (last, order, batch, -component, point, _STORAGE[tensor.dtype])
 
-    def _dense(self, tensor: Tensor) -> int:
+    def _dense(self, tensor: Tensor) -> tuple[int, ...]:
         tensor = tensor.contiguous()
         self._alive.append(tensor)
-        return tensor.data_ptr()
+        return tensor.data_ptr(), _STORAGE[tensor.dtype]

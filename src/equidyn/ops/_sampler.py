@@ -43,18 +43,18 @@ def grid_sample(
     _dispatch.check_types("grid_sample", tensors)
     _check_shapes(input, grid)
     _check_options(input.ndim - 2, mode, padding_mode, cubic_a)
-    working = _dispatch.working_dtype("grid_sample", tensors, may_be_float32=("grid",))
+    working = _dispatch.check_dtypes("grid_sample", tensors, may_be_float32=("grid",))
 
     result_dtype = input.dtype
     if _dispatch.is_autocasting(input):  # torch's own rule for its sampler
         result_dtype = working if input.is_cpu else torch.promote_types(input.dtype, grid.dtype)
 
-    input, grid = input.to(working), grid.to(working)
     if _dispatch.has_kernel(input):
         options = (WIDTHS[mode], PADDING_MODES.index(padding_mode), 1 if align_corners else 0)
-        result = _dispatch.kernel()(input, None, None, grid, None, options, float(cubic_a))
-    else:
-        result = _twins.grid_sample(input, grid, mode, padding_mode, bool(align_corners), cubic_a=cubic_a)
+        wide = result_dtype != input.dtype
+        return _dispatch.kernel()(input, None, None, grid, None, options, float(cubic_a), wide)
+    input, grid = input.to(working), grid.to(working)
+    result = _twins.grid_sample(input, grid, mode, padding_mode, bool(align_corners), cubic_a=cubic_a)
     return result.to(result_dtype)
 
 
