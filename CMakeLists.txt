@@ -56,7 +56,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 endif()
 
 if(use_cuda)
-  add_library(kernels_cuda OBJECT csrc/cuda/launch.cu)
+  add_library(kernels_cuda OBJECT csrc/cuda/launch.cu csrc/cuda/sort.cu)
   set_target_properties(kernels_cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
   target_compile_options(kernels_cuda PRIVATE --fmad=false)
   set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)

@@ -83,7 +83,6 @@ void bind_problem(nb::module_& module) {
 }
 
 void bind_cuda(nb::module_& module) {
-  nb::enum_<Step>(module, "Step").value("read", Step::read).value("list", Step::list).value("sum", Step::sum);
   nb::class_<Chunk>(module, "Chunk")
       .def("__init__",
            [](Chunk* c, int64_t first_image, int64_t images, int64_t first_point, int64_t points) {
@@ -93,12 +92,11 @@ void bind_cuda(nb::module_& module) {
            })
       .def("set_samples", [](Chunk& c, const RowsFields& f) { c.samples = rows(f); })
       .def("set_cotangent", [](Chunk& c, const RowsFields& f) { c.cotangent = rows(f); })
-      .def("set_entries", [](Chunk& c, int64_t keys, bool wide_keys, int64_t weights, int64_t sorted_from) {
-        c.keys = address(keys), c.wide_keys = wide_keys, c.weights = address(weights);
-        c.sorted_from = static_cast<const int64_t*>(address(sorted_from));
-      });
+      .def("set_sums", [](Chunk& c, int64_t sums) { c.sums = address(sums); });
+  module.def("scratch_to_emulate", scratch_to_emulate);
   module.def("emulate", emulate, nb::call_guard<nb::gil_scoped_release>());
 #ifdef EQUIDYN_CUDA
+  module.def("scratch_to_launch", scratch_to_launch);
   module.def("launch", launch, nb::call_guard<nb::gil_scoped_release>());
   module.attr("cuda") = EQUIDYN_CUDA;
 #else

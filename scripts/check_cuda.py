@@ -1,5 +1,6 @@
-"""Compiles the CUDA kernels for sm_80 and sm_90, and fails if their PTX holds an atomic. Needs no GPU."""
+"""Compiles the CUDA kernels for sm_80 and sm_90, and looks for atomics in their PTX. Needs no GPU."""
 
+import itertools
 import os
 import re
 import shutil
@@ -13,8 +14,11 @@ ROOT = Path(__file__).resolve().parents[1]
 ARCHITECTURES = ("sm_80", "sm_90")
 NVCC_WHEELS = "cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*"
 
-# Integer atomics count too, since a loop around compare-and-swap is a floating-point atomic in disguise.
-ATOMIC = re.compile(r"\b(?:atom|red)\.[\w.:]+")
+# Our own kernels may have no atomic at all. CUB's sort may count in integers, which is exact in any order.
+# A loop around compare-and-swap or exchange is a floating-point atomic in disguise.
+ANY_ATOMIC = re.compile(r"\b(?:atom|red)\.[\w.:]+")
+INEXACT_ATOMIC = re.compile(r"\b(?:atom|red)\.[\w.:]*\b(?:b?f\d\d(?:x2)?|cas|exch)\b[\w.:]*")
+FORBIDDEN = {"launch.cu": ANY_ATOMIC, "sort.cu": INEXACT_ATOMIC}
 KERNEL_WITH_AN_ATOMIC = "__global__ void add(float* sum) { atomicAdd(sum, 1.0f); }\n"
 
 
@@ -46,22 +50,20 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         control = Path(folder) / "control.cu"
         control.write_text(KERNEL_WITH_AN_ATOMIC)
-        if not ATOMIC.search(compile_to_ptx(nvcc, control, ARCHITECTURES[0])):
-            sys.exit("The search missed the atomic in a control kernel. Update ATOMIC for this nvcc's PTX.")
+        ptx = compile_to_ptx(nvcc, control, ARCHITECTURES[0])
+    if not all(pattern.search(ptx) for pattern in FORBIDDEN.values()):
+        sys.exit("The search missed the atomic in a control kernel. Update it for this nvcc's PTX.")
 
-    source = ROOT / "csrc" / "cuda" / "launch.cu"
-    with ThreadPoolExecutor() as pool:
-        listings = list(
-            pool.map(lambda architecture: compile_to_ptx(nvcc, source, architecture), ARCHITECTURES)
-        )
-    for architecture, ptx in zip(ARCHITECTURES, listings, strict=True):
-        if atomics := sorted(set(ATOMIC.findall(ptx))):
-            sys.exit(
-                f"{architecture}: the PTX holds {', '.join(atomics)}. Give each sum to one thread instead."
-            )
+    jobs = list(itertools.product(sorted((ROOT / "csrc" / "cuda").glob("*.cu")), ARCHITECTURES))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        listings = list(pool.map(lambda job: compile_to_ptx(nvcc, *job), jobs))
+    for (source, architecture), ptx in zip(jobs, listings, strict=True):
+        what = f"{source.name} for {architecture}"
+        if atomics := sorted(set(FORBIDDEN.get(source.name, ANY_ATOMIC).findall(ptx))):
+            sys.exit(f"{what}: the PTX holds {', '.join(atomics)}. Give each sum to one thread instead.")
         if not (kernels := ptx.count(".entry ")):
-            sys.exit(f"{architecture}: the PTX holds no kernel.")
-        print(f"{architecture}: {kernels} kernels compiled, no atomics")
+            sys.exit(f"{what}: the PTX holds no kernel.")
+        print(f"{what}: {kernels} kernels compiled, no forbidden atomics")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ fi
 use_folder build/gpu-site
 "$PYTHON" -m pip install --quiet --no-index --find-links build/gpu-wheels --target "$site" \
   scikit-build-core nanobind pytest hypothesis
-EQUIDYN_CUDA=ON "$PYTHON" -m pip install --quiet --no-index --no-build-isolation --no-deps --target "$site" .
+EQUIDYN_CUDA=ON "$PYTHON" -m pip install --quiet --no-index --no-build-isolation --no-deps --upgrade --target "$site" .
 run_tests
-run_python benchmarks/ops/run.py --device "$device" "$@"
+if [ "$device" = cuda ]; then benchmark=gpu; else benchmark=run; fi
+run_python "benchmarks/ops/$benchmark.py" "$@"

@@ -65,6 +65,10 @@ class Workload:
         coarse = 2 * torch.randn(batch, components, *(length // 16 for length in size))
         return functional.interpolate(coarse, size, mode="bilinear" if len(size) == 2 else "trilinear")
 
+    @property
+    def usual_batch(self) -> int:
+        return _BATCH[self.op]
+
     def as_one_image(self) -> "Workload":
         """As many pixels as the whole batch has."""
         return replace(self, batch=1, stretch=_BATCH[self.op])

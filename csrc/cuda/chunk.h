@@ -1,30 +1,33 @@
-// The interface of the CUDA kernels. equidyn/ops/_cuda.py cuts a problem into chunks and runs their steps.
+// The interface of the CUDA kernels. equidyn/ops/_cuda.py cuts a problem into chunks, and gives each its
+// scratch memory.
 #pragma once
+
+#include <cstddef>
 
 #include "../problem.h"
 
 namespace equidyn {
 
-enum class Step : int {
-  read,  // the samples, and the gradient by the points
-  list,  // one entry (key, weight) for each tap of each point, where the key names the voxel
-  sum,   // after a stable sort of the keys: adds each run of equal keys to the input's gradient
-};
-
-// A range of images and, within each, a range of points. Its own arrays count from the start of both.
+// A range of images and, within each, a range of points. It has fewer than 2^31 samples if it scatters.
 struct Chunk {
   int64_t first_image, images, first_point, points;
-  Rows samples, cotangent;  // one row for each (channel, kernel tap)
-  void* keys;
-  bool wide_keys;  // int64, not int32
-  void* weights;
-  const int64_t* sorted_from;  // the entry that each sorted key belongs to
+
+  // A convolution's samples and their cotangent, with one row for each (channel, kernel tap). They count
+  // from the chunk's start, and may be the same memory. The sampler uses the problem's own tensors instead.
+  Rows samples, cotangent;
+
+  // If not null, the chunk's images' gradient is summed here, in the working type, and not in the problem's.
+  void* sums;
 };
 
-// Enqueues a step on the stream. Throws if CUDA refuses.
-void launch(Step step, const Problem& problem, const Chunk& chunk, int device, uintptr_t stream);
+// The scratch memory that `launch` needs, in bytes. Throws if CUDA refuses, as `launch` does.
+size_t scratch_to_launch(const Problem& problem, const Chunk& chunk, int device);
 
-// Runs the same threads on the host, one by one, in an order shuffled by the seed.
-void emulate(Step step, const Problem& problem, const Chunk& chunk, uint64_t seed);
+// Enqueues the chunk's work on the stream. The chunks of one image must come in order.
+void launch(const Problem& problem, const Chunk& chunk, uintptr_t scratch, int device, uintptr_t stream);
+
+// The same threads on the host, one by one, in an order shuffled by the seed.
+size_t scratch_to_emulate(const Problem& problem, const Chunk& chunk);
+void emulate(const Problem& problem, const Chunk& chunk, uintptr_t scratch, uint64_t seed);
 
 }  // namespace equidyn

@@ -4,22 +4,23 @@
 #include <stdexcept>
 #include <string>
 
-#include "threads.h"
+#include "sort.h"
+#include "steps.h"
 
 namespace equidyn {
 
 constexpr int block_size = 128;
-constexpr int64_t most_blocks = 1 << 20;
 
 template <class Thread>
 __global__ void __launch_bounds__(block_size)
-    kernel(const Problem problem, const Chunk chunk, int64_t count) {
-  const int64_t stride = int64_t(gridDim.x) * block_size;
-  for (int64_t index = int64_t(blockIdx.x) * block_size + threadIdx.x; index < count; index += stride)
-    Thread::run(problem, chunk, index);
+    kernel(const __grid_constant__ Thread thread, int64_t first, int64_t end) {
+  const int64_t index = first + int64_t(blockIdx.x) * block_size + threadIdx.x;
+  if (index < end) thread(index);
 }
 
-static void check(cudaError_t status, const char* doing) {
+namespace {
+
+void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(
       std::string("equidyn.ops: CUDA failed while ") + doing + ": " + cudaGetErrorString(status) +
@@ -27,23 +28,56 @@ static void check(cudaError_t status, const char* doing) {
       "matching nvcc in CUDACXX and the GPU's architecture in CUDAARCHS.");
 }
 
-struct Launcher {
-  const Problem& problem;
-  const Chunk& chunk;
+// Makes a device the current one for as long as it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) {
+    check(cudaGetDevice(&before), "finding the device");
+    check(cudaSetDevice(device), "selecting the device");
+  }
+  ~OnDevice() { cudaSetDevice(before); }
+
+ private:
+  int before;
+};
+
+struct Stream {
   cudaStream_t stream;
 
   template <class Thread>
-  void operator()(Thread) const {
-    const int64_t count = Thread::count(problem, chunk);
-    const unsigned blocks = unsigned(std::min((count + block_size - 1) / block_size, most_blocks));
-    kernel<Thread><<<blocks, block_size, 0, stream>>>(problem, chunk, count);
-    check(cudaGetLastError(), "launching a kernel");
+  void run(const Thread& thread, int64_t count) const {
+    constexpr int64_t most = int64_t(block_size) << 24;
+    for (int64_t first = 0; first < count; first += most) {
+      const unsigned blocks = unsigned(divided_up(std::min(count - first, most), block_size));
+      kernel<<<blocks, block_size, 0, stream>>>(thread, first, count);
+      check(cudaGetLastError(), "launching a kernel");
+    }
+  }
+
+  size_t sort_bytes(int64_t count, int bits) const {
+    SortBuffers none{};
+    size_t bytes = 0;
+    check(sort_pairs(nullptr, bytes, none.keys, none.samples, none.current, int(count), bits, stream),
+          "sizing a sort");
+    return bytes;
+  }
+
+  void sort(SortBuffers& buffers, int64_t count, int bits, void* memory, size_t bytes) const {
+    check(sort_pairs(memory, bytes, buffers.keys, buffers.samples, buffers.current, int(count), bits, stream),
+          "sorting");
   }
 };
 
-void launch(Step step, const Problem& problem, const Chunk& chunk, int device, uintptr_t stream) {
-  check(cudaSetDevice(device), "selecting the device");
-  run_step(step, problem, Launcher{problem, chunk, reinterpret_cast<cudaStream_t>(stream)});
+}  // namespace
+
+size_t scratch_to_launch(const Problem& problem, const Chunk& chunk, int device) {
+  const OnDevice guard(device);
+  return run_steps(problem, chunk, 0, Stream{});
+}
+
+void launch(const Problem& problem, const Chunk& chunk, uintptr_t scratch, int device, uintptr_t stream) {
+  const OnDevice guard(device);
+  run_steps(problem, chunk, scratch, Stream{reinterpret_cast<cudaStream_t>(stream)});
 }
 
 }  // namespace equidyn

@@ -22,8 +22,13 @@ def device(backend, monkeypatch):
         return torch.device("cuda")
     if backend == "emulated":
         seeds = itertools.count()
-        solve = partial(_cuda.solve_with, lambda *step: extension.emulate(*step, next(seeds)))
-        monkeypatch.setitem(_library.SOLVERS, "cpu", _library.in_working_dtype(solve))
+
+        def launch(problem, chunk):
+            # All ones: a NaN, or a huge index, for any thread that reads what none has written.
+            scratch = torch.full([extension.scratch_to_emulate(problem, chunk)], 255, dtype=torch.uint8)
+            extension.emulate(problem, chunk, scratch.data_ptr(), next(seeds))
+
+        monkeypatch.setitem(_library.SOLVERS, "cpu", partial(_cuda.solve_with, launch))
     return torch.device("cpu")
 
 

@@ -7,7 +7,7 @@ import torch
 
 from equidyn.ops import _cuda
 
-from .cases import Convolution, assert_all_close, derivatives, every_op
+from .cases import Convolution, assert_all_close, assert_same_bits, derivatives, every_op
 
 pytestmark = pytest.mark.parametrize("backend", ["emulated", *["cuda"] * torch.cuda.is_available()])
 
@@ -23,11 +23,16 @@ def test_the_size_of_the_chunks_changes_results_by_rounding_at_most(device, case
 
 
 @every_op
-def test_the_64_bit_keys_of_huge_images_give_the_same_gradients(device, case, monkeypatch):
-    monkeypatch.setattr(_cuda, "NARROW_KEYS", 0)
-    assert_all_close(
-        derivatives(case.ours, case.tensors(device), 2), derivatives(case.twin, case.tensors(), 2)
-    )
+def test_a_half_precision_gradient_that_several_chunks_add_to_is_rounded_once(device, case, monkeypatch):
+    monkeypatch.setattr(_cuda, "SCRATCH_BYTES", 1)
+
+    def gradients(tensors):
+        output = case.ours(*(tensor.requires_grad_() for tensor in tensors))
+        return torch.autograd.grad(output, tensors, torch.ones_like(output))
+
+    halves = case.tensors(device, torch.bfloat16)
+    expected = [gradient.bfloat16() for gradient in gradients([half.float() for half in halves])]
+    assert_same_bits(gradients(halves), expected)
 
 
 def test_a_larger_batch_makes_more_chunks_and_not_larger_ones(device, monkeypatch):

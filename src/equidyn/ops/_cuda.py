@@ -1,4 +1,4 @@
-"""The CUDA back end: our kernels (csrc/cuda) between torch's stable sort and matrix products.
+"""The CUDA back end: our kernels (csrc/cuda), and torch's matrix products for the convolution.
 
 Work goes chunk by chunk, so scratch memory is bounded. Chunks depend on the shapes alone, and so do the sums.
 """
@@ -24,116 +24,125 @@ from equidyn.ops._form import (
     present,
 )
 from equidyn.ops._problem import Problem, describe_rows
+from equidyn.ops._widening import widened
 
 SCRATCH_BYTES = 256 * 2**20
-NARROW_KEYS = 2**31  # fewer keys than this fit int32, which sorts faster
-_BYTES_PER_ENTRY = 48  # a key and a weight, the sorted key and its origin, and the sort's own copies
+_MOST_SAMPLES = 2**30  # of a chunk that scatters, which numbers them in 32 bits
+_SORT_BYTES = 32  # for a sample: two keys, two indices, and its share of the table of cells
 
-Launch = Callable[[Any, Any, Any], None]  # (step, problem, chunk)
+Launch = Callable[[Any, Any], None]  # (problem, chunk)
 
 
 def solve(options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
     """Fills `results`, on the tensors' device and its current stream."""
-    device = present(operands[INPUT]).device
-    with torch.cuda.device(device):
-        stream = torch.cuda.current_stream().cuda_stream
-        solve_with(lambda *step: extension.launch(*step, device.index, stream), options, operands, results)
+    input = present(operands[INPUT])
+    device = input.get_device()
+    stream = torch._C._cuda_getCurrentRawStream(device)
+
+    def launch(problem: Any, chunk: Any) -> None:
+        # torch's allocator gives this memory only to later work on the same stream.
+        scratch = input.new_empty(extension.scratch_to_launch(problem, chunk, device), dtype=torch.uint8)
+        extension.launch(problem, chunk, scratch.data_ptr(), device, stream)
+
+    solve_with(launch, options, operands, results)
 
 
 def solve_with(launch: Launch, options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
-    with torch.autocast(present(operands[INPUT]).device.type, enabled=False):
+    if operands[WEIGHT] is None:
+        _Solver(launch, options, operands, results).run()
+        return
+    with (
+        torch.autocast(present(operands[INPUT]).device.type, enabled=False),
+        widened((WEIGHT, BIAS), options, operands, results) as (operands, results),
+    ):
         _Solver(launch, options, operands, results).run()
 
 
 class _Solver:
     def __init__(self, launch: Launch, options: Options, operands: Operands, results: Mapping[int, Tensor]):
-        self.launch, self.results = launch, results
+        self.launch, self.operands, self.results, self.dtype = launch, operands, results, options.dtype
         self.problem = Problem(options, operands, results)
-        self.input, self.weight, self.bias = present(operands[INPUT]), operands[WEIGHT], operands[BIAS]
-        cotangent = operands[COTANGENT]
-        self.cotangent = None if cotangent is None else cotangent.flatten(2)
-        self.differentiates = COORDINATES in results or MASK in results
-
+        self.input, self.weight = present(operands[INPUT]), operands[WEIGHT]
         self.batch, self.out_channels, *output = output_shape(operands)
         self.points, dims = math.prod(output), len(output)
         if self.weight is None:
-            self.sites, self.rows, width = 1, 0, options.integers[0]
+            self.sites, self.rows, self.taps = 1, self.out_channels, options.integers[0] ** dims
         else:
-            self.sites, width = present(operands[COORDINATES]).shape[1] // dims, 2
+            self.sites, self.taps = present(operands[COORDINATES]).shape[1] // dims, 2**dims
             self.rows = self.input.shape[1] * math.prod(self.weight.shape[2:])
-        self.entries_per_point = self.sites * width**dims
 
     def run(self) -> None:
-        for place in self.results.keys() & {INPUT, WEIGHT, BIAS}:
-            self.results[place].zero_()
+        gradient, sums = self.results.get(INPUT), None
         for images, points in self._chunks():
             chunk = extension.Chunk(images.start, len(images), points.start, len(points))
-            where = (slice(images.start, images.stop), slice(None), slice(points.start, points.stop))
-            cotangent = None if self.cotangent is None else self.cotangent[where]
-            output = self.results[COTANGENT].flatten(2)[where] if COTANGENT in self.results else None
+            # A half-precision gradient that several chunks add to is rounded once, after the last.
+            if gradient is not None and gradient.dtype != self.dtype and len(points) < self.points:
+                if points.start == 0:
+                    sums = gradient.new_empty((len(images), *gradient.shape[1:]), dtype=self.dtype)
+                chunk.set_sums(present(sums).data_ptr())
             if self.weight is None:
-                self._sample(chunk, len(images), len(points), output, cotangent)
+                self.launch(self.problem.native, chunk)
             else:
-                self._convolve(chunk, len(images), len(points), output, cotangent)
+                self._convolve(chunk, images, points)
+            if sums is not None and points.stop == self.points:
+                present(gradient)[images.start : images.stop].copy_(sums)
 
     def _chunks(self) -> Iterator[tuple[range, range]]:
-        size = self.input.element_size()
-        per_point = per_image = 0
+        size = self.dtype.itemsize
+        image = self.input.numel() // self.batch * size  # the gather may pack a copy of it
+        per_point, per_image, most = 0, image, self.batch * self.points
         if self.weight is not None:
-            per_point += 2 * (self.rows + self.out_channels) * size
+            per_point += (self.rows + 2 * self.out_channels) * size
             per_image += self.weight.numel() * size
         if INPUT in self.results:
-            per_point += self.entries_per_point * _BYTES_PER_ENTRY
-        points = min(self.points, max(1, SCRATCH_BYTES // per_point)) if per_point else self.points
-        images = max(1, SCRATCH_BYTES // max(1, points * per_point + per_image))
+            per_point += self.sites * (_SORT_BYTES + (self.taps + 8) * size)
+            most = max(1, _MOST_SAMPLES // self.sites)
+        # Each chunk of points passes over the whole image, so smaller ones would make the time quadratic.
+        budget = max(SCRATCH_BYTES, image)
+        points = min(self.points, most, max(1, budget // per_point) if per_point else most)
+        images = (
+            1 if points < self.points else min(most // points, budget // (points * per_point + per_image))
+        )
+        images = max(1, images)
         for n in range(0, self.batch, images):
             for p in range(0, self.points, points):
                 yield range(n, min(n + images, self.batch)), range(p, min(p + points, self.points))
 
-    def _sample(
-        self, chunk: Any, images: int, points: int, samples: Tensor | None, cotangent: Tensor | None
-    ) -> None:
-        if samples is not None:
-            chunk.set_samples(describe_rows(samples))
-        if cotangent is not None:
-            chunk.set_cotangent(describe_rows(cotangent))
-        if samples is not None or self.differentiates:
-            self.launch(extension.Step.read, self.problem.native, chunk)
-        if INPUT in self.results:
-            self._scatter(chunk, images, points)
-
-    def _scatter(self, chunk: Any, images: int, points: int) -> None:
-        wide = images * self.sites * math.prod(self.input.shape[2:]) >= NARROW_KEYS
-        weights = self.input.new_empty(images * points * self.entries_per_point)
-        keys = torch.empty_like(weights, dtype=torch.int64 if wide else torch.int32)
-        chunk.set_entries(keys.data_ptr(), wide, weights.data_ptr(), 0)
-        self.launch(extension.Step.list, self.problem.native, chunk)
-        keys, sorted_from = keys.sort(stable=True)
-        chunk.set_entries(keys.data_ptr(), wide, weights.data_ptr(), sorted_from.data_ptr())
-        self.launch(extension.Step.sum, self.problem.native, chunk)
-
-    def _convolve(
-        self, chunk: Any, images: int, points: int, output: Tensor | None, cotangent: Tensor | None
-    ) -> None:
-        weight = present(self.weight)
+    def _convolve(self, chunk: Any, images: range, points: range) -> None:
+        weight, results = present(self.weight), self.results
         groups = self.input.shape[1] // weight.shape[1]
-        filters = weight.flatten(1).unflatten(0, (groups, -1))
+        filters = weight.reshape(groups, self.out_channels // groups, -1)
+        grouped = (len(images), groups, -1, len(points))
 
-        def grouped(rows: Tensor | None) -> Tensor:
-            return present(rows).unflatten(1, (groups, -1))
+        def own_part(tensor: Tensor) -> Tensor:
+            whole = tensor.flatten(2)
+            if len(images) == self.batch and len(points) == self.points:
+                return whole
+            return whole[images.start : images.stop, :, points.start : points.stop]
 
-        samples = pulled = None
-        if output is not None or WEIGHT in self.results:
-            samples = self.input.new_empty(images, self.rows, points)
-        if self.differentiates or INPUT in self.results:
-            pulled = (filters.mT @ grouped(cotangent)).flatten(1, 2)
-        self._sample(chunk, images, points, samples, pulled)
+        def accumulate(place: int, term: Tensor) -> None:
+            first = images.start == points.start == 0
+            (results[place].copy_ if first else results[place].add_)(term.view_as(results[place]))
 
-        if output is not None:
-            output.copy_((filters @ grouped(samples)).flatten(1, 2))
-            if self.bias is not None:
-                output.add_(self.bias[:, None])
-        if WEIGHT in self.results:
-            self.results[WEIGHT].add_((grouped(cotangent) @ grouped(samples).mT).sum(0).view(weight.shape))
-        if BIAS in self.results:
-            self.results[BIAS].add_(present(cotangent).sum((0, 2)))
+        if results.keys() - {COTANGENT}:
+            # Contiguous, since the layout picks the matrix product's kernel, and so its rounding.
+            cotangent = own_part(present(self.operands[COTANGENT])).to(self.dtype).contiguous()
+        if results.keys() & {INPUT, COORDINATES, MASK}:
+            columns = (filters.mT @ cotangent.view(grouped)).flatten(1, 2)
+            chunk.set_cotangent(describe_rows(columns))
+        else:
+            columns = self.input.new_empty((len(images), self.rows, len(points)), dtype=self.dtype)
+        if results.keys() & {COTANGENT, WEIGHT}:
+            chunk.set_samples(describe_rows(columns))
+        self.launch(self.problem.native, chunk)
+
+        if COTANGENT in results:
+            output, bias = (filters @ columns.view(grouped)).flatten(1, 2), self.operands[BIAS]
+            if bias is None:
+                own_part(results[COTANGENT]).copy_(output)
+            else:
+                torch.add(output, bias[:, None], out=own_part(results[COTANGENT]))
+        if WEIGHT in results:
+            accumulate(WEIGHT, (cotangent.view(grouped) @ columns.view(grouped).mT).sum(0))
+        if BIAS in results:
+            accumulate(BIAS, cotangent.sum((0, 2)))

@@ -43,7 +43,7 @@ def in_working_dtype(solve: Solver) -> Solver:
 
 SOLVERS: dict[str, Solver] = {"cpu": in_working_dtype(_cpu.solve)}
 if extension.cuda and torch.version.hip is None:
-    SOLVERS["cuda"] = in_working_dtype(_cuda.solve)
+    SOLVERS["cuda"] = _cuda.solve
 
 _LIBRARY = torch.library.Library("equidyn", "DEF")
 _LIBRARY.define(
