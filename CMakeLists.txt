@@ -23,6 +23,9 @@ endif()
 
 # Contraction would let the rounding of a coordinate depend on the instruction set: see csrc/stencil.h.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+# GCC 12 may rewrite a loop's address with a base of zero, take that for a null pointer, conclude that the
+# function has no effect, and drop the call.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-delete-null-pointer-checks>")
 if(EQUIDYN_SANITIZE)
   set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitize};-O1;-g1>")
@@ -51,8 +54,8 @@ endfunction()
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_C PRIVATE EQUIDYN_X86)
-  add_cpu_kernels(avx2 -mavx2 -mfma)
-  add_cpu_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 endif()
 
 if(use_cuda)

@@ -39,6 +39,22 @@ EQUIDYN_INLINE Real clamp(Real x, Real low, Real high) {
   return x < high ? x : high;
 }
 
+template <class T>
+EQUIDYN_INLINE T pixels_per_unit(int size, const Sampling& s) {
+  return s.normalised ? (s.align_corners ? T(size) - 1 : T(size)) / 2 : T(1);
+}
+
+// A coordinate counted in pixels, before any padding. `scale` is `pixels_per_unit`.
+template <class L>
+EQUIDYN_INLINE typename L::Real in_pixels(typename L::Real x, typename L::Real scale, const Sampling& s) {
+  using T = typename L::Scalar;
+  if (!s.normalised) return x;
+  const auto shift = L::all(T(s.align_corners ? 0 : -0.5));
+  // torch's CPU samplers round once here in 2D and twice in 3D. Doing the same puts the points of an
+  // identity grid on the same side of their kinks.
+  return s.dims == 2 ? L::fma(x + T(1), scale, shift) : (x + T(1)) * scale + shift;
+}
+
 // The place of a point along one axis, for an interpolation that reads K pixels.
 template <class L, int K>
 struct Place {
@@ -63,16 +79,11 @@ EQUIDYN_INLINE Place<L, K> place(typename L::Real coordinate, int size, const Sa
       reflects || periodic ? nan_unless_finite : (coordinate == coordinate ? zero : coordinate);
 
   // A finite coordinate that wraps must not overflow. The others are clamped to the image further down.
-  Real x = reflects || periodic ? clamp(coordinate, -huge, huge) : coordinate, slope = L::all(1);
-  if (s.normalised) {
-    const T scale = (s.align_corners ? n - 1 : n) / 2;
-    const Real shift = L::all(T(s.align_corners ? 0 : -0.5));
-    // torch's CPU samplers round once here in 2D and twice in 3D. Doing the same puts the points of an
-    // identity grid on the same side of their kinks.
-    x = s.dims == 2 ? L::fma(x + T(1), L::all(scale), shift) : (x + T(1)) * scale + shift;
-    slope = L::all(scale);
-    if (scale == 0) x = nan_unless_finite == zero ? x : L::all(-4);
-  }
+  Real x = reflects || periodic ? clamp(coordinate, -huge, huge) : coordinate;
+  const T scale = pixels_per_unit<T>(size, s);
+  Real slope = L::all(scale);
+  x = in_pixels<L>(x, slope, s);
+  if (scale == 0) x = nan_unless_finite == zero ? x : L::all(-4);
 
   // As in torch, nearest and linear pad the coordinate, while cubic pads each pixel's index.
   if (K < 4 && reflects) {
@@ -119,6 +130,36 @@ EQUIDYN_INLINE Place<L, K> place(typename L::Real coordinate, int size, const Sa
   }
   return result;
 }
+
+// `place` with the same bits for less work, where a point is so far inside that the padding has no part in
+// it.
+template <class L, int K>
+struct Interior {
+  using T = typename L::Scalar;
+  using Real = typename L::Real;
+  Real scale, high;
+
+  Interior() = default;
+  EQUIDYN_INLINE Interior(int size, const Sampling& s)
+      : scale(L::all(pixels_per_unit<T>(size, s))), high(L::all(T(size - 1 - K / 4))) {}
+
+  EQUIDYN_INLINE Real position(Real coordinate, const Sampling& s) const {
+    const Real x = in_pixels<L>(coordinate, scale, s);
+    // Reflection rounds a coordinate even where it does not reflect it.
+    return K < 4 && s.padding == Padding::reflection && !s.align_corners ? (x + T(0.5)) - T(0.5) : x;
+  }
+
+  EQUIDYN_INLINE auto holds(Real x) const { return (x > T(K / 4)) & (x < high); }
+
+  EQUIDYN_INLINE Place<L, K> place(Real x) const {
+    const Real cell = K == 1 ? L::round(x) : L::floor(x);
+    Place<L, K> result;
+    result.fraction = x - cell, result.slope = scale;
+    EQUIDYN_UNROLL
+    for (int k = 0; k < K; ++k) result.pixel[k] = L::to_int(cell) + (k - K / 4);
+    return result;
+  }
+};
 
 // A point's K^D taps are numbered with the last axis fastest. The same numbering serves the derivatives
 // d^alpha, whose order along each axis is below K, since the weights are polynomials of degree K - 1.

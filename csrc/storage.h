@@ -16,6 +16,12 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+constexpr uint16_t bfloat16_nan = 0x7fc0;
+
+EQUIDYN_INLINE int64_t element_bytes(const Problem& problem, Storage storage) {
+  return storage != Storage::working ? 2 : problem.is_double ? 8 : 4;
+}
+
 template <class To, class From>
 EQUIDYN_INLINE To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -43,7 +49,8 @@ EQUIDYN_INLINE float widen(Half x) {
 }
 
 // bits / 2^dropped, rounded. A carry out of the significand correctly raises the exponent.
-EQUIDYN_INLINE uint32_t round_off(uint32_t bits, int dropped) {
+template <class Bits>
+EQUIDYN_INLINE Bits round_off(Bits bits, int dropped) {
   return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
 }
 
@@ -51,7 +58,7 @@ EQUIDYN_INLINE void assign(float& to, float x) { to = x; }
 EQUIDYN_INLINE void assign(double& to, double x) { to = x; }
 
 EQUIDYN_INLINE void assign(BFloat16& to, float x) {
-  to.bits = x == x ? uint16_t(round_off(same_bits<uint32_t>(x), 16)) : uint16_t(0x7fc0);
+  to.bits = x == x ? uint16_t(round_off(same_bits<uint32_t>(x), 16)) : bfloat16_nan;
 }
 
 EQUIDYN_INLINE void assign(Half& to, float x) {

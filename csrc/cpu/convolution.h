@@ -5,8 +5,16 @@
 #include <vector>
 
 #include "filter_sums.h"
+#include "sink.h"
+#include "source.h"
 
 namespace equidyn::EQUIDYN_ISA {
+
+// Where the weight group or the offset group of a channel ends, whichever is first.
+inline int64_t end_of_piece(const Problem& problem, int64_t channel) {
+  return std::min(round_up(channel + 1, problem.channels / problem.weight_groups),
+                  round_up(channel + 1, problem.channels / problem.offset_groups));
+}
 
 template <class T>
 class Convolution {
@@ -20,19 +28,19 @@ class Convolution {
         differentiates(problem.grad_coordinates.data || problem.grad_mask.data),
         tile_count(ceil_div(problem.points, tile_points)),
         threads(useful_threads(most_threads, work())),
-        pitch(plane_pitch(problem, threads)),
+        pitch(plane_pitch(problem.voxels, threads)),
+        filters(problem.output.data || problem.grad_input || differentiates ? problem.out_channels * group_in
+                                                                            : 0),
+        tap_by_tap(filter_outweighs_samples()),
         sums(problem, threads),
-        weights(problem.out_channels * group_in * problem.kernel_taps) {
+        weights(tap_by_tap ? 0 : filters * problem.kernel_taps) {
     cut_into_pieces();
-    const T* weight = static_cast<const T*>(problem.weight);
-    const int64_t filters = problem.out_channels * group_in;
-    for (int64_t tap = 0; tap < problem.kernel_taps; ++tap)
-      for (int64_t i = 0; i < filters; ++i)
-        weights.data[tap * filters + i] = weight[i * problem.kernel_taps + tap];
+    if (weights.data) read_weights(weights.data, {0, problem.kernel_taps});
 
-    const int64_t size = in_place ? 0 : std::min<int64_t>(threads, problem.batch) * total_lanes * pitch;
-    if (gathers || differentiates) sources = Buffer<T>(size);
-    if (problem.grad_input) sinks = Buffer<T>(size);
+    const int64_t size = std::min<int64_t>(threads, problem.batch) * total_room * pitch;
+    if ((gathers || differentiates) && !in_place) sources = Buffer<T>(size);
+    if (problem.grad_input && (!in_place || problem.grad_input_storage != Storage::working))
+      sinks = Buffer<T>(size);
     scratch.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) scratch.emplace_back(*this);
   }
@@ -66,6 +74,7 @@ class Convolution {
     Buffer<T> sampled, pulled;    // [channel of a piece][point]: the samples, and their cotangent
     Buffer<T> output, cotangent;  // [output channel][point]
     Buffer<T> origin;             // [axis][point]: output position times stride
+    Buffer<T> weights;            // of the current tap, if they are read tap by tap
 
     explicit Scratch(const Convolution& c)
         : tile(c.problem),
@@ -73,7 +82,8 @@ class Convolution {
           pulled(c.group_in * tile_points),
           output(c.problem.out_channels * tile_points),
           cotangent(c.problem.out_channels * tile_points),
-          origin(3 * tile_points) {}
+          origin(3 * tile_points),
+          weights(c.tap_by_tap ? c.filters : 0) {}
   };
 
   double work() const {
@@ -81,15 +91,33 @@ class Convolution {
            (4 + group_out);
   }
 
+  // A copy of the whole filter would then be most of the memory, and few tiles would use it.
+  bool filter_outweighs_samples() const {
+    const int64_t samples = problem.batch * problem.points * problem.channels;
+    return filters * problem.kernel_taps * sizeof(T) > (1 << 20) && 2 * threads < problem.kernel_taps &&
+           2 * samples * element_bytes(problem, problem.input.storage) < filters * int64_t(sizeof(T));
+  }
+
+  // Into [kernel tap][output channel][input channel of its group].
+  void read_weights(T* to, Range taps) const {
+    constexpr int64_t at_once = 512;  // filters, which stay in the cache from one tap to the next
+    with_elements<T>(problem.weight, problem.weight_storage, [&](const auto* weight) {
+      for (int64_t i = 0; i < filters; i += at_once)
+        for (int64_t tap = taps.begin; tap < taps.end; ++tap)
+          read_strided(to + (tap - taps.begin) * filters + i, weight + i * problem.kernel_taps + tap,
+                       problem.kernel_taps, std::min(at_once, filters - i));
+    });
+  }
+
   void cut_into_pieces() {
     const int64_t shared = problem.channels / problem.offset_groups;
     for (int64_t first = 0, end; first < problem.channels; first = end) {
-      end = std::min((first / group_in + 1) * group_in, (first / shared + 1) * shared);
+      end = end_of_piece(problem, first);
       const size_t first_block = blocks.size();
       for (int64_t c = first; c < end; c += blocks.back().channels) {
         const int lanes = lanes_for<T>(end - c);
-        blocks.push_back({c, int(std::min<int64_t>(lanes, end - c)), lanes, total_lanes});
-        total_lanes += lanes;
+        blocks.push_back({c, int(std::min<int64_t>(lanes, end - c)), in_place ? 1 : lanes, total_room});
+        total_room += blocks.back().room();
       }
       pieces.push_back({first, end - first, first / group_in, first / shared, first_block, blocks.size(),
                         first % shared == 0, end % shared == 0});
@@ -97,14 +125,16 @@ class Convolution {
   }
 
   T* planes(const Buffer<T>& buffer, const Task& task) const {
-    return buffer.data ? buffer.data + task.slot * total_lanes * pitch : nullptr;
+    return buffer.data ? buffer.data + task.slot * total_room * pitch : nullptr;
   }
   Source<T> source(const Task& task) const { return {problem, task.image, planes(sources, task), pitch}; }
 
   void work_on(const Task& task) const {
     const int64_t segments = sums.segments_per_image();
     const Source<T> from = source(task);
-    Sink<T> sink(problem, task.image, planes(sinks, task), pitch, task.part);
+    const Part part = task.part;
+    Sink<T> sink(problem, task.image, part.slab(problem.voxels),
+                 slab_buffer(planes(sinks, task), total_room, part.index, part.longest_slab(problem.voxels)));
     if (problem.grad_input)
       for (const Block& block : blocks) sink.clear(block);
     for (int64_t segment = 0; segment < segments; ++segment) {
@@ -131,13 +161,15 @@ class Convolution {
 
     for (int64_t tap = 0; tap < problem.kernel_taps; ++tap) {
       bool scatters = false;
+      if (tap_by_tap) read_weights(s.weights.data, {tap, tap + 1});
       for (const Piece& piece : pieces) {
         const int64_t site = piece.offset_group * problem.kernel_taps + tap;
         if (piece.opens) {
           read_positions(s, n, site, tap);
-          scatters = own || sink.may_receive(tile);
-          if (scatters) tile.read_mask_and_directions(problem, n, site), tile.locate(problem, in_place);
-          scatters = scatters && problem.grad_input && sink.select(tile);
+          scatters = problem.grad_input && sink.may_receive(tile);
+          if (own || scatters)
+            tile.read_mask_and_directions(problem, n, site), tile.locate(problem, in_place);
+          sink.begin_tile();
           if (own && differentiates) tile.clear_products();
         }
         if (scatters && !has_cotangent) read_cotangent(s, n), has_cotangent = true;
@@ -148,12 +180,12 @@ class Convolution {
     }
     if (own && problem.output.data)
       for (int64_t o = 0; o < problem.out_channels; ++o)
-        write_row(problem.output.at<T>(n, o, tile.first), s.output.data + o * tile_points, tile.count);
+        tile.write(problem.output, n, o, s.output.data + o * tile_points);
   }
 
-  const T* weights_of(const Piece& piece, int64_t tap) const {
-    return weights.data + (tap * problem.out_channels + piece.weight_group * group_out) * group_in +
-           piece.first % group_in;
+  const T* weights_of(const Scratch& s, const Piece& piece, int64_t tap) const {
+    return (tap_by_tap ? s.weights.data : weights.data + tap * filters) +
+           piece.weight_group * group_out * group_in + piece.first % group_in;
   }
 
   T* outputs_of(const Piece& piece, const Buffer<T>& rows) const {
@@ -161,12 +193,11 @@ class Convolution {
   }
 
   // Reads a piece from the image, and takes the cotangent back to the points and the input.
-  void sample(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from,
-              const Sink<T>* sink) const {
+  void sample(const Scratch& s, const Piece& piece, int64_t tap, const Source<T>* from, Sink<T>* sink) const {
     Tile<T>& tile = *s.tile;
     const bool pulls = sink || (from && differentiates);
     if (pulls)
-      matmul<T>({piece.channels, tile.padded(), group_out}, {weights_of(piece, tap), 1, group_in},
+      matmul<T>({piece.channels, tile.padded(), group_out}, {weights_of(s, piece, tap), 1, group_in},
                 {outputs_of(piece, s.cotangent), tile_points}, {s.pulled.data, tile_points}, false);
     Columns<T> columns;
     for (size_t b = piece.first_block; b < piece.end_block; ++b) {
@@ -184,7 +215,7 @@ class Convolution {
   void use_samples(const Scratch& s, const Piece& piece, int64_t tap, Segment sum) const {
     const Tile<T>& tile = *s.tile;
     if (problem.output.data)
-      matmul<T>({group_out, tile.padded(), piece.channels}, {weights_of(piece, tap), group_in},
+      matmul<T>({group_out, tile.padded(), piece.channels}, {weights_of(s, piece, tap), group_in},
                 {s.sampled.data, tile_points}, {outputs_of(piece, s.output), tile_points}, true);
     sums.add(sum, tap, piece.first, piece.channels, s.sampled.data, tile.count);
   }
@@ -220,14 +251,13 @@ class Convolution {
   void read_cotangent(const Scratch& s, int64_t n) const {
     const Tile<T>& tile = *s.tile;
     for (int64_t o = 0; o < problem.out_channels; ++o)
-      read_row(s.cotangent.data + o * tile_points, problem.cotangent.at<T>(n, o, tile.first),
-               problem.cotangent.point, tile.count);
+      tile.read(s.cotangent.data + o * tile_points, problem.cotangent, n, o);
   }
 
   void begin_output(const Scratch& s) const {
-    const T* bias = static_cast<const T*>(problem.bias);
     for (int64_t o = 0; o < problem.out_channels; ++o)
-      std::fill_n(s.output.data + o * tile_points, tile_points, bias ? bias[o] : T(0));
+      std::fill_n(s.output.data + o * tile_points, tile_points,
+                  problem.bias ? read_element<T>(problem.bias, problem.bias_storage, o) : T(0));
   }
 
   void write_point_gradients(Tile<T>& tile, int64_t n, int64_t site) const {
@@ -235,10 +265,8 @@ class Convolution {
     tile.differentiate(problem);
     if (problem.grad_coordinates.data)
       for (int axis = 0; axis < dims; ++axis)
-        write_row(problem.grad_coordinates.at<T>(n, site * dims + axis, tile.first), tile.gradient[axis],
-                  tile.count);
-    if (problem.grad_mask.data)
-      write_row(problem.grad_mask.at<T>(n, site, tile.first), tile.gradient[dims], tile.count);
+        tile.write(problem.grad_coordinates, n, site * dims + axis, tile.gradient[axis]);
+    if (problem.grad_mask.data) tile.write(problem.grad_mask, n, site, tile.gradient[dims]);
   }
 
   const Problem& problem;
@@ -248,12 +276,14 @@ class Convolution {
   const int64_t tile_count;
   const int threads;
   const int64_t pitch;
+  const int64_t filters;  // weights to a tap, if any are used
+  const bool tap_by_tap;
   FilterSums<T> sums;
-  Buffer<T> weights;  // [kernel tap][output channel][input channel of its group]
+  Buffer<T> weights;
   Buffer<T> sources{0}, sinks{0};
   std::vector<Block> blocks;
   std::vector<Piece> pieces;
-  int64_t total_lanes = 0;
+  int64_t total_room = 0;
   std::vector<Scratch> scratch;
 };
 

@@ -17,7 +17,7 @@ class FilterSums {
         group_out(problem.out_channels / problem.weight_groups),
         padded_out(round_up(group_out, W)),
         wanted(problem.grad_weight || problem.grad_bias),
-        size(wanted ? (problem.kernel_taps * problem.channels + problem.weight_groups) * padded_out : 0),
+        size(wanted ? bias_row(problem.weight_groups) : 0),
         segments(count_segments()),
         wave(wanted ? std::min(problem.batch, threads * std::max<int64_t>(1, (1 << 17) / (segments * size)))
                     : problem.batch),
@@ -81,14 +81,15 @@ class FilterSums {
   }
 
   void write_gradients() const {
-    T *weight = static_cast<T*>(problem.grad_weight), *bias = static_cast<T*>(problem.grad_bias);
-    for (int64_t o = 0; wanted && o < problem.out_channels; ++o) {
+    for (int64_t o = 0, i = 0; wanted && o < problem.out_channels; ++o) {
       const int64_t group = o / group_out;
       const double* column = total.data + o % group_out;
-      if (bias) bias[o] = T(column[bias_row(group)]);
-      for (int64_t c = 0; weight && c < group_in; ++c)
+      if (problem.grad_bias)
+        write_element(problem.grad_bias, problem.grad_bias_storage, o, T(column[bias_row(group)]));
+      for (int64_t c = 0; problem.grad_weight && c < group_in; ++c)
         for (int64_t tap = 0; tap < problem.kernel_taps; ++tap)
-          *weight++ = T(column[weight_row(tap, group * group_in + c)]);
+          write_element(problem.grad_weight, problem.grad_weight_storage, i++,
+                        T(column[weight_row(tap, group * group_in + c)]));
     }
   }
 
@@ -98,7 +99,9 @@ class FilterSums {
   int64_t weight_row(int64_t tap, int64_t channel) const {
     return (tap * problem.channels + channel) * padded_out;
   }
-  int64_t bias_row(int64_t group) const { return weight_row(problem.kernel_taps, group); }
+  int64_t bias_row(int64_t group) const {
+    return weight_row(problem.grad_weight ? problem.kernel_taps : 0, group);
+  }
 
   // Enough to share an image among threads, but not so many that the partial sums cost time or memory.
   int64_t count_segments() const {

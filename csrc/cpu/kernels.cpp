@@ -1,14 +1,18 @@
 // Compiled once for each instruction set, into the namespace that EQUIDYN_ISA names.
-#include "convolution.h"
 #include "sampler.h"
+#include "wide_filter.h"
 
 namespace equidyn::EQUIDYN_ISA {
 
+template <class T>
+void solve_in(const Problem& problem, int threads) {
+  if (!problem.weight) Sampler<T>(problem, threads).run();
+  else if (has_wide_filter(problem)) convolve_wide<T>(problem, threads);
+  else Convolution<T>(problem, threads).run();
+}
+
 void solve(const Problem& problem, int threads) {
-  if (problem.weight)
-    problem.is_double ? Convolution<double>(problem, threads).run()
-                      : Convolution<float>(problem, threads).run();
-  else problem.is_double ? Sampler<double>(problem, threads).run() : Sampler<float>(problem, threads).run();
+  problem.is_double ? solve_in<double>(problem, threads) : solve_in<float>(problem, threads);
 }
 
 }  // namespace equidyn::EQUIDYN_ISA

@@ -11,35 +11,33 @@ namespace equidyn::EQUIDYN_ISA {
 // A block's rows of a tensor are more streams than the processor prefetches by itself.
 constexpr int look_ahead = 128;
 
-template <int V, class T>
-EQUIDYN_INLINE void load_transposed(Vector<T, V> (&block)[V], const T* rows, int64_t stride, int channels) {
+template <int V, class Vec, class E>
+EQUIDYN_INLINE void load_transposed(Vec (&block)[V], const E* rows, int64_t stride, int channels) {
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c) {
     if (c < channels && stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 0, 2);
-    block[c] = c < channels ? load<V>(rows + c * stride) : Vector<T, V>{};
+    block[c] = c < channels ? load_wide<V>(rows + c * stride) : Vec{};
   }
   transpose<V>(block);
 }
 
-template <int V, class T>
-EQUIDYN_INLINE void store_transposed(Vector<T, V> (&block)[V], T* rows, int64_t stride, int channels) {
+template <int V, class Vec, class E>
+EQUIDYN_INLINE void store_transposed(Vec (&block)[V], E* rows, int64_t stride, int channels) {
   transpose<V>(block);
 #pragma GCC unroll 16
   for (int c = 0; c < V; ++c)
     if (c < channels) {
       if (stride > tile_points) __builtin_prefetch(rows + c * stride + look_ahead, 1, 2);
-      store(rows + c * stride, block[c]);
+      store_rounded(rows + c * stride, block[c]);
     }
 }
 
 // plane[i * pitch + c] = rows[c][i], for `count` values of i.
-template <int V, class T>
-EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, int64_t step, int channels,
+template <int V, class T, class E>
+EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const E* rows, int64_t stride, int64_t step, int channels,
                        int64_t count) {
   int64_t i = 0;
-  if constexpr (V == 1) {
-    if (step == 1 && pitch == 1) return void(std::memcpy(plane, rows, count * sizeof(T)));
-  } else if (step == 1) {
+  if (step == 1) {
     for (; i + V <= count; i += V) {
       Vector<T, V> block[V];
       load_transposed<V>(block, rows + i, stride, channels);
@@ -47,27 +45,23 @@ EQUIDYN_LOOP void pack(T* plane, int64_t pitch, const T* rows, int64_t stride, i
       for (int j = 0; j < V; ++j) store(plane + (i + j) * pitch, block[j]);
     }
   } else if (stride == 1 && channels == V) {
-    for (; i < count; ++i) store(plane + i * pitch, load<V>(rows + i * step));
+    for (; i < count; ++i) store(plane + i * pitch, load_wide<V>(rows + i * step));
   }
   for (plane += i * pitch, rows += i * step; i < count; ++i, plane += pitch, rows += step)
-    for (int c = 0; c < V; ++c) plane[c] = c < channels ? rows[c * stride] : 0;
+    for (int c = 0; c < V; ++c) plane[c] = c < channels ? widen(rows[c * stride]) : 0;
 }
 
-template <int V, class T>
-EQUIDYN_LOOP void unpack(const T* plane, T* rows, int64_t stride, int channels, int64_t count) {
-  if constexpr (V == 1) {
-    std::memcpy(rows, plane, count * sizeof(T));
-  } else {
-    int64_t i = 0;
-    for (; i + V <= count; i += V) {
-      Vector<T, V> block[V];
+template <int V, class T, class E>
+EQUIDYN_LOOP void unpack(const T* plane, E* rows, int64_t stride, int channels, int64_t count) {
+  int64_t i = 0;
+  for (; i + V <= count; i += V) {
+    Vector<T, V> block[V];
 #pragma GCC unroll 16
-      for (int j = 0; j < V; ++j) block[j] = load<V>(plane + (i + j) * V);
-      store_transposed<V>(block, rows + i, stride, channels);
-    }
-    for (int j = 0; j < count % V; ++j)
-      for (int c = 0; c < channels; ++c) rows[c * stride + i + j] = plane[(i + j) * V + c];
+    for (int j = 0; j < V; ++j) block[j] = load<V>(plane + (i + j) * V);
+    store_transposed<V>(block, rows + i, stride, channels);
   }
+  for (int j = 0; j < count % V; ++j)
+    for (int c = 0; c < channels; ++c) assign(rows[c * stride + i + j], plane[(i + j) * V + c]);
 }
 
 // rows[c][p] = sum over taps of weight * plane[voxel][c]
@@ -102,35 +96,17 @@ EQUIDYN_LOOP void multiply(Tile<T>& tile, const T* plane, const T* columns) {
     }
 }
 
-// plane[voxel[tap][p]][c] += weight * columns[p][c], for the listed points. The order of the terms of a
-// sum does not depend on which other points are listed.
+// plane[voxel[tap][p]][c] += weight * columns[p][c], point after point.
 template <int V, int Taps, class T>
-EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], const int32_t* points,
-                          int count, T* plane, const T* columns) {
+EQUIDYN_LOOP void scatter(const Tile<T>& tile, const int32_t (*voxel)[tile_points], PointSet points, T* plane,
+                          const T* columns) {
   const int taps = Taps ? Taps : tile.taps;
-  if constexpr (V == 1) {
+  for (; points; points &= points - 1) {
+    const int64_t p = __builtin_ctzll(points);
+    const auto value = load<V>(columns + p * V);
     for (int tap = 0; tap < taps; ++tap) {
-      constexpr int W = full_lanes<T>;
-      alignas(64) T term[tile_points];
-      for (int p = 0; p < tile.padded(); p += W)
-        store(term + p, load<W>(tile.weight[tap] + p) * load<W>(columns + p));
-      const int32_t* at = voxel[tap];
-      if (count == tile_points) {
-#pragma GCC unroll 16
-        for (int p = 0; p < tile_points; ++p) plane[at[p]] += term[p];
-      } else {
-#pragma GCC unroll 4
-        for (int i = 0; i < count; ++i) plane[at[points[i]]] += term[points[i]];
-      }
-    }
-  } else {
-    for (int i = 0; i < count; ++i) {
-      const int64_t p = points[i];
-      const auto value = load<V>(columns + p * V);
-      for (int tap = 0; tap < taps; ++tap) {
-        T* sum = plane + int64_t(voxel[tap][p]) * V;
-        store(sum, mul_add(splat<V>(tile.weight[tap][p]), value, load<V>(sum)));
-      }
+      T* sum = plane + int64_t(voxel[tap][p]) * V;
+      store(sum, mul_add(splat<V>(tile.weight[tap][p]), value, load<V>(sum)));
     }
   }
 }
@@ -141,9 +117,9 @@ int lanes_for(int64_t channels) {
   return channels == 1 ? 1 : std::min(full_lanes<T>, channels <= 4 ? 4 : channels <= 8 ? 8 : 16);
 }
 
+// For more than one lane.
 template <class T, class F>
 EQUIDYN_INLINE void with_lanes(int lanes, F&& f) {
-  if (lanes == 1) return f(Constant<1>{});
   if constexpr (full_lanes<T> > 4)
     if (lanes == 4) return f(Constant<4>{});
   if constexpr (full_lanes<T> > 8)

@@ -1,9 +1,15 @@
 #include "runtime.h"
 
+#include <exception>
 #include <new>
 #include <system_error>
 #include <thread>
 
+#include "../storage.h"
+
+#ifdef EQUIDYN_X86
+#include <cpuid.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -31,7 +37,10 @@ const std::vector<InstructionSet>& available() {
   static const auto sets = [] {
     std::vector<InstructionSet> found;
 #ifdef EQUIDYN_X86
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned unused, features = 0;  // Older Clang has no name for F16C.
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    const bool has_avx2 =
+        __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C;
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
       found.push_back({"avx512", avx512::solve});
@@ -76,13 +85,14 @@ std::vector<std::string> instruction_sets() {
 }
 
 void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
-  const size_t per_channel = problem.batch * (problem.is_double ? 8 : 4);
-  const size_t sites = problem.offset_groups * problem.kernel_taps;
   const int sharing = problem.batch < threads ? threads : 1;
-  prepare_result(problem.output.data, per_channel * problem.out_channels * problem.points, sharing);
-  prepare_result(problem.grad_input, per_channel * problem.channels * problem.voxels, sharing);
-  prepare_result(problem.grad_coordinates.data, per_channel * sites * problem.sampling.dims * problem.points,
-                 sharing);
+  const auto prepare = [&](void* data, Storage storage, int64_t per_image) {
+    prepare_result(data, problem.batch * per_image * element_bytes(problem, storage), sharing);
+  };
+  const int64_t coordinates = problem.offset_groups * problem.kernel_taps * problem.sampling.dims;
+  prepare(problem.output.data, problem.output.storage, problem.out_channels * problem.points);
+  prepare(problem.grad_input, problem.grad_input_storage, problem.channels * problem.voxels);
+  prepare(problem.grad_coordinates.data, problem.grad_coordinates.storage, coordinates * problem.points);
   available().at(instruction_set).solve(problem, threads);
 }
 
@@ -90,28 +100,43 @@ void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
 const char* threading() { return "OpenMP"; }
 
 // torch has loaded its OpenMP runtime by now, so these are torch's own threads and do not compete with them.
-void run_parallel(int count, void (*call)(const void*, int), const void* function) {
-  if (count == 1) return call(function, 0);
+template <class F>
+static void on_threads(int count, const F& f) {
 #pragma omp parallel for num_threads(count) schedule(static, 1)
-  for (int i = 0; i < count; ++i) call(function, i);
+  for (int i = 0; i < count; ++i) f(i);
 }
 #else
 const char* threading() { return "std::thread"; }
 
-void run_parallel(int count, void (*call)(const void*, int), const void* function) {
+template <class F>
+static void on_threads(int count, const F& f) {
   std::vector<std::thread> others;
   others.reserve(count);
   for (int i = 1; i < count; ++i) {
     try {
-      others.emplace_back(call, function, i);
+      others.emplace_back(f, i);
     } catch (const std::system_error&) {
-      call(function, i);  // The system has no thread to spare; the result is the same.
+      f(i);  // The system has no thread to spare; the result is the same.
     }
   }
-  call(function, 0);
+  f(0);
   for (std::thread& thread : others) thread.join();
 }
 #endif
+
+void run_parallel(int count, void (*call)(const void*, int), const void* function) {
+  if (count == 1) return call(function, 0);
+  std::vector<std::exception_ptr> errors(count);
+  on_threads(count, [&](int i) {
+    try {
+      call(function, i);
+    } catch (...) {
+      errors[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors)
+    if (error) std::rethrow_exception(error);
+}
 
 void* allocate(size_t bytes) {
   void* memory = ::operator new(bytes, std::align_val_t(64));

@@ -19,7 +19,7 @@ void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set);
 
 void run_parallel(int count, void (*call)(const void*, int), const void* function);
 
-// Calls f(0), ..., f(count - 1), at the same time if it can, and waits for all. `f` must not throw.
+// Calls f(0), ..., f(count - 1), at the same time if it can, and waits for all. Rethrows what one throws.
 template <class F>
 void parallel(int count, const F& f) {
   run_parallel(count, [](const void* function, int i) { (*static_cast<const F*>(function))(i); }, &f);

@@ -106,15 +106,67 @@ struct FullLanes {
   }
 };
 
+// The lanes I of `a` followed by `b`.
+template <int... I, class Vec>
+EQUIDYN_INLINE Vec shuffle(Vec a, Vec b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){I...});
+#endif
+}
+
 // The even (or odd) runs of S lanes of `a`, interleaved with those of `b`.
 template <int S, bool Odd, class Vec, int... I>
 EQUIDYN_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, I...>) {
   constexpr int V = sizeof...(I);
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, ((I & S ? V + I - S : I) + (Odd ? S : 0))...);
+  return shuffle<((I & S ? V + I - S : I) + (Odd ? S : 0))...>(a, b);
+}
+
+// The vectors of four lanes at(0), at(4), at(8), ..., as many as fill a vector.
+template <class T, class At>
+EQUIDYN_INLINE Vector<T> join_quads(const At& at) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    __m512 joined = _mm512_maskz_broadcast_f32x4(0xffff, at(0));
+    joined = _mm512_mask_broadcast_f32x4(joined, 0x00f0, at(4));
+    joined = _mm512_mask_broadcast_f32x4(joined, 0x0f00, at(8));
+    return _mm512_mask_broadcast_f32x4(joined, 0xf000, at(12));
+  } else {
+    return _mm512_mask_broadcast_f64x4(_mm512_maskz_broadcast_f64x4(0xff, at(0)), 0xf0, at(4));
+  }
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){((I & S ? V + I - S : I) + (Odd ? S : 0))...});
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return _mm256_insertf128_ps(_mm256_castps128_ps256(at(0)), at(4), 1);
+  else
 #endif
+    return at(0);
+#endif
+}
+
+// Within each four lanes: lanes First and First + 2 of `a`, then those of `b`.
+template <int First, class Vec, int... I>
+EQUIDYN_INLINE Vec alternate_in_quads(Vec a, Vec b, std::integer_sequence<int, I...>) {
+  return shuffle<(I % 4 / 2 * int(sizeof...(I)) + I / 4 * 4 + I % 2 * 2 + First)...>(a, b);
+}
+
+// Elements First, First + N, ... of the N vectors at `from`, for N of 2 or 3.
+template <int N, int First, class T, int... I>
+EQUIDYN_INLINE Vector<T> every_nth(const T* from, std::integer_sequence<int, I...>) {
+  constexpr int W = sizeof...(I);
+  if constexpr (N == 2 && sizeof(T) == 4 && W == 8) {
+    // Moving single lanes between the halves of such a vector is slow, and moving pairs is not.
+    const auto pairs = Vector<double, W / 2>(
+        alternate_in_quads<First>(load<W>(from), load<W>(from + W), std::integer_sequence<int, I...>{}));
+    return Vector<T>(shuffle<0, 2, 1, 3>(pairs, pairs));
+  } else if constexpr (N == 2) {
+    return shuffle<(2 * I + First)...>(load<W>(from), load<W>(from + W));
+  } else {
+    // W is no multiple of 3, so each lane holds a wanted element in just one of the vectors.
+    const auto two = shuffle<((W + I) % 3 == First ? W + I : I)...>(load<W>(from), load<W>(from + W));
+    const auto all = shuffle<((2 * W + I) % 3 == First ? W + I : I)...>(two, load<W>(from + 2 * W));
+    return shuffle<((3 * I + First) % W)...>(all, all);
+  }
 }
 
 // Transposes each V x V square of the rows.
@@ -147,19 +199,24 @@ EQUIDYN_INLINE Vec row_sums(Vec (&rows)[V]) {
   }
 }
 
-// Writes first + i for each lane i of `flags` that is not negative, and returns how many. May write a whole
-// vector.
-EQUIDYN_INLINE int list_lanes(int32_t* list, int32_t first, Vector<int32_t> flags) {
+// Bit i says whether lane i of a vector of integers is negative.
+template <class Vec>
+EQUIDYN_INLINE uint64_t negative_lanes(Vec x) {
+  [[maybe_unused]] constexpr bool narrow = sizeof(x[0]) == 4;
 #if defined(__AVX512F__)
-  const __mmask16 kept = _mm512_cmpge_epi32_mask(__m512i(flags), __m512i{});
-  const Vector<int32_t> lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  store(list, Vector<int32_t>(_mm512_maskz_compress_epi32(kept, __m512i(lanes + first))));
-  return __builtin_popcount(kept);
-#else
-  int count = 0;
-  for (int i = 0; i < full_lanes<int32_t>; ++i) list[count] = first + i, count += flags[i] >= 0;
-  return count;
+  if constexpr (sizeof(Vec) == 64 && narrow) return _mm512_movepi32_mask(__m512i(x));
+  if constexpr (sizeof(Vec) == 64 && !narrow) return _mm512_movepi64_mask(__m512i(x));
 #endif
+#if defined(__AVX2__)
+  if constexpr (sizeof(Vec) == 32 && narrow) return _mm256_movemask_ps(__m256(x));
+  if constexpr (sizeof(Vec) == 32 && !narrow) return _mm256_movemask_pd(__m256d(x));
+#endif
+#if defined(__SSE2__)
+  if constexpr (sizeof(Vec) == 16 && narrow) return _mm_movemask_ps(__m128(x));
+#endif
+  uint64_t bits = 0;
+  for (size_t i = 0; i < sizeof(Vec) / sizeof(x[0]); ++i) bits |= uint64_t(x[i] < 0) << i;
+  return bits;
 }
 
 template <int N>

@@ -53,6 +53,32 @@ def test_half_precision_results_and_gradients_are_the_float32_ones_rounded_once(
     assert_same_bits(value_and_gradients(case.tensors(device, half)), [value.to(half) for value in expected])
 
 
+@halves
+@pytest.mark.parametrize("channels", [1, 4, 16])
+def test_every_half_precision_value_is_read_and_rounded_as_torch_does(instruction_set, half, channels):
+    def copied(image):
+        """Each pixel, read at its centre. The last tile is not full, so it is written one by one."""
+        centres = torch.linspace(-1, 1, image.shape[-1])[None, None, :, None] * torch.tensor([1, 0])
+        return ops.grid_sample(image, centres, "nearest", align_corners=True)
+
+    def assert_equal(found, expected):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+    def as_image(values):
+        return torch.cat([values, values[: 7 * 16]]).view(1, channels, 1, -1)
+
+    every = as_image(torch.arange(-(2**15), 2**15, dtype=torch.int16).view(half))
+    with torch.autocast("cpu"):
+        output = copied(every.requires_grad_())
+    assert_equal(output, every.float())
+
+    # A float32 cotangent passes straight to the gradient: halfway between neighbours, and just beside that.
+    wide = output.detach()
+    ties = wide + (wide.roll(-1, -1) - wide) / 2
+    for cotangent in (ties, ties.nextafter(wide), ties.nextafter(2 * ties), wide * 1.0006):
+        assert_equal(torch.autograd.grad(output, every, cotangent, retain_graph=True)[0], cotangent.to(half))
+
+
 def pushed(function):
     """The tangent along the tensors themselves, each reversed."""
     return lambda *tensors: jvp(function, tensors, tuple(tensor.flip(-1) for tensor in tensors))[1]

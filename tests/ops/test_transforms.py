@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from equidyn import ops
 
@@ -156,10 +157,24 @@ def test_the_operator_passes_torchs_own_checks(device):
         [1, 1, 0, 0, 1, 1],
         0.0,
         [0, 1, 2, 3, 4, 5],
-        [],
     )
     outcomes = torch.library.opcheck(torch.ops.equidyn.partials.default, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_the_profiler_and_dispatch_modes_see_the_operator():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    seen, tensors = [], CASES["bilinear"].tensors()
+    with Recorder():
+        ops.grid_sample(*tensors)
+    assert seen.count(torch.ops.equidyn.partials.default) == 1
+    with torch.autograd.profiler.profile() as profile:
+        ops.grid_sample(*tensors)
+    assert "equidyn::partials" in {event.name for event in profile.function_events}
 
 
 @every_op

@@ -1,7 +1,7 @@
 """The torch operator behind both operations: `equidyn::partials`, the partial derivatives of the form.
 
 Going through torch's dispatcher gives tensors without storage and negated views real memory, and lets
-`torch.compile` trace the call.
+`torch.compile` trace the call. A call that needs none of that goes straight to the kernel.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops import _consistency, _cpu, _cuda
+from equidyn.ops import _consistency, _cpu, _cuda, _shortcut
 from equidyn.ops._build import extension
 from equidyn.ops._form import (
     COORDINATES,
@@ -21,7 +21,6 @@ from equidyn.ops._form import (
     Options,
     Request,
     is_readable,
-    partial_dtype,
     partial_shape,
     present,
     working_dtype,
@@ -41,47 +40,57 @@ def in_working_dtype(solve: Solver) -> Solver:
     return on_copies
 
 
-SOLVERS: dict[str, Solver] = {"cpu": in_working_dtype(_cpu.solve)}
+SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
 if extension.cuda and torch.version.hip is None:
     SOLVERS["cuda"] = in_working_dtype(_cuda.solve)
 
+_TENSORS = FIRST_DIRECTION + 2  # the directions are stacked
 _LIBRARY = torch.library.Library("equidyn", "DEF")
 _LIBRARY.define(
     "partials(Tensor? cotangent, Tensor input, Tensor? weight, Tensor? bias, Tensor coordinates, "
     "Tensor? mask, Tensor? directions, Tensor? mask_directions, int[] options, float cubic_a, int[] wanted, "
-    "int[] wide) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    "int[] wide=[]) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
-    input, (wanted, wide) = arguments[INPUT], arguments[-2:]
-    working = working_dtype(input.dtype)
-    return tuple(
-        input.new_empty(
-            partial_shape(arguments, place),
-            dtype=working if place in wide else partial_dtype(arguments, place),
-        )
-        if place in wanted
-        else input.new_empty(0)
-        for place in range(FIRST_DIRECTION)
-    )
-
-
-def _compute(*arguments: Any) -> tuple[Tensor, ...]:
-    *operands, integers, cubic_a, wanted, _ = arguments
+def _parse(arguments: Sequence[Any]) -> tuple[Request, Operands]:
+    """The operator's arguments. The dispatcher leaves `wide` out when it is empty."""
+    operands, (integers, cubic_a, wanted, *wide) = arguments[:_TENSORS], arguments[_TENSORS:]
     options = Options(tuple(integers), cubic_a, working_dtype(operands[INPUT].dtype))
-    _consistency.check(operands, options.integers)
-    results = _allocate(*arguments)
-    if operands[INPUT].numel() == 0 or operands[COORDINATES].numel() == 0:
-        return tuple(result.zero_() for result in results)
-    solve = SOLVERS[operands[INPUT].device.type]
-    solve(options, operands, {place: results[place] for place in wanted})
+    return Request(options, tuple(wanted), tuple(*wide)), operands
+
+
+def _allocate(request: Request, operands: Operands) -> dict[int, Tensor]:
+    input = present(operands[INPUT])
+    return {
+        place: input.new_empty(partial_shape(operands, place), dtype=request.dtype(operands, place))
+        for place in request.wanted
+    }
+
+
+def _compute(request: Request, operands: Operands) -> dict[int, Tensor]:
+    input = present(operands[INPUT])
+    _consistency.check(operands, request.options.integers)
+    results = _allocate(request, operands)
+    if input.numel() == 0 or present(operands[COORDINATES]).numel() == 0:
+        return {place: result.zero_() for place, result in results.items()}
+    SOLVERS[input.device.type](request.options, operands, results)
     return results
 
 
+def _as_operator(function: Callable[[Request, Operands], Mapping[int, Tensor]]) -> Callable[..., Any]:
+    def operator(*arguments: Any) -> tuple[Tensor, ...]:
+        results, input = function(*_parse(arguments)), arguments[INPUT]
+        return tuple(
+            results[place] if place in results else input.new_empty(0) for place in range(FIRST_DIRECTION)
+        )
+
+    return operator
+
+
 for _device in SOLVERS:
-    _LIBRARY.impl("partials", _compute, _device.upper())
-torch.library.register_fake("equidyn::partials", _allocate, lib=_LIBRARY)
+    _LIBRARY.impl("partials", _as_operator(_compute), _device.upper())
+torch.library.register_fake("equidyn::partials", _as_operator(_allocate), lib=_LIBRARY)
 _PARTIALS = torch.ops.equidyn.partials.default
 
 
@@ -101,28 +110,24 @@ def call(request: Request, operands: Operands) -> tuple[Tensor, ...]:
         one if one is None or is_readable(one.dtype, options.dtype) else one.to(options.dtype)
         for one in operands
     ]
-    results = _PARTIALS(
+    stacked = (
         *operands[:FIRST_DIRECTION],
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
-        options.integers,
-        options.cubic_a,
-        request.wanted,
-        request.wide,
     )
+    if _shortcut.is_open(stacked):
+        return tuple(_compute(request, stacked).values())
+    results = _PARTIALS(*stacked, options.integers, options.cubic_a, request.wanted, request.wide)
     return tuple(results[place] for place in request.wanted)
 
 
 def register_autograd(function: Callable[[Request, Operands], Sequence[Tensor]]) -> None:
     """Has `function` compute the operator wherever autograd may be recording, as in an exported graph."""
 
-    def unstacked(*arguments: Any) -> tuple[Tensor, ...]:
-        *operands, directions, mask_directions, integers, cubic_a, wanted, wide = arguments
-        for i in range(0 if directions is None else len(directions)):
-            operands += [directions[i], None if mask_directions is None else mask_directions[i]]
-        options = Options(tuple(integers), cubic_a, working_dtype(operands[INPUT].dtype))
-        request = Request(options, tuple(wanted), tuple(wide))
-        results = dict(zip(wanted, function(request, operands), strict=True))
-        return tuple(results.get(place, operands[INPUT].new_empty(0)) for place in range(FIRST_DIRECTION))
+    def unstacked(request: Request, stacked: Operands) -> dict[int, Tensor]:
+        *operands, directions, mask_directions = stacked
+        for i, direction in enumerate(() if directions is None else directions):
+            operands += [direction, None if mask_directions is None else mask_directions[i]]
+        return dict(zip(request.wanted, function(request, operands), strict=True))
 
-    _LIBRARY.impl("partials", unstacked, "Autograd")
+    _LIBRARY.impl("partials", _as_operator(unstacked), "Autograd")
