@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from workloads import Function, prepare
 
-_MMAP_THRESHOLD = -3  # glibc's number for that option of mallopt
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for these options of mallopt
+
+
+def recycle_pages() -> None:
+    """Has glibc reuse freed arrays of any size. By default those over 32 MiB get fresh pages each time."""
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
 
 
 def _resident(field: str) -> int:
@@ -29,7 +36,9 @@ def peak_bytes(function: Function, tensors: Sequence[Tensor], which: str) -> int
 
     # The resident size counts our own scratch as well as torch's, once freed memory goes back at once.
     libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(_MMAP_MAX, 2**16)
     libc.mallopt(_MMAP_THRESHOLD, 2**16)
+    libc.mallopt(_TRIM_THRESHOLD, 2**17)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident("VmRSS")

@@ -3,13 +3,14 @@
 import argparse
 import itertools
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import torch
-from memory import peak_bytes
+from memory import peak_bytes, recycle_pages
 from workloads import CHANNELS, GRIDS, OPS, PASSES, Workload, prepare, seconds
 
 from equidyn import ops
@@ -63,17 +64,24 @@ def prepare_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -
     return lambda: target.copy_(source)
 
 
-def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
-    timings = []
+def speed(workloads: list[Workload]) -> None:
+    cases: list[list[Timing]] = []
     for workload in workloads:
         print(workload, file=sys.stderr)
-        tensors = workload.tensors()
-        for threads, which in itertools.product(thread_counts, PASSES):
-            torch.set_num_threads(threads)
+        by_threads: dict[int, list[Timing]] = {1: [], 2: []}
+        for which in PASSES:
+            tensors = workload.affordable(which).tensors()
             functions = [workload.ours(), *([workload.peer()] if workload.has_peer(which) else [])]
-            calls = [prepare(function, tensors, which) for function in functions]
-            limit, ours, *peer = seconds(prepare_limit(workload, tensors, which), *calls)
-            timings.append(Timing(workload, which, threads, ours, peer[0] if peer else None, limit))
+            calls = [
+                prepare_limit(workload, tensors, which),
+                *(prepare(f, tensors, which) for f in functions),
+            ]
+            for threads, case in by_threads.items():
+                torch.set_num_threads(threads)
+                limit, ours, *peer = seconds(*calls)
+                case.append(Timing(workload, which, threads, ours, peer[0] if peer else None, limit))
+        cases += by_threads.values()
+    timings = [timing for case in cases for timing in case]
 
     by_op_and_pass(
         "The peer's time over ours",
@@ -82,11 +90,8 @@ def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
     by_op_and_pass(
         "Our time over the limit's", collect((t.workload, t.which, t.ours / t.limit) for t in timings)
     )
-    cases = [timings[i : i + len(PASSES)] for i in range(0, len(timings), len(PASSES))]
-    by_op_and_pass(
-        "Our time over our backward pass's",
-        collect((t.workload, t.which, t.ours / case[1].ours) for case in cases for t in case[::2]),
-    )
+    ratios = [last.ours / middle.ours for _, middle, last in cases if last.workload.op == "deformable 2D"]
+    print(f"\nThe convolution's double backward over its backward pass: {summary(ratios)}")
 
     def row(case: list[Timing]) -> list[object]:
         workload = case[0].workload
@@ -96,91 +101,154 @@ def speed(workloads: list[Workload], thread_counts: Sequence[int]) -> None:
     table("Milliseconds, ours / the peer's", ["", "channels", "grid", "threads", *PASSES], map(row, cases))
 
 
-def on_threads(count: int, call: Callable[[], object]) -> None:
+def on_threads(count: int, call: Callable[[], object], at_least: float = 0.01) -> float:
+    """The median time of the calls that begin within `at_least` seconds."""
     torch.set_num_threads(count)
-    call()
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < at_least:
+        call()
+        marks.append(time.perf_counter())
+    return median(b - a for a, b in itertools.pairwise(marks))
 
 
-def second_thread(call: Callable[[], object]) -> float:
-    alone, together = seconds(partial(on_threads, 1, call), partial(on_threads, 2, call))
-    return alone / together
+def second_thread(call: Callable[[], object], at_least: float = 0.01) -> float:
+    return on_threads(1, call, at_least) / on_threads(2, call, at_least)
 
 
 def threads(workloads: list[Workload]) -> None:
-    ratios, controls = [], []
-    angles = torch.rand(2**18)
+    """Two virtual cores may be two threads of one real core, and a host can change that at any moment.
+
+    Independent matrix products then gain nothing from the second. They are timed between all turns, to tell
+    which turns had two cores.
+    """
+    matrices, source = torch.rand(8, 96, 96), torch.rand(2**23)
+    products = partial(torch.bmm, matrices, matrices, out=torch.empty_like(matrices))
+    copy = partial(torch.empty_like(source).copy_, source)
+    every_turn, on_two_cores, controls, copies, rows = [], [], [], [], []
     for workload in workloads:
-        tensors = workload.as_one_image().tensors()
-        ratios += [(workload, p, second_thread(prepare(workload.ours(), tensors, p))) for p in PASSES]
-        controls.append(second_thread(partial(torch.sinh, angles, out=torch.empty_like(angles))))
-    by_op_and_pass("Speed-up from a second thread at batch size 1", collect(ratios))
-    print(f"\nFor torch.sinh, whose threads share nothing: {summary(controls)}")
+        tensors, cells = workload.as_one_image().tensors(), []
+        for which in PASSES:
+            call = prepare(workload.ours(), tensors, which)
+            gains: list[float] = []
+            around, until = [second_thread(products, 0.003)], time.perf_counter() + 0.7
+            while len(gains) < 5 or time.perf_counter() < until:
+                gains.append(second_thread(call))
+                around.append(second_thread(products, 0.003))
+            kept = [
+                gain for gain, pair in zip(gains, itertools.pairwise(around), strict=True) if min(pair) > 1.6
+            ]
+            every_turn.append((workload, which, median(gains)))
+            on_two_cores += [(workload, which, median(kept))] if kept else []
+            cells.append(f"{median(gains):.2f}" + (f" / {median(kept):.2f}" if kept else " / -"))
+            controls += around
+            copies.append(second_thread(copy))
+        rows.append([workload.op, workload.channels, workload.grid, *cells])
+    by_op_and_pass("Speed-up from a second thread at batch size 1, over all turns", collect(every_turn))
+    by_op_and_pass("The same, over the turns that had two cores", collect(on_two_cores))
+    share = sum(gain > 1.6 for gain in controls) / len(controls)
+    print(f"\nThe matrix products gained {median(controls):.2f}, and over 1.6 in {share:.0%} of their turns.")
+    print(f"A copy of 32 MiB gained {median(copies):.2f}.")
+    table("Speed-up over all turns / over those with two cores", ["", "channels", "grid", *PASSES], rows)
 
 
-def stretched(workloads: list[Workload]) -> Iterable[tuple[Workload, str, list[list[torch.Tensor]]]]:
+def growth_cell(calls: Sequence[Callable[[], object]], flush: Callable[[], object] | None) -> str:
+    """Each later call's time over the first's. Without `flush`, a quick call repeats, and so runs warm."""
+
+    def timed(call: Callable[[], object]) -> float:
+        if flush is None:
+            return on_threads(1, call)
+        flush()
+        return on_threads(1, call, at_least=1e-9)
+
+    turns: list[list[float]] = []
+    until = time.perf_counter() + 0.6
+    while len(turns) < 3 or time.perf_counter() < until:
+        turns.append([timed(call) for call in calls])
+    small, *larger = map(median, zip(*turns, strict=True))
+    return ", ".join(f"{taken / small:.1f}" for taken in larger)
+
+
+def growth_table(
+    title: str, workloads: list[Workload], stretches: Sequence[int], flush: Callable[[], object] | None
+) -> None:
+    """The peer is timed where it is quick enough: the samplers, at 3 channels."""
+    rows = []
     for workload in workloads:
-        if workload.channels in (3, 16):
-            sizes = [replace(workload, batch=1, stretch=stretch).tensors() for stretch in (1, 10)]
-            yield from ((workload, which, sizes) for which in PASSES)
+        sizes = [replace(workload, batch=1, stretch=stretch).tensors() for stretch in stretches]
+        peer = workload.peer() if workload.channels == 3 and workload.op != "deformable 2D" else None
+        cells = [
+            growth_cell([prepare(function, tensors, which) for tensors in sizes], flush) if function else "-"
+            for which, function in itertools.product(PASSES[:2], (workload.ours(), peer))
+        ]
+        rows.append([workload.op, workload.channels, workload.grid, *cells])
+    table(title, ["", "channels", "grid", "forward", "the peer's", "backward", "the peer's"], rows)
 
 
 def growth(workloads: list[Workload]) -> None:
-    torch.set_num_threads(1)
-    ratios, controls = [], []
-    for workload, which, sizes in stretched(workloads):
-        small, large = seconds(*(prepare(workload.ours(), tensors, which) for tensors in sizes))
-        ratios.append((workload, which, large / small))
-        if which == "forward" and workload.op != "deformable 2D":
-            small, large = seconds(*(tensors[0].clone for tensors in sizes))
-            controls.append(large / small)
-    by_op_and_pass("Time at ten times the size, over time at one", collect(ratios))
-    print(f"\nFor a clone of the samplers' input: {summary(controls)}")
+    """A small call finds its tensors in the cache and its pages mapped, and a large one does not."""
+    chosen = [workload for workload in workloads if workload.channels in (3, 16)]
+    growth_table("Time at 10 times the size, over time at 1", chosen, (1, 10), None)
+    recycle_pages()
+    flush = partial(torch.zeros(2**24).add_, 1)
+    growth_table("The same at 3 and 10 times, with cold caches and no fresh pages", chosen, (1, 3, 10), flush)
+
+
+def wide_convolution(side: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    shapes = [(2, 512, side, side), (2, 18, side, side), (512, 512, 3, 3), (512,), (2, 9, side, side)]
+    return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
 def memory(workloads: list[Workload]) -> None:
     torch.set_num_threads(2)
-    ratios = []
-    for workload, which in itertools.product(workloads, PASSES):
-        if workload.grid == "smooth" and workload.has_peer(which):
-            tensors = workload.tensors()
-            ours, peer = (
-                peak_bytes(function, tensors, which) for function in (workload.ours(), workload.peer())
-            )
-            ratios.append((workload, which, ours / peer))
-    by_op_and_pass("Our peak memory over the peer's", collect(ratios))
+    for dtype, passes in ((torch.float32, PASSES), (torch.float16, PASSES[:2])):
+        ratios = []
+        for first, which in itertools.product(range(0, len(workloads), len(GRIDS)), passes):
+            group = [
+                replace(one, dtype=dtype).affordable(which) for one in workloads[first : first + len(GRIDS)]
+            ]
+            if group[0].has_peer(which):
+                peer = peak_bytes(group[0].peer(), group[0].tensors(), which)  # the same for every grid
+                ratios += [(one, which, peak_bytes(one.ours(), one.tensors(), which) / peer) for one in group]
+        by_op_and_pass(f"Our peak memory over the peer's, in {dtype}", collect(ratios))
+
+    convolution = Workload("deformable 2D", 512, "random")
+    if convolution.has_peer("forward") and any(one.op == convolution.op for one in workloads):
+        rows = []
+        for side, dtype in ((28, torch.float32), (7, torch.float32), (7, torch.float16)):
+            tensors = wide_convolution(side, dtype)
+            ours, peer = convolution.ours(), convolution.peer()
+            cells = (peak_bytes(ours, tensors, p) / peak_bytes(peer, tensors, p) for p in PASSES[:2])
+            rows.append([f"2 x 512 x {side} x {side}", dtype, *(f"{cell:.2f}" for cell in cells)])
+        table("The same for wide convolutions of small images", ["input", "dtype", *PASSES[:2]], rows)
 
     ratios = []
-    for workload, which, sizes in stretched([one for one in workloads if one.grid == "smooth"]):
-        small, large = (peak_bytes(workload.ours(), tensors, which) for tensors in sizes)
-        ratios.append((workload, which, large / small))
+    for workload in workloads:
+        if workload.channels == 3:
+            sizes = [replace(workload, batch=1, stretch=stretch).tensors() for stretch in (1, 10)]
+            for which in PASSES:
+                small, large = (peak_bytes(workload.ours(), tensors, which) for tensors in sizes)
+                ratios.append((workload, which, large / small))
     by_op_and_pass("Peak memory at ten times the size, over that at one", collect(ratios))
 
 
 def main() -> None:
-    sections = ("speed", "threads", "growth", "memory")
+    # The last two change the allocator for good, so this is also their order.
+    sections = {"speed": speed, "threads": threads, "growth": growth, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
     parser.add_argument("--channels", nargs="+", type=int, default=CHANNELS)
     arguments = parser.parse_args()
 
-    on_cpu = arguments.device == "cpu"
-    cases = itertools.product(arguments.ops, arguments.channels, GRIDS)
-    workloads = [Workload(*case, device=arguments.device) for case in cases]
-    print(f"torch {torch.__version__}, {ops.build_info()}", "" if on_cpu else torch.cuda.get_device_name())
+    workloads = [Workload(*case) for case in itertools.product(arguments.ops, arguments.channels, GRIDS)]
+    print(f"torch {torch.__version__}, {ops.build_info()}")
     if not all(workload.has_peer("forward") for workload in workloads):
         print("torchvision does not import, so the convolution has no peer.")
     # torch imports modules on first use, which must not count as time or memory.
     prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()
-    if "speed" in arguments.sections:
-        speed(workloads, (1, 2) if on_cpu else (1,))
-    if "threads" in arguments.sections and on_cpu:
-        threads(workloads)
-    if "growth" in arguments.sections:
-        growth(workloads)
-    if "memory" in arguments.sections:
-        memory(workloads)
+    for name, section in sections.items():
+        if name in arguments.sections:
+            section(workloads)
 
 
 if __name__ == "__main__":

@@ -39,12 +39,13 @@ class Workload:
     grid: str
     device: str = "cpu"
     batch: int | None = None
-    stretch: int = 1  # of the first spatial axis
+    stretch: float = 1  # of the first spatial axis
+    dtype: torch.dtype = torch.float32
 
     def tensors(self) -> list[Tensor]:
         torch.manual_seed(0)
         batch, channels = self.batch or _BATCH[self.op], self.channels
-        size = (_SIZE[self.op][0] * self.stretch, *_SIZE[self.op][1:])
+        size = (round(_SIZE[self.op][0] * self.stretch), *_SIZE[self.op][1:])
         tensors = [torch.randn(batch, channels, *size)]
         if self.op == "deformable 2D":
             offset = (
@@ -58,7 +59,7 @@ class Workload:
             tensors.append(((2 * moved + 1) / torch.tensor(size) - 1).flip(-1).contiguous())
         else:
             tensors.append(2 * torch.rand(batch, *size, len(size)) - 1)
-        return [tensor.to(self.device) for tensor in tensors]
+        return [tensor.to(self.device, self.dtype) for tensor in tensors]
 
     @staticmethod
     def _shifts(batch: int, components: int, size: Sequence[int]) -> Tensor:
@@ -68,6 +69,11 @@ class Workload:
     def as_one_image(self) -> "Workload":
         """As many pixels as the whole batch has."""
         return replace(self, batch=1, stretch=_BATCH[self.op])
+
+    def affordable(self, which: str) -> "Workload":
+        """A quarter of the size where the peer would take up to a minute a call."""
+        slow = which == "double backward" and self.channels >= 16 and self.op == "3D sampler"
+        return replace(self, stretch=self.stretch / 4) if slow else self
 
     def ours(self) -> Function:
         return _convolution(ops.deform_conv2d) if self.op == "deformable 2D" else ops.grid_sample
@@ -129,13 +135,12 @@ def _once(call: Callable[[], object]) -> float:
 
 
 def seconds(*calls: Callable[[], object]) -> list[float]:
-    """The median time of each call, after a warm-up. They take turns, so that they meet the same noise.
+    """The median time of each call. They take turns, so that they meet the same noise.
 
-    Each gets up to five turns, and no more once it has used 0.6 s.
+    Each gets up to five turns, and no more once it has used 0.6 s. Its first call is a warm-up, unless that
+    alone takes so long.
     """
-    for call in calls:
-        call()
-    times: list[list[float]] = [[] for _ in calls]
+    times = [[first] if (first := _once(call)) >= 0.6 else [] for call in calls]
     for _ in range(5):
         for call, found in zip(calls, times, strict=True):
             until = min(0.6, sum(found) + 0.02)
