@@ -55,7 +55,7 @@ class Steps {
   size_t used = 0, most_used = 0;
 
   Rows own_part(Rows rows) const {
-    const int64_t size = rows.storage == Storage::working ? sizeof(T) : 2;
+    const int64_t size = element_bytes(work.problem, rows.storage);
     const int64_t skipped = rows.offset(work.chunk.first_image, 0, work.chunk.first_point);
     if (rows.data) rows.data = static_cast<char*>(rows.data) + skipped * size;
     return rows;
