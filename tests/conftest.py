@@ -4,6 +4,7 @@ import struct
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 from torch import nn
 
@@ -64,7 +65,16 @@ def run(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two_runs(run):
-    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all")]
+    solvers = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split")
+    cheap = [f"{name}.{setting}" for name in solvers for setting in ("k=1", "max_matvecs=4", "examples=4")]
+    cheap += [
+        "density.steps=4",
+        "density.vectors=2",
+        "trace.matvecs=8",
+        "landscape.points=3",
+        "lie.examples=4",
+    ]
+    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all", *(f"callbacks.{s}" for s in cheap))]
 
 
 @pytest.fixture(scope="session")
@@ -78,6 +88,24 @@ def network():
         return build_network(config["model"], config["task"])
 
     return network
+
+
+@pytest.fixture(scope="session")
+def small_network():
+    """Build a forecaster with one hidden layer of 4 channels. It is quicker than `network`, without Hydra."""
+    from equidyn.cli._config import config_dir
+    from equidyn.models import build_network
+
+    def read(name):
+        return yaml.safe_load((config_dir() / f"{name}.yaml").read_text("utf-8"))
+
+    defaults = read("train")["model"] | {"match": "width", "width": 4, "depth": 2}
+    del defaults["init"]  # as in configs that were stored without it
+
+    def small_network(name, **settings):
+        return build_network(defaults | read(f"model/{name}") | settings, read("data/smoke")["task"])
+
+    return small_network
 
 
 @pytest.fixture(scope="session")

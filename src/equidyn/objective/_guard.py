@@ -1,13 +1,15 @@
 """The one context in which a model is safe to measure, with every workaround for other libraries."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from equidyn.objective._randomness import Generators, forked_randomness
 
@@ -25,12 +27,17 @@ class Guard:
 
 
 @contextmanager
-def guarded(model: nn.Module, mode: str) -> Iterator[Guard]:
+def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Guard]:
     """Put `model` in `mode`, with plain twice-differentiable arithmetic, and undo everything on leaving."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _use_plain_arithmetic(stack, model)
+        stack.enter_context(_checkpoints_without_reentry())
+        if intercept:
+            from equidyn import ops  # only now, since it loads the compiled kernels
+
+            stack.enter_context(ops.intercept())
         generators = stack.enter_context(forked_randomness(model.modules(), depth=1))
         original = _ModuleState(model)
         stack.callback(original.put_back, copy_buffers=False)
@@ -51,13 +58,51 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
     for device_type in {"cpu"} | {p.device.type for p in model.parameters()}:
         # A loss that turns autocast back on inherits this setting. Its cache would ignore moved weights.
         stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
+    _use_all_of_float32(stack)
     # Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative.
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+    # Without gradients a Transformer takes a path of its own, with other outputs at padded positions.
+    stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
     if any(isinstance(module, nn.RNNBase) for module in model.modules()):
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _use_all_of_float32(stack: ExitStack) -> None:
+    """TF32, the default of cuDNN's convolutions, keeps three digits: too few for differences of losses."""
+    on: Any = torch.backends
+    switches = (on.cudnn.conv, on.cudnn.rnn, on.cuda.matmul, on.mkldnn.conv, on.mkldnn.matmul)
+    for switch in switches:
+        stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    # The two older switches must agree with these. Reading one raises if it already does not.
+    with suppress(RuntimeError):
+        stack.callback(setattr, on.cudnn, "allow_tf32", on.cudnn.allow_tf32)
+        on.cudnn.allow_tf32 = False
+    with suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+
+
+@contextmanager
+def _checkpoints_without_reentry() -> Iterator[None]:
+    """Reentrant checkpointing hides parameters from `autograd.grad`. The other kind is the same function."""
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *inputs: Any) -> Any:
+        return checkpoint(function, *inputs, use_reentrant=False)
+
+    nested = "apply" in vars(CheckpointFunction)
+    if not nested:
+        CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        if not nested:
+            del CheckpointFunction.apply
 
 
 class _ModuleState:

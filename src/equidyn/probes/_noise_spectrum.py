@@ -1,0 +1,103 @@
+"""The directions in which the gradient is noisiest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from equidyn.curvature import effective_sizes
+from equidyn.errors import InputError, check_integer
+from equidyn.linalg import inner
+from equidyn.objective import Objective
+from equidyn.probes._metrics import Metrics
+from equidyn.probes._noise import jackknife, refuse_infinite
+
+_FOLDS = 8
+
+
+@dataclass(frozen=True)
+class NoiseSpectrum:
+    """The k largest eigenvalues of the covariance of one example's gradient, from above and from below.
+
+    - `noise/eig_i` belongs to `GradientCovariance`, and is exact for it. It is biased upwards, by about
+      `noise/trace` over the number of batches, since its direction was fitted to those same batches.
+    - `noise/eig_i_held_out` is the variance along that direction in batches that had no part in finding
+      it, by 8-fold cross-validation. It is biased downwards, since the direction is not the best one.
+
+    Each has a `_stderr` over batches, which does not cover the bias. Where the two are far apart, use more
+    and smaller batches.
+    """
+
+    k: int = 3
+
+    def __post_init__(self) -> None:
+        check_integer("k", self.k)
+
+    def __call__(self, objective: Objective) -> Metrics:
+        m, n = len(objective.batches), sum(p.numel() for p in objective.parameters)
+        check_integer(f"k (for {n} parameters)", self.k, most=n)
+        if self.k >= m:
+            raise InputError(f"{m} batches show at most {m - 1} eigenvalues. Lower k, or use more batches.")
+        sizes = effective_sizes(objective.weights, objective.sizes)
+        shares, gram = sizes.new_tensor(objective.weights), _gram(objective)
+        refuse_infinite(gram)
+
+        def coordinates(chosen: Tensor) -> Tensor:
+            return _coordinates(gram, shares, sizes, chosen, self.k)
+
+        folds = torch.arange(m, device="cpu") % _FOLDS
+
+        def held_out(used: Tensor) -> Tensor:
+            values = []
+            for fold in folds[used].unique():
+                rest, own = used & (folds != fold), folds == fold
+                # A batch deviates from the others' mean by its own noise and by that mean's.
+                variance = 1 / sizes[own] + (shares[rest] ** 2 / sizes[rest]).sum() / shares[rest].sum() ** 2
+                values.append(coordinates(rest)[own] ** 2 / variance[:, None])
+            return torch.cat(values).mean(0)
+
+        fitted = sizes[:, None] * coordinates(folds >= 0) ** 2 * m / (m - 1)
+        validated = held_out(folds >= 0)
+        # The folds' values are correlated, as each helps to fit the others, so their scatter is too low.
+        left_out = [held_out(folds != fold) for fold in folds.unique() if m > 2]
+
+        metrics: Metrics = {}
+        for i in range(self.k):
+            name, rank = f"noise/eig_{i + 1}", i + 1
+            metrics[name] = fitted[:, i].mean().item()
+            metrics[f"{name}_stderr"] = fitted[:, i].std().item() / m**0.5 if m > 2 else None
+            metrics[f"{name}_held_out"] = validated[i].item() if rank < (folds > 0).sum() else None
+            known = rank < (folds > 1).sum()
+            metrics[f"{name}_held_out_stderr"] = jackknife(torch.stack(left_out)[:, i]) if known else None
+        return metrics
+
+
+def _gram(objective: Objective) -> Tensor:
+    """The inner products of the batches' gradients less the first, holding as many as fit in the cache."""
+    m = len(objective.batches)
+    with objective.measuring():
+        gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
+        origin = objective.batch_gradient(0)
+        held = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
+        for start in range(1, m, len(held)):
+            for i in range(start, m):
+                offset = objective.batch_gradient(i) - origin
+                if i - start < len(held):
+                    held[i - start] = offset
+                products = inner(held[: i - start + 1], offset)
+                gram[i, start : start + len(products)] = gram[start : start + len(products), i] = products
+    return gram
+
+
+def _coordinates(gram: Tensor, shares: Tensor, sizes: Tensor, chosen: Tensor, k: int) -> Tensor:
+    """Every gradient's deviation from the `chosen` ones' mean, along their top k eigenvectors: `[m, k]`."""
+    weights = shares * chosen / shares[chosen].sum()
+    pull = gram @ weights
+    centred = gram - pull - pull[:, None] + weights @ pull
+    roots = sizes[chosen].sqrt()
+    values, vectors = torch.linalg.eigh(roots[:, None] * centred[chosen][:, chosen] * roots)
+    values, vectors = values.flip(0)[:k], vectors.flip(1)[:, :k]
+    # Past the rank there is only rounding, which must not be scaled up into a direction.
+    scales = torch.where(values > 1e-6 * values[0], values.rsqrt(), 0)
+    coordinates = (centred[:, chosen] * roots) @ vectors * scales
+    return torch.nn.functional.pad(coordinates, (0, k - len(scales)))
