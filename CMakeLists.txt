@@ -34,6 +34,8 @@ endif()
 
 nanobind_add_module(_C NOMINSIZE csrc/module.cpp csrc/cpu/runtime.cpp csrc/cuda/emulate.cpp)
 target_link_libraries(_C PRIVATE Threads::Threads)
+# Only tests run the emulation, and optimising it fully would take longer than all the CPU kernels.
+set_source_files_properties(csrc/cuda/emulate.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 if(EQUIDYN_OPENMP)
   find_package(OpenMP COMPONENTS CXX)

@@ -21,7 +21,7 @@ $(VENV)/.installed: pyproject.toml CMakeLists.txt scripts/make_env.py $(shell fi
 	touch $@
 
 test: setup
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(PYTHON) -m ruff check .

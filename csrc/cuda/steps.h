@@ -77,17 +77,16 @@ class Steps {
   template <int D, int K, bool Differentiates>
   void gather() {
     const int64_t voxels = work.problem.voxels;
-    // Packing pays if most voxels are read, and more than once.
-    if (K > 1 && work.channels > 2 && voxels < (int64_t(1) << 31) && 2 * work.samples >= work.planes * voxels) {
-      if constexpr (K > 1) {
+    // Packing pays if most voxels are read, and more than once. Tricubic has no registers to spare for it.
+    if constexpr (K == 2 || (K == 4 && D == 2)) {
+      if (work.channels > 2 && voxels < (int64_t(1) << 31) && 2 * work.samples >= work.planes * voxels) {
         const int64_t count = work.planes * divided_up(work.channels, read_width) * voxels;
         auto* packed = reserve<Packet<T, read_width>>(count);
         run(PackInput<T>{work, packed}, count);
-        run(Read<T, D, K, read_width, Differentiates>{work, packed}, work.samples);
+        return run(Read<T, D, K, read_width, Differentiates>{work, packed}, work.samples);
       }
-    } else {
-      run(Read<T, D, K, 1, Differentiates>{work, nullptr}, work.samples);
     }
+    run(Read<T, D, K, 1, Differentiates>{work, nullptr}, work.samples);
   }
 
   template <int D, int K>
