@@ -8,7 +8,7 @@
 
 namespace equidyn {
 
-using Key = uint64_t;    // numbers (plane, cell); a sample that touches nothing gets the number after the last
+using Key = uint64_t;  // numbers (plane, cell); a sample that touches nothing gets the number after the last
 using Entry = uint32_t;  // numbers the chunk's samples
 
 struct Cells {
@@ -107,7 +107,8 @@ struct Weigh {
     for (int order = 0; order < K; ++order) {
       T by_pixel[K] = {};
       EQUIDYN_UNROLL
-      for (int i = 0; i < K * K; ++i) by_pixel[i / K] += pixel[i % K] - first == i / K ? basis[order][i % K] : 0;
+      for (int i = 0; i < K * K; ++i)
+        by_pixel[i / K] += pixel[i % K] - first == i / K ? basis[order][i % K] : 0;
       EQUIDYN_UNROLL
       for (int k = 0; k < K; ++k) basis[order][k] = by_pixel[k];
     }

@@ -77,7 +77,8 @@ struct Read {
       for (int tap = 0; tap < taps; ++tap) {
         Packet<T, W> value = {};
         if (offset[tap] >= 0) {
-          if constexpr (W == 1) value.lane[0] = read_element<T>(input.data, input.storage, from + offset[tap]);
+          if constexpr (W == 1)
+            value.lane[0] = read_element<T>(input.data, input.storage, from + offset[tap]);
           else value = packed[from + offset[tap]];
         }
         sum.add(weight[tap], value);

@@ -37,7 +37,8 @@ struct PackCotangent {
     const int64_t point = take(rest, work.chunk.points), kernel_tap = take(rest, kernel_taps);
     const int64_t group = take(rest, work.problem.offset_groups), image = take(rest, work.chunk.images);
     const int64_t first = round.first_channel + rest * W;
-    const int64_t from = rows.offset(image, (group * work.channels + first) * kernel_taps + kernel_tap, point);
+    const int64_t from =
+        rows.offset(image, (group * work.channels + first) * kernel_taps + kernel_tap, point);
     Packet<T, W> packet = {};
     EQUIDYN_UNROLL
     for (int c = 0; c < W; ++c)

@@ -23,7 +23,8 @@ class Steps {
  public:
   // With `scratch` 0, nothing is run, and only its size is found.
   Steps(const Problem& problem, const Chunk& chunk, uintptr_t scratch, Runner& runner)
-      : work{problem, chunk, problem.channels / problem.offset_groups, chunk.images * problem.offset_groups, 0},
+      : work{problem, chunk, problem.channels / problem.offset_groups, chunk.images * problem.offset_groups,
+             0},
         scratch(scratch),
         runner(runner) {
     work.samples = work.planes * problem.kernel_taps * chunk.points;
@@ -119,7 +120,8 @@ class Steps {
     used = before;
     cells.keys = buffers.keys[buffers.current], cells.sample = buffers.samples[buffers.current];
 
-    // With few samples in a large image, searching them is quick, and the table would dwarf all other scratch.
+    // With few samples in a large image, searching them is quick, and the table would dwarf all other
+    // scratch.
     if (cells.count <= 16 * samples) {
       Entry* starts = reserve<Entry>(cells.count + 1);
       run(FindStart{cells, samples, starts}, cells.count + 1);
