@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 QUICKSTART_MODELS ?= cnn steerable relaxed_group
 
-.PHONY: quickstart setup test lint
+.PHONY: quickstart setup test lint benchmark-overhead
 
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
@@ -28,5 +28,8 @@ lint: setup
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(VENV)/bin/lint-imports
+
+benchmark-overhead: setup
+	$(PYTHON) benchmarks/overhead.py
 
 include kernels.mk benchmarks/curvature/curvature.mk

@@ -69,3 +69,9 @@ def test_mistakes_are_refused():
         monitor_of(1, budget=0)
     with pytest.raises(InputError, match="number of finished epochs"):
         monitor_of(1, every_n_epochs=1).step(1)
+
+
+def test_a_budget_warns_of_long_gaps_and_does_not_take_uncounted_work_as_free():
+    with pytest.warns(UserWarning, match="as much as 200 training steps.*at least 2000 steps between"):
+        monitor_of(800, budget=0.1).step(0)
+    assert measured(monitor_of(0, budget=0.1), 110) == [0, 50, 100, 110]

@@ -10,6 +10,8 @@ from equidyn.objective import Objective
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import Schedule, next_affordable_step
 
+_NOTABLE_GAP = 1000  # steps
+
 
 class Monitor:
     """Runs `probes` on `objective` at step 0, on a schedule, and at the last step.
@@ -109,6 +111,13 @@ class Monitor:
         self._spent += cost
         if (share := schedule.share(step, self._total_steps)) is not None:
             rate = share * self._passes_per_step()
+            if not self._affordable and cost / rate > _NOTABLE_GAP:
+                warnings.warn(
+                    f"{', '.join(map(probe_name, self.probes))}: one measurement costs as much as "
+                    f"{share * cost / rate:.0f} training steps, so a budget of {share:.2g} leaves at least "
+                    f"{cost / rate:.0f} steps between two. For more, raise budget or set every_n_steps.",
+                    stacklevel=3,
+                )
             self._affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
         return metrics
 

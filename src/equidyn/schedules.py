@@ -60,7 +60,9 @@ def next_affordable_step(step: int, cost: float, spent: float, rate: float, tota
     Each step earns `rate`. If the run's length is known, the measurements that the rest of the budget buys
     are spread evenly, ending with the one at the last step. Otherwise each is paid off before the next.
     """
-    if total_steps is None or step >= total_steps or cost == 0:
+    if cost == 0:  # the probe failed at once, or does not count its work
+        return step + DEFAULT_INTERVAL
+    if total_steps is None or step >= total_steps:
         return step + cost / rate
     affordable = (rate * total_steps - spent) // cost
     return step + (total_steps - step) / max(affordable, 1)

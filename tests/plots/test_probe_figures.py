@@ -61,3 +61,9 @@ def test_layers_are_drawn_from_a_table_of_the_users_own():
     figure = plots.layers(pd.DataFrame(rows, columns=["run", "step", "metric", "value"]), "hessian/eig_1")
     assert legend(figure) == ["net.2", "net.10", "not converged"]
     assert sorted(line.get_ydata()[0] for line in figure.axes[0].lines) == [2, 2, 10]
+
+
+def test_a_checkpoints_missing_update_does_not_hide_the_recorded_one():
+    rows = [("mine", 4, "norms/a/update", value) for value in (0.5, math.nan)]
+    figure = plots.layers(pd.DataFrame(rows, columns=["run", "step", "metric", "value"]), "norms/update")
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[4, 0.5]]

@@ -46,3 +46,11 @@ def test_the_split_is_refused_for_a_plain_network_or_left_out_of_all():
 def test_batch_sharpness_is_taken_at_the_optimisers_batch():
     plan = plans("callbacks.batch_sharpness.enabled=true", "trainer.accumulate_grad_batches=3")
     assert (plan["batch_sharpness"].probe.batch_size, plan["batch_sharpness"].examples) == (24, 96)
+
+
+def test_two_sections_with_one_probe_never_share_a_curve():
+    both = plans("callbacks.big._target_=equidyn.probes.HessianSpectrum")
+    metrics = {"hessian/eig_1": 1.0}
+    assert both["hessian"].named(metrics) == both["hessian"].named(metrics) == metrics
+    with pytest.warns(UserWarning, match="same names as callbacks.hessian"):
+        assert both["big"].named(metrics) == {"big/hessian/eig_1": 1.0}

@@ -12,7 +12,7 @@ from equidyn.callbacks._publish import publish
 from equidyn.errors import check_choice, check_integer
 from equidyn.monitor import Monitor, check_probes, probe_name
 from equidyn.objective import LossFn, Objective, WeightFn, copy_batch, fixed_batches
-from equidyn.probes import Probe
+from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
 
 
@@ -141,7 +141,10 @@ class ProbeCallback(Callback):
         objective.optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
         objective.accumulate = trainer.accumulate_grad_batches
         metrics = self._monitor.step(trainer.global_step, last=last, epoch=epochs)
-        publish(trainer, {self.prefix + name: value for name, value in metrics.items()})
+        publish(trainer, self._named(metrics))
+
+    def _named(self, metrics: Metrics) -> Metrics:
+        return {self.prefix + name: value for name, value in metrics.items()}
 
 
 def _planned_steps(trainer: Trainer) -> int | None:

@@ -53,5 +53,7 @@ def _agree(a: pd.Series, b: pd.Series) -> bool:
 
 def by_step(rows: pd.DataFrame) -> pd.DataFrame:
     """One run's values, a row for each step and a column for each metric. The latest of a pair counts."""
-    latest = rows.drop_duplicates(["step", "metric"], keep="last")
+    # A checkpoint has no update to measure, and its null must not hide the one that training recorded.
+    no_update = rows["value"].isna() & rows["metric"].str.match("norms/.*update")
+    latest = pd.concat([rows[no_update], rows[~no_update]]).drop_duplicates(["step", "metric"], keep="last")
     return latest.pivot(index="step", columns="metric", values="value")

@@ -72,7 +72,10 @@ def text_table(table: pd.DataFrame) -> str:
 
 
 def _cell(rows: pd.DataFrame, metric: str) -> str:
-    step = rows.loc[rows["metric"] == metric, "step"].max()
+    own = rows[rows["metric"] == metric]
+    if metric == "stability/ratio" and own["value"].notna().any():  # null where the learning rate ends at 0
+        own = own.dropna(subset="value")
+    step = own["step"].max()
     if pd.isna(step):
         return "-"
     at_step = rows[rows["step"] == step]

@@ -107,7 +107,7 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
         optimizer.load_state_dict(content["optimizer_states"][0])
         for plan, objective in zip(plans, objectives, strict=True):
             objective.optimizer = optimizer
-            metrics = run_probes(objective, [plan.probe], step)
+            metrics = plan.named(run_probes(objective, [plan.probe], step))
             measurement.append(step, epochs.get(step, content["epoch"]), metrics)
     return folder, measurement.number
 

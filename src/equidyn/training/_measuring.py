@@ -10,7 +10,16 @@ from torch import Tensor
 from equidyn.callbacks import ProbeCallback
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.objective import LossFn
-from equidyn.probes import BatchSharpness, GradientNoise, HessianNoise, NoiseSpectrum, Probe, SymmetrySplit
+from equidyn.probes import (
+    BatchSharpness,
+    BatchSpectra,
+    GradientNoise,
+    HessianNoise,
+    Metrics,
+    NoiseSpectrum,
+    Probe,
+    SymmetrySplit,
+)
 from equidyn.schedules import DEFAULT_BUDGET, LONG_RUN, RULES, Schedule
 from equidyn.targets import bind
 from equidyn.training._tasks import Batch, Task
@@ -49,6 +58,20 @@ class Plan:
     seed: int
     schedule: Schedule
     long_budget: float | None
+    owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
+
+    def named(self, metrics: Metrics) -> Metrics:
+        """`metrics`, under the section's name if another section gives any of them too."""
+        others = {self.owners.get(name, self.name) for name in metrics if not name.startswith("failed/")}
+        if others <= {self.name}:
+            self.owners.update(dict.fromkeys(metrics, self.name))
+            return metrics
+        warnings.warn(
+            f"callbacks.{self.name} gives metrics of the same names as callbacks.{min(others - {self.name})}, "
+            f"so its own start with '{self.name}/'.",
+            stacklevel=1,
+        )
+        return {f"{self.name}/{name}": value for name, value in metrics.items()}
 
     def callback(self) -> ProbeCallback:
         return _SectionCallback(self)
@@ -72,6 +95,9 @@ class _SectionCallback(ProbeCallback):
         """Two sections may hold probes of one class."""
         return f"callbacks.{self._plan.name}"
 
+    def _named(self, metrics: Metrics) -> Metrics:
+        return self._plan.named(metrics)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._plan.long_budget is not None and trainer.estimated_stepping_batches > LONG_RUN:
             self._other_rules["budget"] = self._plan.long_budget
@@ -89,10 +115,10 @@ def plan_probes(settings: Mapping[str, Any], task: Task) -> list[Plan]:
         if isinstance(section, Mapping) and (probe := _build_probe(name, section, task)) is not None:
             probes[name] = probe
     shares = sum(settings[name].get("share", 1) for name in probes)
-    plans = []
+    plans, owners = [], dict[str, str]()
     for name, probe in probes.items():
         try:
-            plans.append(_plan(name, probe, settings, task, settings[name].get("share", 1) / shares))
+            plans.append(_plan(name, probe, settings, task, settings[name].get("share", 1) / shares, owners))
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None
     return plans
@@ -119,7 +145,9 @@ def _build_probe(name: str, section: Mapping[str, Any], task: Task) -> Probe | N
     return probe
 
 
-def _plan(name: str, probe: Probe, settings: Mapping[str, Any], task: Task, share: float) -> Plan:
+def _plan(
+    name: str, probe: Probe, settings: Mapping[str, Any], task: Task, share: float, owners: dict[str, str]
+) -> Plan:
     section, trained = settings[name], task.config["batch_size"]
     examples, batch_size = (section.get(key, settings[key]) for key in ("examples", "batch_size"))
     check_integer("examples", examples)
@@ -127,6 +155,8 @@ def _plan(name: str, probe: Probe, settings: Mapping[str, Any], task: Task, shar
         stepped = trained * task.config["trainer"].get("accumulate_grad_batches", 1)
         probe, examples = replace(probe, batch_size=stepped), max(examples, 4 * stepped)
         batch_size = trained if batch_size is None else batch_size
+    elif isinstance(probe, BatchSpectra) and batch_size is None:  # and these of its minibatches
+        batch_size, examples = trained, max(examples, 4 * trained)
     coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
     return Plan(
         name,
@@ -136,6 +166,7 @@ def _plan(name: str, probe: Probe, settings: Mapping[str, Any], task: Task, shar
         settings["mode"],
         settings["seed"],
         *_schedule(section, settings, share),
+        owners,
     )
 
 
