@@ -1,4 +1,4 @@
-"""Times the CUDA kernels beside torch and torchvision, and prints the tables of docs/performance-gpu.md."""
+"""Times the CUDA kernels beside torch and torchvision, and prints the results as tables."""
 
 import argparse
 import itertools

@@ -52,5 +52,5 @@ def test_two_sections_with_one_probe_never_share_a_curve():
     both = plans("callbacks.big._target_=equidyn.probes.HessianSpectrum")
     metrics = {"hessian/eig_1": 1.0}
     assert both["hessian"].named(metrics) == both["hessian"].named(metrics) == metrics
-    with pytest.warns(UserWarning, match="same names as callbacks.hessian"):
+    with pytest.warns(UserWarning, match=r"same metrics as callbacks\.hessian"):
         assert both["big"].named(metrics) == {"big/hessian/eig_1": 1.0}

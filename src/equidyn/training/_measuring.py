@@ -67,7 +67,7 @@ class Plan:
             self.owners.update(dict.fromkeys(metrics, self.name))
             return metrics
         warnings.warn(
-            f"callbacks.{self.name} gives metrics of the same names as callbacks.{min(others - {self.name})}, "
+            f"callbacks.{self.name} gives the same metrics as callbacks.{min(others - {self.name})}, "
             f"so its own start with '{self.name}/'.",
             stacklevel=1,
         )
