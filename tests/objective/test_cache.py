@@ -4,6 +4,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from equidyn import GaussNewton, GradientCovariance, Hessian, Objective, probes
 
@@ -107,3 +108,31 @@ def test_a_kept_graph_is_not_used_at_other_weights_or_in_another_mode():
         assert curvature() == 108
         with objective.measuring("train"):
             assert curvature() == 0
+
+
+class Conditioned(nn.Sequential):
+    """The block reads an attribute that each batch sets."""
+
+    reentrant = None
+
+    def block(self, x):
+        return (self[1](x) * self.condition).tanh()
+
+    def forward(self, x):
+        x, self.condition = self[0](x), x
+        if self.reentrant is None:
+            return self.block(x)
+        return checkpoint(self.block, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("matrix", [Hessian, GaussNewton])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_not_recomputed_with_what_another_batch_left(matrix, reentrant):
+    model = Conditioned(nn.Linear(2, 2), nn.Linear(2, 2)).double()
+    objective = Objective(model, lambda m, x: m(x).square().mean(), list(torch.randn(3, 4, 2).double()))
+    vector = torch.randn(12).double()
+    expected = matrix(objective) @ vector
+    model.reentrant = reentrant
+    with objective.measuring():
+        for _ in range(2):
+            torch.testing.assert_close(matrix(objective) @ vector, expected)

@@ -1,5 +1,6 @@
 """Keeping graphs and gradients from one product to the next, within a limit."""
 
+import sys
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+UNKEEPABLE = sys.maxsize
+"""The size of a value that must be used at once, whatever the limit."""
 
 
 class Cache:
@@ -44,6 +48,8 @@ class Cache:
         if key in self._entries:
             return self._entries[key][0]
         value, size = build()
+        if size >= UNKEEPABLE:
+            return value
         if size + sum(taken for other, (_, taken) in self._entries.items() if other in sweep) <= limit:
             excess = size + sum(taken for _, taken in self._entries.values()) - limit
             for other in [other for other in self._entries if other not in sweep]:

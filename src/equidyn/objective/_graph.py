@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from equidyn.errors import MeasurementError
+from equidyn.objective._cache import UNKEEPABLE
 
 NO_SECOND_DERIVATIVE = (
     "Pass finite_difference=True, or give it a differentiable backward. "
@@ -18,8 +19,11 @@ _NODE_BYTES = 512  # about what a node and the headers of its tensors take
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> set[Any]:
-    pending = [tensor.grad_fn for tensor in tensors]
-    seen = set()
+    return nodes_from(tensor.grad_fn for tensor in tensors)
+
+
+def nodes_from(roots: Iterable[Any]) -> set[Any]:
+    pending, seen = list(roots), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -60,12 +64,19 @@ def refuse_opaque_backward(name: str, results: Sequence[Tensor | None], incoming
 
 
 def graph_bytes(nodes: set[Any], results: Iterable[Tensor]) -> int:
-    """The memory that keeping `results` and their `nodes` takes, beside that of the weights."""
+    """The memory that keeping `results` and their `nodes` takes, beside that of the weights.
+
+    It is `UNKEEPABLE` if a hook supplies a saved tensor. Activation checkpointing does, by running modules
+    again, and by then they would hold the attributes and buffers that another batch left.
+    """
     tensors, weights = list(results), []
     for node in nodes:
         for name in _saved_names(node.__class__):
             saved = getattr(node, name)
-            tensors += [s.data for s in (saved if isinstance(saved, tuple | list) else [saved]) if s]
+            for one in filter(None, saved if isinstance(saved, tuple | list) else [saved]):
+                if one.unpack_hook is not None:
+                    return UNKEEPABLE
+                tensors.append(one.data)
         if isinstance(node, BackwardCFunction):
             tensors += vars(node).values()
         elif isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
