@@ -1,7 +1,8 @@
 """An objective as a function of the dense filters that reach the model's convolutions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,21 +11,26 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError
 from equidyn.objective import Objective
+from equidyn.objective._graph import nodes_from, nodes_of
 from equidyn.probes._modules import named_modules
 from equidyn.probes._overrides import Overrides, overridden
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_WAY_OUT = (
+    "Give the module a method dense_filter() that its forward calls. To hold it fixed instead, measure "
+    "objective.restricted(names of the other modules)."
+)
 
 
 def convolutions(model: nn.Module) -> dict[str, nn.Module]:
-    """By name, the model's `FilterLayer`s, and its convolutions of escnn, e2cnn and torch."""
+    """By name, the model's `FilterLayer`s, and its deformable, escnn, e2cnn and torch convolutions."""
     return {
         name: module
         for name, module in named_modules(model).items()
-        if hasattr(module, "dense_filter")
-        or _is_steerable(module)
+        if builds_its_filter(module)
         or isinstance(module, _CONVOLUTIONS + _TRANSPOSED)
+        or any(map(_is_deformable, type(module).__mro__))
     }
 
 
@@ -35,43 +41,90 @@ def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, _TRANSPOSED) or any("ConvTransposed" in c.__name__ for c in type(layer).__mro__)
 
 
+def builds_its_filter(layer: nn.Module) -> bool:
+    """Whether the layer has a map from its parameters to its filter."""
+    return hasattr(layer, "dense_filter") or _is_steerable(layer)
+
+
 def current_filters(objective: Objective) -> dict[str, Tensor]:
     """The filter of each convolution that is measured: its weights are the objective's, and it is used."""
-    trained = {id(parameter) for parameter in objective.parameters}
-    weights = {
-        name: [p for own, p in layer.named_parameters() if id(p) in trained and "bias" not in own]
-        for name, layer in convolutions(objective.model).items()
-    }
-    filters: dict[str, Tensor] = {}
-
-    def record(name: str, found: Tensor) -> Tensor:
-        filters.setdefault(name, found.detach().contiguous().clone())
-        return found
-
-    first, names = objective.on_batches([0]), [name for name in weights if weights[name]]
-    with overridden(
-        first, _intercepts(objective.model, {name: partial(record, name) for name in names})
-    ) as view:
-        view.loss()
-    for name in names:
-        if name in filters:
-            continue
-        own = {str(i): weight for i, weight in enumerate(weights[name])}
-        if first.substituted(first.loss_fn, own).batch_gradient(0).any():
-            raise InputError(
-                f"The layer {name} uses its weights in a way that hides its filter. Give it a method "
-                "dense_filter() that its forward calls, or leave it out with objective.restricted."
-            )
-    if not filters:
+    layers = convolutions(objective.model)
+    traced = trace_filters(objective, layers)
+    _refuse_other_filters(objective, layers, traced)
+    if not traced.filters:
         raise InputError(
             "The model runs no trainable convolution, so it has no filter coordinates. Use HessianSpectrum."
         )
-    return {name: filters[name] for name in names if name in filters}
+    return traced.filters
+
+
+@dataclass
+class Traced:
+    """What one pass shows. The sets hold parameters of the objective that the loss uses."""
+
+    filters: dict[str, Tensor] = field(default_factory=dict)
+    sources: set[Tensor] = field(default_factory=set)
+    """Those that `filters` are made of."""
+    convolved: set[Tensor] = field(default_factory=set)
+    """Those behind the filter of any of torch's convolution functions."""
+    used: set[Tensor] = field(default_factory=set)
+
+
+def trace_filters(objective: Objective, layers: Mapping[str, nn.Module]) -> Traced:
+    """Run the first batch, and note the filters of those `layers` that are trained and used."""
+    trained = set(objective.parameters)
+    weights = {
+        name: {p for own, p in layer.named_parameters() if p in trained and "bias" not in own}
+        for name, layer in layers.items()
+    }
+    found: dict[str, Tensor] = {}
+
+    def record(name: str, filter: Tensor) -> Tensor:
+        found[name] = filter.clone(memory_format=torch.contiguous_format)
+        return filter
+
+    intercepts = _intercepts(
+        objective.model, {name: partial(record, name) for name in layers if weights[name]}
+    )
+    with overridden(objective.on_batches([0]), intercepts) as view:
+        nodes = nodes_of([view._tracked_loss(0)])
+    used = trained & _leaves(nodes)
+    by_filter = [node.next_functions[1][0] for node in nodes if node.name() == "ConvolutionBackward0"]
+    traced = Traced(convolved=used & _leaves(nodes_from(by_filter)), used=used)
+    for name in layers:
+        if name not in found and weights[name] & used:
+            raise InputError(f"The layer {name} uses its weights in a way that hides its filter. {_WAY_OUT}")
+        if name in found and (sources := used & _leaves(nodes_of([found[name]]))):
+            traced.filters[name] = found[name].detach()
+            traced.sources |= sources
+    return traced
+
+
+def _leaves(nodes: Iterable[Any]) -> set[Tensor]:
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _refuse_other_filters(objective: Objective, layers: Mapping[str, nn.Module], traced: Traced) -> None:
+    """Holding a filter fixed by mistake would give the spectrum of one block as that of the whole."""
+    others = traced.used - {p for layer in layers.values() for p in layer.parameters()}
+    for prefix, module in named_modules(objective.model).items():
+        # escnn gives the biases of its non-linearities the axes of an image.
+        has_filters = type(module).__module__.partition(".")[0] not in ("escnn", "e2cnn")
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if parameter in others and (
+                parameter in traced.convolved or (has_filters and parameter.ndim > 2)
+            ):
+                raise InputError(
+                    f"The parameter {name}, of shape {tuple(parameter.shape)}, looks like part of a filter, "
+                    f"but its module is no convolution that equidyn knows. {_WAY_OUT}"
+                )
 
 
 @contextmanager
 def filter_view(
-    objective: Objective, changes: Mapping[str, Callable[[], Tensor]], parameters: Mapping[str, nn.Parameter]
+    objective: Objective,
+    changes: Mapping[str, Callable[[], Tensor]],
+    parameters: Mapping[str, nn.Parameter] | None = None,
 ) -> Iterator[Objective]:
     """The objective as a function of `parameters`, from which `changes` work out what each filter gains.
 
@@ -122,9 +175,15 @@ def _intercept(layer: Any, change: Callable[[Tensor], Tensor]) -> dict[str, Any]
     if isinstance(layer, _CONVOLUTIONS):
         convolve = layer._conv_forward
         return {"_conv_forward": lambda x, weight, bias: convolve(x, change(weight), bias)}
-    # A transposed convolution has no method to step into, so only a plain one's weight can be replaced.
-    is_plain = type(layer) in _TRANSPOSED and "weight" in layer._parameters
+    # The others have no method to step into, so only a plain one's weight can be replaced.
+    is_plain = (type(layer) in _TRANSPOSED or _is_deformable(type(layer))) and "weight" in layer._parameters
     return {"weight": change(layer.weight)} if is_plain else {}
+
+
+def _is_deformable(kind: type) -> bool:
+    """By name, since importing ours loads the compiled kernels, and torchvision is optional."""
+    is_known = kind.__module__.startswith(("equidyn.ops.", "torchvision.ops."))
+    return is_known and kind.__name__ in ("DeformConv2d", "DeformConv3d")
 
 
 def _is_steerable(module: nn.Module) -> bool:

@@ -22,6 +22,11 @@ def own_types(module: nn.Module) -> Sequence[Declared] | None:
     return types if all(map(is_field_type, types)) else None
 
 
+def has_action(module: nn.Module) -> bool:
+    """False for a layer whose own types only count its channels, as in a plain network."""
+    return getattr(module, "has_action", True)
+
+
 def check_layer_types(name: str, types: object) -> None:
     pairs = list(types.values()) if isinstance(types, Mapping) else []
     if not pairs or any(isinstance(p, str) or not isinstance(p, Sequence) or len(p) != 2 for p in pairs):

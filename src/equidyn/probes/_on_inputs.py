@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes._metrics import Metrics
-from equidyn.probes._modules import LayerTypes, check_layer_types, named_modules, typed_layers
+from equidyn.probes._modules import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -43,6 +43,8 @@ class Measured:
 
     def add(self, x: Tensor, is_layer: bool) -> None:
         for names, estimate in self.estimators.items():
+            if self.undefined.issuperset(names):
+                continue
             try:
                 for name, gaps in zip(names, estimate(x), strict=True):
                     self.gaps[name].append(gaps)
@@ -77,7 +79,8 @@ class OnInputs:
         input_fn: Takes the model's input out of a batch. By default it is the batch, or its first item.
         forward_fn: `forward_fn(model, x)` gives the output, where `model(x)` does not.
         layers: Also measure each layer by itself, on the inputs that it gets. `True` takes the layers that
-            carry field types. A dict gives `(in_type, out_type)` for module names or globs.
+            carry field types, and gives None for those of a plain network that did not start equivariant.
+            A dict gives `(in_type, out_type)` for module names or globs.
         margin: The output's pixels next to the border that are left out, as padding reaches them.
     """
 
@@ -116,6 +119,8 @@ class OnInputs:
                         f = FieldMap(layers.get(name, run), types[name], group, x)
                         measured[name] = Measured(f, estimators(f, bool(name)))
                         group = group or f.group  # layers that declare no group take the model's
+                        if name and self.layers is True and not has_action(layers[name]):
+                            measured[name].undefined.update(*measured[name].estimators)
                     measured[name].add(x, is_layer=bool(name))
                 if self.layers:
                     objective.count(len(inputs[""]) / 3)

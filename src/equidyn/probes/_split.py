@@ -22,7 +22,7 @@ from equidyn.probes._filter_space import (
 )
 from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
-from equidyn.probes._modules import LayerTypes, check_layer_types, own_types, typed_layers
+from equidyn.probes._modules import LayerTypes, check_layer_types, has_action, own_types, typed_layers
 from equidyn.probes._shares import Shares
 from equidyn.symmetry import (
     Declared,
@@ -107,7 +107,7 @@ class SymmetrySplit(WarmStarted):
         layers, given = convolutions(model), typed_layers(model, self.types) if self.types else {}
         declared = {}
         for name in names:
-            if name not in given and not getattr(layers[name], "has_action", True):
+            if name not in given and not has_action(layers[name]):
                 raise InputError(
                     "The split needs a group action on every layer's channels, and a plain network has one "
                     "only if it starts equivariant. Train with model.init=equivariant, or use FilterSpectrum."
@@ -163,6 +163,7 @@ class SymmetrySplit(WarmStarted):
                     matvecs += pairs.matvecs
                     if name == "equivariant_max":
                         metrics["coupling"] = _coupling(hessian(view), leaves, pairs.vectors[:, 0])
+                        metrics["coupling_converged"] = int(pairs.converged)
                         matvecs += 1
         if self.curvature:
             top = solve("whole", hessian(view), self.k)

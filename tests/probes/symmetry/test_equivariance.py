@@ -136,6 +136,21 @@ def test_each_layer_has_its_own_error_and_a_bias_within_a_field_is_found(measure
     assert mirrored["error"] > 0
 
 
+def test_the_layers_of_a_plain_network_have_no_error_unless_an_action_is_declared(measure, small_network):
+    model, x = small_network("cnn"), torch.randn(2, 2, 7, 7)
+    model.load_state_dict(small_network("cnn", init="equivariant").state_dict())
+    for probe, name in (
+        (probes.Equivariance(layers=True), "error"),
+        (probes.RotationEquivariance(angles=[90], layers=True), "rotation_error_at_90"),
+        (probes.LieDerivative(motions=["rotation"], layers=True), "lie"),
+    ):
+        found = measure(probe, model, x)
+        assert found[name] is not None
+        assert found[f"layers.conv1/{name}"] is found[f"layers.conv2/{name}_relative"] is None
+    declared = probes.Equivariance(layers={"*.conv1": ("vector", "regular")})
+    assert measure(declared, model, x)["layers.conv1/error_relative"] < 1e-6
+
+
 def test_a_norm_that_is_not_shared_within_a_field_is_found(measure, small_network):
     probe, x = probes.Equivariance(layers={"*.norm1": ("regular", "regular")}), torch.randn(3, 2, 6, 5) + 1
     errors = []

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import conv2d, silu
 from torch.utils.checkpoint import checkpoint
 
-from equidyn import FieldType, InputError, Objective, probes
+from equidyn import FieldType, InputError, Objective, ops, probes
 
 VECTOR = FieldType("c4", ["vector"])
 SIZE = 72  # of each of the two filters
@@ -139,6 +139,56 @@ def test_torchs_own_convolutions_work_however_they_are_wrapped(frames, mse):
         probes.FilterSpectrum()(objective)
 
 
+class HomeMade(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(shape))
+
+    def forward(self, x):
+        return conv2d(x, self.weight.view(2, 2, 3, 3), padding=1)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 3, 3), (36,)])
+def test_a_convolution_that_is_not_recognised_is_refused_by_name(shape, frames, mse):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), HomeMade(shape)).double()
+    model[1].unused = nn.Parameter(torch.zeros(1, 1, 1).double())
+    objective = Objective(model, mse, [frames])
+    for probe in (probes.FilterSpectrum(1), probes.SymmetrySplit(1, types={"0": ("vector", "vector")})):
+        with pytest.raises(InputError, match=r"parameter 2\.weight.*dense_filter.*restricted"):
+            probe(objective)
+    expected = probes.HessianSpectrum(1, 1e-6)(objective.restricted("0.weight"))["hessian/eig_1"]
+    assert probes.FilterSpectrum(1, 1e-6)(objective.restricted("0"))["filter/eig_1"] == close(expected)
+
+    model[2].forward = lambda x: x * model[1].unused  # by its axes alone, with no convolution to see
+    with pytest.raises(InputError, match=r"parameter 1\.unused"):
+        probes.FilterSpectrum(1)(objective)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_deformable_modules_filters_are_coordinates(dim, mse):
+    class Deformed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = (nn.Conv2d, nn.Conv3d)[dim - 2](1, 2, 1)
+            self.second = (ops.DeformConv2d, ops.DeformConv3d)[dim - 2](2, 1, 1)
+
+        def forward(self, x):
+            return self.second(self.first(x).tanh(), torch.full_like(x, 0.3).repeat_interleave(dim, 1))
+
+    objective = Objective(Deformed().double(), mse, [torch.randn(2, 2, 1, *[3] * dim).double().unbind()])
+    settings = {"k": 3, "tol": 1e-6, "bottom": True}
+    expected = probes.HessianSpectrum(**settings)(objective.restricted("*.weight"))
+    found = probes.FilterSpectrum(**settings)(objective)
+    assert eigenvalues(found, "filter") == close(eigenvalues(expected, "hessian"))
+    split = probes.SymmetrySplit(curvature=False, types={"*": ("scalar", "scalar")})(objective)
+    assert split["split/second/weight_share"] == close(0)
+
+
+def test_the_coupling_is_marked_where_its_eigenvector_did_not_converge(small_network, frames, mse):
+    objective = Objective(small_network("group").double(), mse, [frames])
+    assert probes.SymmetrySplit(k=1, max_matvecs=2)(objective)["split/coupling_converged"] == 0
+
+
 @pytest.mark.parametrize(
     ("name", "norm"), [("group", "batch"), ("relaxed_steerable", "none"), ("cnn", "batch")]
 )
@@ -210,6 +260,7 @@ def test_with_one_example_removed_everything_matches_a_dense_projector(
 
     image = hessian @ torch.linalg.eigh(projector @ hessian @ projector)[1][:, -1]
     assert found["coupling"] == close((image - projector @ image).norm() / image.norm(), rel=1e-6)
+    assert found["coupling_converged"] == 1
     assert min(found["coupling"], found["gradient_share"]) > 1e-3
 
 
