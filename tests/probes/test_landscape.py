@@ -44,6 +44,19 @@ def test_rescaling_a_relu_network_leaves_its_filter_plane_as_it_was(mse, example
     assert len(set(before.values())) == 10
 
 
+@pytest.mark.parametrize("name", ["cnn", "group", "relaxed_group", "relaxed_steerable"])
+def test_one_function_has_one_plane_however_its_filters_are_parametrised(small_network, name, mse):
+    model = nn.Sequential(small_network(name).layers, nn.Linear(4, 4)).double()
+    twin = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), nn.SiLU(), nn.Conv2d(4, 2, 3, padding=1, bias=False))
+    twin[0].bias.data.zero_()
+    for plain, layer in zip(twin.double()[::2], (model[0].conv1, model[0].conv2), strict=True):
+        plain.weight.data = layer.dense_filter().detach().contiguous()
+    probe, batches = probes.LossLandscape(dimensions=2, points=3), [torch.randn(2, 3, 2, 4, 4).double()]
+    found = probe(Objective(model, mse, batches))
+    assert found == pytest.approx(probe(Objective(nn.Sequential(twin, model[1]), mse, batches)), rel=1e-10)
+    assert len(set(found.values())) == 10
+
+
 def test_a_loss_that_is_not_finite_far_away_is_none():
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)

@@ -1,7 +1,10 @@
 """The loss along a line or over a plane through the current weights."""
 
 import itertools
+from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import inner
 from equidyn.objective import NonFiniteLoss, Objective
 from equidyn.probes._eigen import WarmStarted, check_solver
+from equidyn.probes._filter_space import Traced, builds_its_filter, convolutions, filter_view, trace_filters
 from equidyn.probes._metrics import Metrics
 from equidyn.seeds import private_generator
 
@@ -26,8 +30,10 @@ class LossLandscape(WarmStarted):
     Args:
         directions: `"filter"` takes random directions in which each filter, a slice along the first axis of
             a parameter, has the norm of the weights' own; biases and other 1D parameters stay put (Li et al.
-            2018). Every call scales the same draw. `"eigenvector"` takes the top Hessian eigenvectors, of
-            unit length and pointing uphill, and adds `landscape/<kind>_converged`.
+            2018). A layer with `dense_filter()`, or an escnn convolution, is moved in its dense filter, so
+            the parametrisation does not matter. Every call scales the same draw. `"eigenvector"` takes the
+            top Hessian eigenvectors, of unit length and pointing uphill, and adds
+            `landscape/<kind>_converged`.
         points: Along each axis; by default 21 for a line and 11 for a plane.
         tol: As for `top_eigenpairs`.
     """
@@ -55,8 +61,7 @@ class LossLandscape(WarmStarted):
         with objective.measuring():
             if self.directions == "filter":
                 objective.loss()  # a loss that is not finite at the centre is an error
-                generator = private_generator(self.seed, "landscape")
-                axes = torch.stack([_filter_normalised(objective, generator) for _ in range(self.dimensions)])
+                axes, filter_axes = _filter_normalised(objective, self.dimensions, self.seed)
             else:
                 hessian = Hessian(objective, self.finite_difference)
                 top = self._solve("top", hessian, self.dimensions, self.tol, seed=self.seed)
@@ -64,28 +69,46 @@ class LossLandscape(WarmStarted):
                 # An eigenvector's sign is arbitrary, and would mirror the slice from one call to the next.
                 downhill = inner(top.vectors.T, objective.loss_and_gradient()[1]) < 0
                 axes = top.vectors.T * (1 - 2 * downhill[:, None]).to(top.vectors)
-            for place in itertools.product(range(points), repeat=self.dimensions):
-                steps = axes.new_tensor([self.radius * (2 * i / (points - 1) - 1) for i in place])
-                metrics["_".join([name, *map(str, place)])] = _loss_at(objective, steps @ axes)
+                filter_axes = {}
+            steps = axes.new_zeros(self.dimensions)
+            changes = {layer: partial(_along, steps, rows) for layer, rows in filter_axes.items()}
+            with filter_view(objective, changes) if changes else nullcontext(objective) as view:
+                for place in itertools.product(range(points), repeat=self.dimensions):
+                    steps.copy_(axes.new_tensor([self.radius * (2 * i / (points - 1) - 1) for i in place]))
+                    metrics["_".join([name, *map(str, place)])] = _loss_at(view, _along(steps, axes))
         return metrics
 
 
-def _filter_normalised(objective: Objective, generator: torch.Generator) -> Tensor:
-    # escnn keeps all of a layer's filters in one vector, which then counts as one filter.
+def _filter_normalised(objective: Objective, dimensions: int, seed: int) -> tuple[Tensor, dict[str, Tensor]]:
+    """The directions as rows: in the flat vector, and in the dense filter of each layer that builds one."""
+    layers = {
+        name: layer for name, layer in convolutions(objective.model).items() if builds_its_filter(layer)
+    }
+    traced = trace_filters(objective, layers) if layers else Traced()
+    # escnn's other layers keep all their weights in one vector, which then counts as one filter.
     flat = {getattr(m, "weights", None) for m in objective.model.modules() if hasattr(m, "expand_parameters")}
-    parameters, parts = objective.parameters, []
-    if all(parameter.ndim < 2 and parameter not in flat for parameter in parameters):
+    parameters = objective.parameters
+    moved = {p for p in parameters if p.ndim > 1 or p in flat} - traced.sources
+    if not moved and not traced.filters:
         raise InputError("Only parameters with 2 or more axes have filters. Use directions='eigenvector'.")
-    for parameter in parameters:
-        if parameter.ndim < 2 and parameter not in flat:
-            parts.append(parameter.new_zeros(parameter.numel()))
-            continue
-        filters = torch.atleast_2d(parameter.detach()).flatten(1)
+    generator = private_generator(seed, "landscape")
+
+    def draw(weights: Tensor) -> Tensor:
+        filters = torch.atleast_2d(weights.detach()).flatten(1)
         # Drawn in one dtype on one device, so that a seed means the same direction everywhere.
-        draw = torch.randn(filters.shape, generator=generator, dtype=torch.float32, device="cpu").to(filters)
-        unit = torch.nn.functional.normalize(draw, dim=1)
-        parts.append((unit * filters.norm(dim=1, keepdim=True)).flatten())
-    return torch.cat(parts)
+        noise = torch.randn(filters.shape, generator=generator, dtype=torch.float32, device="cpu").to(filters)
+        return (torch.nn.functional.normalize(noise, dim=1) * filters.norm(dim=1, keepdim=True)).flatten()
+
+    rows, filter_rows = [], defaultdict(list)
+    for _ in range(dimensions):
+        for name, filter in traced.filters.items():
+            filter_rows[name].append(draw(filter))
+        rows.append(torch.cat([draw(p) if p in moved else p.new_zeros(p.numel()) for p in parameters]))
+    return torch.stack(rows), {name: torch.stack(own) for name, own in filter_rows.items()}
+
+
+def _along(steps: Tensor, rows: Tensor) -> Tensor:
+    return steps.to(rows) @ rows
 
 
 def _loss_at(objective: Objective, delta: Tensor) -> float | None:
