@@ -27,6 +27,13 @@ def test_under_accumulation_it_is_taken_at_the_optimisers_batch(mlp, mse, exampl
         assert metrics == pytest.approx(expected, rel=1e-11)
 
 
+@pytest.mark.parametrize(("sizes", "accumulate"), [([11, 11, 2], 1), ([7, 7, 7, 3], 2)])
+def test_a_short_last_batch_is_no_minibatch_and_fills_none(mlp, mse, examples, split, sizes, accumulate):
+    batches, probe = split(examples, sizes), probes.BatchSharpness()
+    expected = probe(Objective(mlp, mse, batches[:2], accumulate=accumulate))
+    assert probe(Objective(mlp, mse, batches, accumulate=accumulate)) == pytest.approx(expected, abs=1e-12)
+
+
 def test_a_zero_gradient_has_no_direction():
     objective = Objective(nn.Linear(1, 1, bias=False), lambda m, x: m(x).square().mean(), [torch.zeros(2, 1)])
     assert probes.BatchSharpness()(objective)["sharpness/batch"] is None

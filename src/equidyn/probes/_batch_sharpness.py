@@ -17,8 +17,9 @@ class BatchSharpness:
 
     Under SGD it is this that settles at 2 / lr. It grows as the minibatch shrinks, so it must be taken at
     the optimiser's size: a minibatch is `objective.accumulate` consecutive measuring batches, or as many as
-    make `batch_size` examples. Batches that fill no minibatch are left out, and so is a minibatch whose
-    gradient is zero. Also gives `sharpness/batch_stderr`, over minibatches, and `sharpness/batch_size`.
+    make `batch_size` examples. Batches of another size than the first, or that fill no minibatch, are left
+    out, and so is a minibatch whose gradient is zero. Also gives `sharpness/batch_stderr`, over minibatches,
+    and `sharpness/batch_size`.
     """
 
     batch_size: int | None = None
@@ -50,8 +51,9 @@ class BatchSharpness:
             "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
         }
 
-    def _minibatches(self, objective: Objective) -> list[range]:
-        count, size, each = len(objective.batches), objective.sizes[0], objective.accumulate
+    def _minibatches(self, objective: Objective) -> list[list[int]]:
+        size, each = objective.sizes[0], objective.accumulate
+        full = [i for i, own in enumerate(objective.sizes) if own == size]
         if self.batch_size is not None:
             each, rest = divmod(self.batch_size, size)
             if rest:
@@ -60,9 +62,9 @@ class BatchSharpness:
                     "Measure with batches whose size divides it."
                 )
         check_integer("accumulate", each)
-        if each > count:
+        if each > len(full):
             raise InputError(
-                f"One optimiser step takes {each} batches, and the measuring set has {count}. "
+                f"One optimiser step takes {each} batches of {size}, and the measuring set has {len(full)}. "
                 f"Give it at least {each}, and {2 * each} for a standard error."
             )
-        return [range(start, start + each) for start in range(0, count - each + 1, each)]
+        return [full[start : start + each] for start in range(0, len(full) - each + 1, each)]
