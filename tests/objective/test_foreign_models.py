@@ -225,6 +225,37 @@ def test_no_obstacle_changes_a_metric(plain, obstacle):
     assert "apply" not in vars(CheckpointFunction)
 
 
+@pytest.mark.parametrize("obstacle", ["reentrant", "non-reentrant", "compile"])
+def test_compiled_or_checkpointed_training_is_bit_identical_with_every_probe(plain, obstacle):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def trained(measure):
+        model, batches, _ = copy.deepcopy(plain)
+        model.reentrant = {"reentrant": True, "non-reentrant": False}.get(obstacle)
+        if obstacle == "compile":
+            model = torch.compile(model, backend=backend)
+        torch.manual_seed(0)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        objective = Objective(model, classify, batches, optimizer=optimizer)
+        for step, batch in enumerate(batches):
+            optimizer.zero_grad()
+            loss = classify(model, batch)
+            if measure and step == 1:  # while the graph awaits its recomputation
+                assert measure_all(objective)["sharpness/random"] > 0
+            loss.backward()
+            optimizer.step()
+        return [tensor.tolist() for tensor in (*model.state_dict().values(), torch.get_rng_state())]
+
+    expected, compiled = trained(measure=False), len(graphs)
+    assert trained(measure=True) == expected
+    assert len(graphs) == compiled  # measuring makes nothing compile again
+    assert bool(graphs) == (obstacle == "compile")
+
+
 def test_memory_is_flat_over_200_measurements_without_the_garbage_collector(plain):
     model, batches, _ = copy.deepcopy(plain)
     objective = Objective(model, classify, batches, optimizer=torch.optim.SGD(model.parameters()))

@@ -66,6 +66,24 @@ def test_the_callers_grad_mode_and_autocast_change_nothing(stateful, batches, ms
         assert measure_all(objective) == expected
 
 
+def test_a_compiled_model_is_measured_as_itself_and_under_its_own_names(stateful, batches, mse):
+    model = stateful()
+    model.convolutions[0].mixing.data += 0.1 * torch.randn_like(model.convolutions[0].mixing)
+    expected = measure_all(Objective(model, mse, batches))
+    assert expected["equivariance/layers.conv1/error_relative"] > 0.01
+    assert measure_all(Objective(torch.compile(model, backend="aot_eager"), mse, batches)) == expected
+
+
+def test_the_bias_of_an_escnn_non_linearity_is_not_taken_for_a_filter(batches):
+    escnn = import_escnn()
+    space = escnn.gspaces.rot2dOnR2(8)
+    vector = escnn.nn.FieldType(space, [space.irrep(1)])
+    model = escnn.nn.SequentialModule(escnn.nn.R2Conv(vector, vector, 3), escnn.nn.NormNonLinearity(vector))
+    assert model[1].log_bias.ndim > 2
+    objective = Objective(model, lambda m, batch: m(vector(batch[0])).tensor.square().mean(), batches)
+    assert probes.SymmetrySplit(curvature=False)(objective)["split/weight_share"] < 1e-12
+
+
 def test_an_escnn_model_in_eval_mode_is_measured_by_its_own_types_and_current_weights(batches):
     escnn = import_escnn()
     space = escnn.gspaces.rot2dOnR2(8)
@@ -100,5 +118,8 @@ def test_an_escnn_model_in_eval_mode_is_measured_by_its_own_types_and_current_we
     twin = Objective(plain, lambda m, batch: (m(batch[0]) - batch[1]).square().mean(), batches, mode="eval")
     expected = probes.HessianSpectrum(k=1, tol=1e-4)(twin.restricted(["0.weight", "3.weight"]))
     expected |= probes.LieDerivative(vector, vector, motions=["rotation"])(twin)
+    assert probes.LossLandscape(points=3)(objective) == pytest.approx(
+        probes.LossLandscape(points=3)(twin), rel=1e-4
+    )
     assert found["filter/eig_1"] == pytest.approx(expected["hessian/eig_1"], rel=1e-4)
     assert found["equivariance/lie"] == pytest.approx(expected["equivariance/lie"], rel=1e-4)
