@@ -125,6 +125,15 @@ def test_each_batch_has_the_spectrum_of_its_own_dense_hessian(mlp, mse, examples
     assert metrics["hessian_batches/converged"] == 1
 
 
+def test_a_short_batch_stays_out_of_the_batches_spectra():
+    model, batches = torch.nn.Linear(1, 1, bias=False), [torch.ones(4, 1), torch.full((4, 1), 2.0)]
+    objective = Objective(model, lambda m, x: m(x).square().mean(), [*batches, torch.full((1, 1), 9.0)])
+    metrics = probes.BatchSpectra(k=1)(objective)
+    assert metrics["hessian_batches/eig_1_mean"] == pytest.approx((2 + 8) / 2)  # each is 2 mean(x^2)
+    assert metrics["hessian_batches/batch_size"] == 4
+    assert "hessian_batches/eig_1_2" not in metrics
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -75,6 +75,9 @@ class BatchSpectra(OfMatrix):
     Gives `hessian_batches/eig_<i>_<b>` for batch b, from 0; `hessian_batches/eig_<i>_mean`, with its
     `_stderr`, and `hessian_batches/eig_<i>_std`; `hessian_batches/converged`, 1 if all did; and
     `hessian_batches/matvecs`, each on one batch. The other arguments are those of `HessianSpectrum`.
+
+    Smaller batches have larger eigenvalues, so only those of the first one's size, which is
+    `hessian_batches/batch_size`, count. Where the objective knows no sizes, that is None and all count.
     """
 
     k: int = 5
@@ -88,14 +91,16 @@ class BatchSpectra(OfMatrix):
 
     def __call__(self, objective: Objective) -> Metrics:
         area, spectra, matvecs, converged = f"{self._area}_batches", [], 0, True
+        sizes = objective._sizes or [None] * len(objective.batches)
+        full = [index for index, size in enumerate(sizes) if size == sizes[0]]
         with objective.measuring():
             view = self._view(objective)
-            for index in range(len(view.batches)):
+            for index in full:
                 operator = self._operator(view.on_batches([index]))
                 top = top_eigenpairs(operator, self.k, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
                 spectra.append(top.values.tolist())
                 matvecs, converged = matvecs + top.matvecs, converged and top.converged
-        metrics: Metrics = {}
+        metrics: Metrics = {f"{area}/batch_size": sizes[0]}
         for i, values in enumerate(zip(*spectra, strict=True), start=1):
             name, std = f"{area}/eig_{i}", statistics.stdev(values) if len(values) > 1 else None
             metrics |= {f"{name}_{index}": value for index, value in enumerate(values)}
