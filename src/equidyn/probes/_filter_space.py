@@ -72,7 +72,7 @@ class Traced:
 
 def trace_filters(objective: Objective, layers: Mapping[str, nn.Module]) -> Traced:
     """Run the first batch, and note the filters of those `layers` that are trained and used."""
-    trained = set(objective.parameters)
+    trained: set[Tensor] = set(objective.parameters)
     weights = {
         name: {p for own, p in layer.named_parameters() if p in trained and "bias" not in own}
         for name, layer in layers.items()
