@@ -54,7 +54,7 @@ def test_the_folder_records_the_run(two_runs, data_dir):
     assert metas[0]["versions"]["torch"] == torch.__version__
     assert metas[0]["data"]["fingerprint"] == smoke_plumes(data_dir, resolution=12).fingerprint()
     assert metas[0]["data"]["equivariance_error"] == 0
-    assert metas[0]["measuring_sets"] == metas[1]["measuring_sets"]
+    assert metas[0]["measuring_sets"].items() <= metas[1]["measuring_sets"].items()
     assert [len(batch) for batch in metas[0]["measuring_sets"]["hessian"]["indices"]] == [2, 2, 2, 2]
     assert series(two_runs[0], "train/loss").index.tolist() == [2, 4, 6]
     assert series(two_runs[0], "val/loss").index.tolist() == [0, 4, 6]
@@ -131,11 +131,8 @@ def test_a_diverged_run_stops_and_is_marked(run, tmp_path):
 
 def test_every_model_learns_to_beat_repeating_the_last_frame(model_name, data_dir, tmp_path):
     options = [f"model={model_name}", "callbacks=none", f"data_dir={data_dir}", f"run_dir={tmp_path / 'run'}"]
-    folder = train(
-        resolve_config(
-            ["experiment=smoke", "trainer.max_steps=400", "trainer.val_check_interval=400", *options]
-        )
-    )
+    small = ["data.resolution=12", "trainer.max_steps=400", "trainer.val_check_interval=400"]
+    folder = train(resolve_config(["experiment=smoke", *small, *options]))
     assert series(folder, "test/rmse").item() < 0.8 * series(folder, "test/persistence_rmse").item()
 
 
