@@ -1,6 +1,7 @@
 """The ends of a curvature matrix's spectrum, on the whole measuring set and on each batch."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from equidyn.errors import check_integer
@@ -91,7 +92,7 @@ class BatchSpectra(OfMatrix):
 
     def __call__(self, objective: Objective) -> Metrics:
         area, spectra, matvecs, converged = f"{self._area}_batches", [], 0, True
-        sizes = objective._sizes or [None] * len(objective.batches)
+        sizes: Sequence[int | None] = objective._sizes or [None] * len(objective.batches)
         full = [index for index, size in enumerate(sizes) if size == sizes[0]]
         with objective.measuring():
             view = self._view(objective)
