@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from equidyn.objective._parameters import unflatten
-from equidyn.objective._regraft import regrafting
 from equidyn.objective._retained import Parts, RetainedGradient, add_parts, pull_back, retained_bytes
 
 if TYPE_CHECKING:
@@ -64,7 +63,6 @@ def kept_gradients(objective: "Objective") -> Callable[[int], Tensor]:
 
 
 def _hessian(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:
-    with regrafting(loss := forward()):
-        gradient = RetainedGradient([loss], parameters)
+    gradient = RetainedGradient([forward()], parameters)
     parts = gradient.parts
     return lambda vector: pull_back(parts, parameters, vector), retained_bytes(gradient)
