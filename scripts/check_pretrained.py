@@ -29,7 +29,7 @@ STEP = 1e-8  # short enough to cross no kink of a ReLU
 PROBES: dict[str, Callable[[], probes.Probe]] = {
     "HessianSpectrum": lambda: probes.HessianSpectrum(k=1, max_matvecs=2),
     "HessianTrace": lambda: probes.HessianTrace(matvecs=4),
-    "SpectralDensity": lambda: probes.SpectralDensity(steps=2, vectors=1),
+    "SpectralDensity": lambda: probes.SpectralDensity(steps=2, vectors=2),
     "BatchSpectra": lambda: probes.BatchSpectra(k=1, max_matvecs=1),
     "Stability": lambda: probes.Stability(max_matvecs=2),
     "Sharpness": lambda: probes.Sharpness(directions=1, distances=[0.1], ascent_steps=1),
