@@ -48,10 +48,10 @@ def test_a_budget_is_kept_and_used(total, cost, budget):
 
 
 def test_only_a_long_run_without_a_schedule_keeps_to_the_default_budget():
-    assert len(measured(monitor_of(400, total_steps=2500), 2500)) == 51
-    assert measured(monitor_of(400, total_steps=4000), 4000) == [0, 1350, 2700, 4000]
-    assert measured(monitor_of(400), 4000)[-4:] == [2500, 2550, 3550, 4000]
-    assert len(measured(monitor_of(400, every_n_steps=50, total_steps=4000), 4000)) == 81
+    assert len(measured(monitor_of(800, total_steps=2500), 2500)) == 51
+    assert measured(monitor_of(800, total_steps=4000), 4000) == [0, 1350, 2700, 4000]
+    assert measured(monitor_of(800), 4000)[-4:] == [2500, 2550, 3550, 4000]
+    assert len(measured(monitor_of(800, every_n_steps=50, total_steps=4000), 4000)) == 81
 
 
 def test_a_restored_monitor_goes_on_as_if_never_stopped():

@@ -2,7 +2,7 @@
 every_n_steps: 100
 every_n_epochs: null
 per_decade: null # logarithmic: so many steps for each factor of ten
-budget: auto # a share of the training work, or null; auto is 0.1 in a run of over 2,500 steps
+budget: auto # a share of the training work, or null; auto is 0.2 in a run of over 2,500 steps
 examples: 32
 batch_size: null # the training size; without batch norm, at most a quarter of the examples
 

@@ -17,7 +17,7 @@ class Monitor:
     """Runs `probes` on `objective` at step 0, on a schedule, and at the last step.
 
     A probe that fails costs a warning and the metric `failed/<probe>` = 1, never the training run.
-    Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.1.
+    Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.2.
 
     Args:
         every_n_steps, every_n_epochs: A fixed interval. For the second, pass `epoch` to `step`.

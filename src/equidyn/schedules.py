@@ -7,7 +7,7 @@ from typing import Any
 from equidyn.errors import InputError, check_integer, check_number
 
 DEFAULT_INTERVAL = 50
-DEFAULT_BUDGET = 0.1
+DEFAULT_BUDGET = 0.2
 LONG_RUN = 2500  # steps; a longer run keeps to the default budget unless it is given a schedule
 RULES = ("every_n_steps", "every_n_epochs", "per_decade")
 

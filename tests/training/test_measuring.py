@@ -21,7 +21,7 @@ def test_all_callbacks_run_every_probe_without_a_failure(two_runs):
 
 
 def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
-    assert sum(plan.long_budget for plan in plans().values()) == pytest.approx(0.1)
+    assert sum(plan.long_budget for plan in plans().values()) == pytest.approx(0.2)
     assert sum(plan.schedule.budget for plan in plans("callbacks.budget=0.3").values()) == pytest.approx(0.3)
     typed = plans("callbacks.per_decade=4", "callbacks.hessian.every_n_epochs=2")
     assert (typed["sharpness"].schedule, typed["sharpness"].long_budget) == (Schedule(per_decade=4), None)
@@ -31,9 +31,9 @@ def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
 def test_a_long_run_keeps_to_the_budget(run, monkeypatch):
     monkeypatch.setattr("equidyn.training._measuring.LONG_RUN", 5)
     only_noise = ["callbacks=none", "callbacks.gradient_noise.enabled=true"]
-    runs = load_runs(run(*only_noise, "trainer.max_steps=50", "callbacks.budget=auto"))
-    # A tenth of 50 steps of 8 examples buys three measurements of 12.
-    assert list(runs.query("metric == 'noise/trace'")["step"]) == [0, 28, 50]
+    runs = load_runs(run(*only_noise, "trainer.max_steps=25", "callbacks.budget=auto"))
+    # A fifth of 25 steps of 8 examples buys three measurements of 12.
+    assert list(runs.query("metric == 'noise/trace'")["step"]) == [0, 16, 25]
 
 
 def test_the_split_is_refused_for_a_plain_network_or_left_out_of_all():
