@@ -3,8 +3,10 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -33,6 +35,17 @@ def import_escnn() -> Any:
     return escnn
 
 
+@contextlib.contextmanager
+def _using_escnn() -> Iterator[Any]:
+    """escnn, kept quiet and seeded."""
+    with forked_randomness() as generators, contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        generators.seed(0)
+        escnn = import_escnn()
+        # Where scikit-learn is installed, escnn takes its SVD, which refuses the np.matrix that it is given.
+        with mock.patch.object(escnn.group._numerical, "randomized_svd", None):
+            yield escnn
+
+
 @cache
 def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: int) -> Tensor:
     """The basis `[elements, out channels, in channels, y, x]` of escnn's R2Conv between two fields.
@@ -40,9 +53,7 @@ def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: in
     Layers keep a copy of it in place of an escnn module. That leaves them without escnn's eval-mode
     cache and its tensors shared between models, so they can be measured, copied and converted freely.
     """
-    with forked_randomness() as generators, contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
-        generators.seed(0)
-        escnn = import_escnn()
+    with _using_escnn() as escnn:
         space = {"c4": escnn.gspaces.rot2dOnR2, "d4": escnn.gspaces.flipRot2dOnR2}[group.name](4)
         kinds = {
             "scalar": space.trivial_repr,
