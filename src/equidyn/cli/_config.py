@@ -41,7 +41,7 @@ def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
         selection.append(f"{group}={typed.pop(group)}")
     paths = {key: typed_path(key, typed.pop(key)) for key in _PATH_KEYS if key in typed}
 
-    defaults = dict(_entries(_compose(selection)))
+    defaults = dict(entries(_compose(selection)))
     for key in typed:
         _check_key(key, defaults, groups, typed)
     if len(typed.keys() & set(_LENGTH_KEYS)) == 1:  # or the experiment's own limit would cut the run short
@@ -52,7 +52,7 @@ def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
     if any(typed.get(key, "null") != "null" for key in rules):  # it is kept to, however long the run
         typed = dict.fromkeys([*rules, "callbacks.budget"], "null") | typed
     config = _compose([*selection, *(f"++{key}={value}" for key, value in typed.items())])
-    values = dict(_entries(config))
+    values = dict(entries(config))
     for key in typed.keys() & defaults.keys():
         _check_type(key, values[key], defaults[key])
     return config | paths
@@ -97,12 +97,12 @@ def _compose(overrides: list[str]) -> dict[str, Any]:
     return config
 
 
-def _entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every dotted key with its value, those of sections too."""
     for key, value in config.items():
         yield prefix + key, value
         if isinstance(value, Mapping):
-            yield from _entries(value, f"{prefix}{key}.")
+            yield from entries(value, f"{prefix}{key}.")
 
 
 def _check_key(

@@ -2,11 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equidyn.cli._config import choices, resolve_config, split_override, typed_path
+from equidyn.cli._config import choices, entries, resolve_config, split_override, typed_path
 from equidyn.errors import InputError, check_choice, nearest
 
 KEYS = (
@@ -62,9 +62,10 @@ class Request:
             if key.startswith("callbacks."):
                 _copy_entry(key, fresh, config)
 
-        typed = {key.rpartition(".")[0] for key in self._typed if key.endswith("._target_")}
-        for name, target in _targets(config):
-            if not (self.trust or name in typed or _OWN_TARGET.fullmatch(str(target))):
+        for key, target in entries(config):
+            if key.rpartition(".")[2] != "_target_":
+                continue
+            if not (self.trust or key in self._typed or _OWN_TARGET.fullmatch(str(target))):
                 raise InputError(f"{self.path} asks to import {target}. If you trust it, add trust=true.")
         config["run_dir"] = fresh["run_dir"]
         if "data_dir" in self._typed:
@@ -78,12 +79,3 @@ def _copy_entry(key: str, source: Mapping[str, Any], target: dict[str, Any]) -> 
     for section in sections:
         source, target = source[section], target.setdefault(section, {})
     target[last] = source[last]
-
-
-def _targets(section: Mapping[str, Any], name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each `_target_`, with the dotted name of its section."""
-    for key, value in section.items():
-        if key == "_target_":
-            yield name, value
-        elif isinstance(value, Mapping):
-            yield from _targets(value, f"{name}.{key}".lstrip("."))

@@ -66,7 +66,7 @@ class _Solver:
         self.batch, self.out_channels, *output = output_shape(operands)
         self.points, dims = math.prod(output), len(output)
         if self.weight is None:
-            self.sites, self.rows, self.taps = 1, self.out_channels, options.integers[0] ** dims
+            self.sites, self.taps = 1, options.integers[0] ** dims
         else:
             self.sites, self.taps = present(operands[COORDINATES]).shape[1] // dims, 2**dims
             self.rows = self.input.shape[1] * math.prod(self.weight.shape[2:])

@@ -25,20 +25,8 @@ from equidyn.ops._form import (
     present,
     working_dtype,
 )
-from equidyn.ops._widening import widened
 
 Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
-
-
-def in_working_dtype(solve: Solver) -> Solver:
-    """Lets a solver that knows no half precision work on copies."""
-
-    def on_copies(options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
-        with widened(range(len(operands)), options, operands, results) as copies:
-            solve(options, *copies)
-
-    return on_copies
-
 
 SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
 if extension.cuda and torch.version.hip is None:
