@@ -1,29 +1,72 @@
 """What a data set hands to training."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import TensorDataset
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
+
+from equidyn.errors import InputError
+from equidyn.seeds import private_generator
+
+Examples = Any
+"""A map-style data set: `len(examples)`, and `examples[i] -> (input, target)`."""
+
+_SAMPLE_VALUES = 2**24
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Three sets of `(input, target)` pairs, and `facts` about them for the run's meta.json.
+    """Sets of `(input, target)` pairs, and `facts` about them for the run's meta.json.
 
-    An input is `[channels, y, x]`. A target is a class index, or the next frames `[steps, channels, y, x]`.
+    Each set is a map-style `Dataset`, and may read its examples lazily. An input is
+    `[frames * channels, (z,) y, x]`, oldest frame first. A target is a class index, the next frames
+    `[steps, channels, (z,) y, x]`, or the middle frame on a finer grid `[channels, (z,) y, x]`.
+    Scores on `more_tests[name]` are logged as `test_<name>/*`.
     """
 
-    train: TensorDataset
-    val: TensorDataset
-    test: TensorDataset
+    train: Examples
+    val: Examples
+    test: Examples
     facts: dict[str, Any] = field(default_factory=dict)
+    more_tests: dict[str, Examples] = field(default_factory=dict)
 
     def fingerprint(self) -> str:
-        """A hash of every value that training and evaluation see."""
+        """A hash of every value that training and evaluation see. Lazy sets are read piece by piece."""
         digest = hashlib.sha256()
-        for split in (self.train, self.val, self.test):
-            for tensor in split.tensors:
+        for name, split in [("", self.train), ("", self.val), ("", self.test), *self.more_tests.items()]:
+            digest.update(name.encode())
+            for tensor in _contents(split):
                 digest.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
-                digest.update(tensor.contiguous().numpy().data)
+                digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """Training inputs and targets to take scales from.
+
+        These are all of them if they are in memory or hold at most 2^24 values, and else a fixed random part
+        of that size.
+        """
+        if not len(self.train):
+            raise InputError("The training split has no examples. Check the data and how it is split.")
+        if isinstance(self.train, TensorDataset):
+            inputs, targets = self.train.tensors
+            return inputs, targets
+        count = max(1, _SAMPLE_VALUES // sum(torch.as_tensor(part).numel() for part in self.train[0]))
+        order = torch.randperm(len(self.train), generator=private_generator(0, "sample"), device="cpu")
+        inputs, targets = default_collate([self.train[i] for i in sorted(order[:count].tolist())])
+        return inputs, targets
+
+
+def _contents(split: Examples) -> Iterator[Tensor]:
+    """Tensors that together determine the examples."""
+    if isinstance(split, TensorDataset):
+        yield from split.tensors
+    elif hasattr(split, "_contents"):  # our own sets, whose overlapping examples would repeat each frame
+        yield from split._contents()
+    else:
+        for index in range(len(split)):
+            yield from map(torch.as_tensor, split[index])
