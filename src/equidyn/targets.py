@@ -1,12 +1,16 @@
-"""Turning a config section with a `_target_` into a call."""
+"""Turning a config section with a `_target_` into a call, and deciding whether a stored one may be."""
 
 import inspect
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from equidyn.errors import InputError, nearest
+
+# Data sets, and the classes of layers and probes. Not `load_model`, whose own arguments could grant trust.
+_OWN_TARGET = re.compile(r"equidyn\.(data\.[a-z]|(models|probes)\.[A-Z])\w*", re.ASCII)
 
 
 def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> partial[Any]:
@@ -35,3 +39,48 @@ def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> p
                 f"Unknown key '{name}.{key}'.{nearest(key, known)} Known: {', '.join(known) or 'none'}."
             ) from None
     return partial(target, **arguments)
+
+
+def check_trusted(
+    config: Mapping[str, Any],
+    source: object,
+    trust: bool,
+    *,
+    typed: Collection[str] = (),
+    fix: str = "add trust=true",
+) -> None:
+    """Refuse a stored config that would import code from outside equidyn, unless the caller says `trust`.
+
+    The config's own `trust` key counts for nothing. Stored configs are plain data and must never go through
+    OmegaConf, so `${...}` in them is text, and in a `_target_` is refused like any foreign name.
+
+    Args:
+        config: Read from a checkpoint or a run folder; all of it, or the sections that will be built.
+        source: The file, for the message.
+        typed: Dotted keys that the user has just given, which need no trust.
+        fix: How the caller's user grants trust.
+    """
+    if trust:
+        return
+    for key, target in _targets(config, ""):
+        if key not in typed and not _is_own(target):
+            raise InputError(f"{source} asks to import {target} (in {key}). If you trust it, {fix}.")
+
+
+def _targets(node: object, prefix: str) -> Iterator[tuple[str, object]]:
+    if isinstance(node, Mapping | list | tuple):
+        for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+            if key == "_target_" and value is not None:
+                yield f"{prefix}{key}", value
+            else:
+                yield from _targets(value, f"{prefix}{key}.")
+
+
+def _is_own(target: object) -> bool:
+    if not isinstance(target, str) or not _OWN_TARGET.fullmatch(target):
+        return False
+    try:
+        found = resolve_name(target)
+    except AttributeError:
+        return True  # perhaps of a later version; `bind` says that it does not import
+    return str(getattr(found, "__module__", "")).startswith("equidyn.")  # not one that equidyn only imports
