@@ -1,0 +1,28 @@
+"""Refusing work that cannot fit in memory."""
+
+from pathlib import Path
+
+import psutil
+
+from equidyn.errors import InputError
+
+
+def check_fits(size: float, what: str, fix: str) -> None:
+    """Refuse `what` if its `size`, in bytes, is more than this process could ever have."""
+    if size > (limit := memory_limit()):
+        raise InputError(
+            f"{what} needs about {size / 2**30:,.1f} GiB of memory, and there are {limit / 2**30:,.1f} GiB. {fix}"
+        )
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or less where a control group (a SLURM job, a container) sets a limit."""
+    limits, groups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        for group in (Path(name), *Path(name).parents):
+            for file in ("memory.max", "memory.limit_in_bytes"):  # versions 2 and 1
+                path = root / "sys/fs/cgroup" / controllers / group.relative_to("/") / file
+                if path.exists() and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
