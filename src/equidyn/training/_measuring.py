@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from equidyn.callbacks import ProbeCallback
 from equidyn.errors import InputError, check_choice, check_integer, check_number
@@ -22,7 +23,8 @@ from equidyn.probes import (
 )
 from equidyn.schedules import DEFAULT_BUDGET, LONG_RUN, RULES, Schedule
 from equidyn.targets import bind
-from equidyn.training._tasks import Batch, Task
+from equidyn.training._augmentation import Batch
+from equidyn.training._task import Task
 
 # What a probe's section may hold besides its arguments.
 _OWN_KEYS = ("enabled", "share", "budget", *RULES, "examples", "batch_size")
@@ -59,6 +61,17 @@ class Plan:
     schedule: Schedule
     long_budget: float | None
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
+    turns: int | None  # under augmentation, the order of the group
+
+    def record(self, indices: list[list[int]] | None) -> dict[str, Any]:
+        """The measuring set for meta.json: each batch's training examples, and the elements that turn them."""
+        if self.turns is None or indices is None:
+            return {"mode": self.mode, "indices": indices}
+        return {
+            "mode": self.mode,
+            "indices": [[index // self.turns for index in batch] for batch in indices],
+            "elements": [[index % self.turns for index in batch] for batch in indices],
+        }
 
     def named(self, metrics: Metrics) -> Metrics:
         """`metrics`, under the section's name if another section gives any of them too."""
@@ -73,7 +86,7 @@ class Plan:
         )
         return {f"{self.name}/{name}": value for name, value in metrics.items()}
 
-    def callback(self) -> ProbeCallback:
+    def callback(self) -> "_SectionCallback":
         return _SectionCallback(self)
 
 
@@ -94,6 +107,12 @@ class _SectionCallback(ProbeCallback):
     def state_key(self) -> str:
         """Two sections may hold probes of one class."""
         return f"callbacks.{self._plan.name}"
+
+    def record(self) -> dict[str, Any]:
+        return self._plan.record(self.indices)
+
+    def _loader(self, trainer: Any) -> Any:
+        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset)
 
     def _named(self, metrics: Metrics) -> Metrics:
         return self._plan.named(metrics)
@@ -157,7 +176,7 @@ def _plan(
         batch_size = trained if batch_size is None else batch_size
     elif isinstance(probe, BatchSpectra) and batch_size is None:  # and these of its minibatches
         batch_size, examples = trained, max(examples, 4 * trained)
-    coupled = task.config["model"]["norm"] == "batch" and settings["mode"] == "train"
+    coupled = settings["mode"] == "train" and any(isinstance(m, _BatchNorm) for m in task.modules())
     return Plan(
         name,
         probe,
@@ -167,6 +186,7 @@ def _plan(
         settings["seed"],
         *_schedule(section, settings, share),
         owners,
+        len(task.in_type.group) if task.augment else None,
     )
 
 
