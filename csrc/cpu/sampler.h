@@ -40,6 +40,7 @@ class Sampler {
       const int parts = int(std::max<int64_t>(1, threads / images));
       surveyed = may_slide || (writes && parts > 1 && !in_place);
       ring = surveyed ? survey(images, parts) : 0;
+      by_role = parts == 2 && ring >= problem.voxels && reads && writes && !copies_source && !copies_sink;
       // Rings must take less room than the whole plane that they replace.
       if (!may_slide || 2 * parts * ring > problem.voxels) ring = 0;
       lay_out(parts);
@@ -48,7 +49,7 @@ class Sampler {
           [&](const Task& task) {
             if (reads_in(task) && copies_source && !ring) source(task).pack_part(block_of(task), task.part);
           },
-          [&](const Task& task) { work_on(task); });
+          [&](const Task& task) { share_out(task); });
     }
   }
 
@@ -130,11 +131,18 @@ class Sampler {
     return {problem, task.image, slab, slab_buffer(buffer, room, task.part.index, longest), ring};
   }
 
+  // Under a scattered grid, picking out a slab's points costs as much as adding one channel of them. One of
+  // two threads then does all the adding, and the other all the reading.
+  void share_out(Task task) const {
+    if (!by_role) return work_on(task, reads_in(task), round_of(task) >= 0);
+    const bool reader = std::exchange(task.part, {0, 1}).index == 1;
+    work_on(task, reader, !reader);
+  }
+
   // A thread reads at its own share of the tiles, and visits the others for what they add to its slab.
-  void work_on(const Task& task) const {
+  void work_on(const Task& task, bool reads_share, bool writing) const {
     const int64_t n = task.image, count = ceil_div(problem.points, tile_points);
-    const Range own = reads_in(task) ? Range{task.part.begin(count), task.part.end(count)} : Range{0, 0};
-    const bool writing = round_of(task) >= 0;
+    const Range own = reads_share ? Range{task.part.begin(count), task.part.end(count)} : Range{0, 0};
     const Range visited = writing ? Range{0, count} : own;
     const Block block = block_of(task);
     Source<T> from = source(task);
@@ -238,7 +246,7 @@ class Sampler {
   // Of the images now being worked on.
   int64_t first_image = 0, ring = 0, slot_size = 0, sink_offset = 0;
   int passes = 1;
-  bool surveyed = false;
+  bool surveyed = false, by_role = false;
 };
 
 }  // namespace equidyn::EQUIDYN_ISA

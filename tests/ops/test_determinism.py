@@ -11,6 +11,7 @@ VOLUME = {"size": (31, 29, 33), "points": (33, 31, 35)}
 LARGE = {
     "nearest": Sampler(**PLANE, batch=1, channels=3, options={"mode": "nearest"}),
     "bilinear": Sampler(**PLANE, batch=3, channels=1),
+    "one plane": Sampler(**PLANE, batch=1, channels=1),
     "bicubic": Sampler(
         **PLANE, batch=1, channels=5, options={"mode": "bicubic", "padding_mode": "reflection"}
     ),
