@@ -7,6 +7,7 @@ defaults:
   - logger: none
   - experiment: quick
   - scale: laptop
+  - optional scale@_global_: ${scale}/${data}
 
 seed: 0
 run_dir: null # a fresh folder under runs/

@@ -64,7 +64,7 @@ class Plan:
     turns: int | None  # under augmentation, the order of the group
 
     def record(self, indices: list[list[int]] | None) -> dict[str, Any]:
-        """The measuring set for meta.json: each batch's training examples, and the elements that turn them."""
+        """The measuring set for meta.json: each batch's examples, and the elements that turn them."""
         if self.turns is None or indices is None:
             return {"mode": self.mode, "indices": indices}
         return {
