@@ -11,5 +11,4 @@ benchmark-curvature:
 
 benchmark-eigensolver: setup
 	$(PYTHON) benchmarks/curvature/reliability.py
-	$(PYTHON) benchmarks/curvature/coverage_of_errors.py
 	$(PYTHON) benchmarks/curvature/memory.py
