@@ -2,8 +2,11 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from importlib.machinery import PathFinder
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,7 +25,7 @@ def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> p
     arguments = {key: value for key, value in section.items() if key not in skip}
     path = arguments.pop("_target_", None)
     try:
-        target = resolve_name(str(path))
+        target = _resolve(str(path))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(
             f"{name}._target_={path} does not import ({error}). Give a dotted Python name."
@@ -39,6 +42,18 @@ def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> p
                 f"Unknown key '{name}.{key}'.{nearest(key, known)} Known: {', '.join(known) or 'none'}."
             ) from None
     return partial(target, **arguments)
+
+
+def _resolve(name: str) -> Any:
+    """`python -m` finds a user's module in the working folder, and the `equidyn` script should too."""
+    try:
+        return resolve_name(name)
+    except ModuleNotFoundError as error:
+        top, here = re.split(r"[.:]", name)[0], str(Path.cwd())
+        if error.name != top or here in sys.path or PathFinder.find_spec(top, [here]) is None:
+            raise
+    sys.path.append(here)
+    return resolve_name(name)
 
 
 def check_trusted(

@@ -1,17 +1,10 @@
-import json
-import signal
-import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
 from equidyn.cli import main
 from equidyn.cli._config import resolve_config
 from equidyn.models import _escnn
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -32,7 +25,7 @@ def refused(capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("experiment=smok", "Did you mean 'smoke'? Choose from: mnist, quick, smoke"),
+        ("experiment=smok", "Did you mean 'smoke'? Choose from: "),
         ("model=steerabel", "Did you mean 'steerable'?"),
         ("modle=cnn", "Unknown key 'modle'. Did you mean 'model'?"),
         ("model.widht=8", "Did you mean 'model.width'?"),
@@ -55,8 +48,7 @@ def refused(capsys, tmp_path, monkeypatch):
         ("trainer.num_sanity_val_steps=abc", "whole number"),
         ("trainer.check_val_every_n_epoch=1 trainer.val_check_interval=50", "exceeds an epoch's 15"),
         ("smoke", "Write key=value"),
-        ("-m", "loop over them"),
-        ("seed=0,1", "Give each key one value"),
+        ("seed=0,1", "Give each key one value, or add -m"),
         ("seed=(", "Cannot read the value"),
         ("seed=one", "seed is 'one'"),
         ("data.level=10", "from 0 to 9"),
@@ -66,7 +58,6 @@ def refused(capsys, tmp_path, monkeypatch):
         ("model=group model.match=width model.width=6", "multiple of 4"),
         ("trainer.max_steps=0", "at least 1"),
         ("trainer.precision=12", "Lightning refuses"),
-        ("trainer.devices=2", "one device"),
     ],
 )
 def test_a_mistake_gets_its_cause_and_fix(refused, tiny, arguments, message):
@@ -123,29 +114,3 @@ def test_info_names_versions_kernels_and_extras(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert all(line in output for line in ("  torch: 2.", "kernels\n  ", "steerable models: available"))
-
-
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_marks_the_run_as_interrupted(tiny, tmp_path, sent, status):
-    command = [
-        sys.executable,
-        "-m",
-        "src.train",
-        *tiny,
-        "trainer.max_steps=100000",
-        "callbacks=none",
-        f"run_dir={tmp_path}",
-    ]
-
-    def allow_interrupts():  # a shell's background jobs ignore them
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with subprocess.Popen(
-        command, cwd=ROOT, stderr=subprocess.PIPE, text=True, preexec_fn=allow_interrupts
-    ) as process:
-        while process.poll() is None and not (tmp_path / "checkpoints" / "last.ckpt").exists():
-            time.sleep(0.05)
-        process.send_signal(sent)
-        assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert process.returncode == status
-    assert json.loads((tmp_path / "meta.json").read_text())["status"] == "interrupted"

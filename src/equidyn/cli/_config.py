@@ -1,135 +1,163 @@
-"""From `key=value` arguments to a resolved config, by Hydra, with errors that say what to type."""
+"""From `key=value` arguments to a resolved config, with errors that say what to type."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equidyn.errors import InputError, check_choice, nearest
+from equidyn.cli._folders import choices, config_dir, find_file, search_path
+from equidyn.cli._yaml import entries, put
+from equidyn.errors import InputError, check_choice
 from equidyn.schedules import RULES
 
-_PATH_KEYS = ("run_dir", "data_dir")  # taken as typed: Hydra's grammar refuses many a valid path
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
-# Keys that follow from another. Typing one would change a label and not the thing, or be ignored.
-_DERIVED_KEYS = {
-    "model.name": "model",
-    "logger.name": "logger",
-    "task.name": "experiment",
-    "model.layer.kernel_size": "model.kernel_size",
-    "data.data_dir": "data_dir",
-}
+_PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?")
+_shipped: dict[frozenset[tuple[str, str]], dict[str, Any]] = {}  # by the typed options of groups
 
 
-def config_dir() -> Path:
-    """Inside the installed package, or else at the top of the checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
-
-
-def choices() -> dict[str, list[str]]:
-    """The options of each config group."""
-    groups = sorted(path for path in config_dir().iterdir() if path.is_dir())
-    return {group.name: sorted(file.stem for file in group.glob("*.yaml")) for group in groups}
-
-
-def resolve_config(overrides: Sequence[str]) -> dict[str, Any]:
+def resolve_config(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:
     """The config as plain data. No key needs Hydra's `+`, and a `+` does not excuse an unknown one."""
-    typed = dict(map(split_override, overrides))
-    groups = choices()
-    selection = []
-    for group in groups.keys() & typed.keys():
-        check_choice(group, typed[group], groups[group])
-        selection.append(f"{group}={typed.pop(group)}")
-    paths = {key: typed_path(key, typed.pop(key)) for key in _PATH_KEYS if key in typed}
+    return Composer(own_folders).resolve(dict(map(split_override, overrides)))
 
-    defaults = dict(entries(_compose(selection)))
+
+def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:
+    """Like `resolve_config`, but `run_dir=... resume=true` alone goes on with the config stored there."""
+    config, typed = resolve_config(overrides, own_folders), dict(map(split_override, overrides))
+    if not config["resume"] or "run_dir" not in typed or config["run_dir"] is None:
+        return config
+    from equidyn.runs import META, is_incidental, read_settings
+    from equidyn.targets import check_trusted
+
+    folder = Path(config["run_dir"])
+    if not all(map(is_incidental, typed)) or not (folder / META).is_file():
+        return config
+    stored = read_settings(folder)[0]
+    check_trusted(stored, folder / "config.yaml", config["trust"])
+    values = dict(entries(config))
     for key in typed:
-        _check_key(key, defaults, groups, typed)
-    if len(typed.keys() & set(_LENGTH_KEYS)) == 1:  # or the experiment's own limit would cut the run short
-        typed = dict.fromkeys(_LENGTH_KEYS, "-1") | typed
+        put(stored, key, values[key])
+    return stored
+
+
+class Composer:
+    """Resolves any number of configs. Hydra, which is slow, composes each choice of files once."""
+
+    def __init__(self, own_folders: Sequence[Path] = ()) -> None:
+        self.folders = search_path(own_folders)
+        self._options = choices(self.folders)
+        self._has_own = self.folders != [config_dir()]
+        self._composed = {} if self._has_own else _shipped  # a user's files may be edited meanwhile
+
+    def resolve(self, overrides: Mapping[str, str]) -> dict[str, Any]:
+        from equidyn.cli._hydra import interpolate
+        from equidyn.cli._keys import check_type, check_typed_key
+
+        typed = {key: text for key, text in overrides.items() if key not in self._options}
+        config = self._compose({key: _unquoted(overrides[key]) for key in overrides if key not in typed})
+        defaults = dict(entries(config))
+        for key in typed:
+            check_typed_key(key, defaults, typed)
+        for key, text in (_implied(typed) | typed).items():
+            put(config, key, read_value(key, text, defaults.get(key)))
+        config = interpolate(config)
+        for key, value in list(entries(config)):
+            if value == "???":
+                raise InputError(f"{key} has no default. Add {key}=...")
+            if key in typed and key in defaults:
+                check_type(key, value, defaults[key])
+            elif key in ("run_dir", "data_dir") and value is not None:
+                config[key] = str(Path(str(value)).expanduser())
+        return config
+
+    def _compose(self, selection: dict[str, str]) -> dict[str, Any]:
+        from equidyn.cli._hydra import compose
+
+        if (chosen := frozenset(selection.items())) not in self._composed:
+            for group, name in selection.items():
+                if "/" not in name or find_file(self.folders, f"{group}/{name}") is None:
+                    check_choice(group, name, self._options[group])
+            config, options = compose(self.folders, selection)
+            if self._has_own:
+                self._check_own_files(config, options)
+            self._composed[chosen] = config
+        return copy.deepcopy(self._composed[chosen])
+
+    def _check_own_files(self, config: dict[str, Any], options: Mapping[str, str]) -> None:
+        from equidyn.cli._keys import check_composed_key, check_labels
+
+        composed = dict(entries(config))
+        try:
+            for key in composed:
+                check_composed_key(key, composed)
+            check_labels(composed, options)
+        except InputError as error:
+            names = ["train", *(f"{group}/{name}" for group, name in options.items())]
+            files = [file for name in names if (file := find_file(self.folders, name))]
+            own = " or ".join(str(file) for file in files if not file.is_relative_to(config_dir()))
+            raise InputError(f"In {own or 'your config folder'}: {error}") from None
+
+
+def _implied(typed: Mapping[str, str]) -> dict[str, str]:
+    """What a typed key means for others, unless they are typed too."""
+    implied = {}
+    if typed.keys() & _LENGTH_KEYS:  # or the experiment's own limit would cut the run short
+        implied |= dict.fromkeys(_LENGTH_KEYS, "-1")
+    if "model.width" in typed:  # or the experiment's budget would pick another
+        implied["model.parameters"] = "null"
     if typed.get("trainer.check_val_every_n_epoch", "null") != "null":
-        typed.setdefault("trainer.val_check_interval", "1.0")
+        implied["trainer.val_check_interval"] = "1.0"
     rules = [f"callbacks.{rule}" for rule in RULES]
     if any(typed.get(key, "null") != "null" for key in rules):  # it is kept to, however long the run
-        typed = dict.fromkeys([*rules, "callbacks.budget"], "null") | typed
-    config = _compose([*selection, *(f"++{key}={value}" for key, value in typed.items())])
-    values = dict(entries(config))
-    for key in typed.keys() & defaults.keys():
-        _check_type(key, values[key], defaults[key])
-    return config | paths
+        implied |= dict.fromkeys([*rules, "callbacks.budget"], "null")
+    return implied
+
+
+def read_value(key: str, text: str, default: object = None) -> Any:
+    """As it would stand in a config file. `default` tells whether text may do."""
+    from equidyn.cli._hydra import literal, parse
+
+    if is_path(key, text) and not isinstance(default, int | float | list):
+        path = typed_path(key, text)
+        return path and literal(path)
+    override = parse(text)
+    if override is None and not isinstance(default, int | float | list) and not text.startswith("["):
+        return literal(text)  # Hydra's grammar has no accents, and few signs
+    if override is None:
+        raise InputError(
+            f"Cannot read the value in {f'{key}={text}'!r}. "
+            "Quote text that has spaces or punctuation, as in \"key='a b'\"."
+        )
+    if override.is_sweep_override():
+        raise InputError(f"{key}={text} is several values. Give each key one value, or add -m to sweep.")
+    return override.value()
+
+
+def is_path(key: str, text: str) -> bool:
+    """Whether to take the value as typed: Hydra's grammar refuses many a valid path, and misreads others."""
+    if key in ("run_dir", "data_dir"):
+        return True
+    return bool(_PATH_KEY.fullmatch(key)) and text != "null" and not text.startswith(("[", "{", "${"))
 
 
 def split_override(override: str) -> tuple[str, str]:
-    if override in ("-m", "--multirun"):
-        raise InputError("A command trains one run. For several, loop over them in the shell.")
     key, equals, value = override.partition("=")
     if not equals or key.startswith(("-", "~")):
-        raise InputError(f"Cannot read the argument {override!r}. Write key=value, such as experiment=smoke.")
+        fix = "Write key=value, such as experiment=smoke"
+        if override.endswith((".yaml", ".yml")):
+            fix = "For a sweep file add -m; for a config file, name its folder with --config-dir"
+        raise InputError(f"Cannot read the argument {override!r}. {fix}.")
     return key.lstrip("+"), value
 
 
 def typed_path(key: str, value: str) -> str | None:
     if (key, value) == ("run_dir", "null"):
         return None
-    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":  # quoted for Hydra, out of habit
-        value = value[1:-1]
-    if not value:
+    if not (value := _unquoted(value)):
         raise InputError(f"{key} is empty. Give a path, or leave the key out.")
     return str(Path(value).expanduser())
 
 
-def _compose(overrides: list[str]) -> dict[str, Any]:
-    from hydra import compose, initialize_config_dir
-    from hydra.errors import HydraException, OverrideParseException
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    try:
-        with initialize_config_dir(str(config_dir()), version_base="1.3"):
-            config: Any = OmegaConf.to_container(compose("train", overrides), resolve=True)
-    except OverrideParseException as error:
-        raise InputError(
-            f"Cannot read the value in {error.override.lstrip('+')!r}. "
-            "Quote text that has spaces or punctuation, as in \"key='a b'\"."
-        ) from None
-    except (HydraException, OmegaConfBaseException) as error:
-        cause = str(error).splitlines()[0].replace("++", "")
-        raise InputError(f"{cause}. Give each key one value; --print-config shows them all.") from None
-    return config
-
-
-def entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its value, those of sections too."""
-    for key, value in config.items():
-        yield prefix + key, value
-        if isinstance(value, Mapping):
-            yield from entries(value, f"{prefix}{key}.")
-
-
-def _check_key(
-    key: str, defaults: Mapping[str, Any], groups: Mapping[str, Any], typed: Mapping[str, str]
-) -> None:
-    if {"model.name", "model.layer._target_"} <= typed.keys() and key == "model.name":
-        return  # a layer of the user's own, under a name of its own
-    if key == "model.layer._target_" and "model.name" not in typed:
-        raise InputError("A layer of your own needs a name for the reports. Add model.name=<name>.")
-    if key in _DERIVED_KEYS:
-        raise InputError(f"{key} follows from another key. Set {_DERIVED_KEYS[key]}=... instead.")
-    section = key.rpartition(".")[0]
-    if isinstance(defaults.get(key), Mapping):
-        inside = ", ".join(f"{key}.{name}" for name in defaults[key] if name != "_target_")
-        raise InputError(f"{key} is a section, not a value. Set one of: {inside}.")
-    # Other keys of these sections are arguments, and are checked against what receives them.
-    is_new_probe = section.rpartition(".")[0] == "callbacks" and f"{section}._target_" in typed
-    if key in defaults or section == "trainer" or f"{section}._target_" in defaults or is_new_probe:
-        return
-    same_ending = [known for known in defaults if known.endswith(f".{key}")]
-    hint = nearest(key, [*defaults, *groups]) if not same_ending else f" Did you mean {same_ending[0]!r}?"
-    raise InputError(f"Unknown key {key!r}.{hint} --print-config lists the keys.")
-
-
-def _check_type(key: str, value: object, default: object) -> None:
-    """Ranges, and numbers, are checked where they are used. This catches what would pass there unnoticed."""
-    if isinstance(default, bool) and not isinstance(value, bool) and key != "trainer.deterministic":
-        raise InputError(f"{key} is {value!r}. Set it to true or false.")
-    if isinstance(default, list) and not isinstance(value, list):
-        raise InputError(f"{key} is {value!r}. Set it to a list, such as '{key}=[{value}]'.")
+def _unquoted(text: str) -> str:
+    """People quote for Hydra out of habit."""
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -2,42 +2,62 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from equidyn.cli._config import choices, resolve_config
+from equidyn.cli._config import config_to_train
+from equidyn.cli._folders import OWN_FOLDERS, choices, search_path
 from equidyn.cli._measure import KEYS, Request
+from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError
+
+_TRAIN_EXAMPLES = """examples:
+  equidyn train experiment=smoke model=group seed=1
+  equidyn train run_dir=runs/first resume=true
+  equidyn train -m model=cnn,group seed=0,1,2
+  equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 2 for bad input, or 1 for a run that could not go on."""
-    parser = _parser()
+    """Returns 0, 2 for bad input, 1 for a run that could not go on, or 128 plus a signal's number."""
+    try:
+        return exit_status(partial(_dispatch, sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:  # before or after a run, which handles its own
+        return 130
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    own.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help=f"a folder of your own experiment/, model/ and data/ files; or set {OWN_FOLDERS}",
+    )
+    parser = _parser(own, own.parse_known_args(argv)[0].config_dir)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and arguments.command not in ("train", "measure"):
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            if arguments.command == "train":
-                _train([*unknown, *arguments.overrides], arguments.print_config)
-            elif arguments.command == "measure":
-                _measure([*unknown, *arguments.overrides])
-            elif arguments.command == "report":
-                _report(arguments.runs, arguments.out)
-            else:
-                from equidyn.cli._info import describe_installation
+    if arguments.command == "train":
+        return _train([*arguments.overrides, *unknown], arguments)
+    if arguments.command == "measure":
+        _measure([*arguments.overrides, *unknown])
+    elif arguments.command == "report":
+        _report(arguments.runs, arguments.out)
+    else:
+        from equidyn.cli._info import describe_installation
 
-                print(describe_installation())
-    except (InputError, MeasurementError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    return 0
+        print(describe_installation())
+    return None
 
 
-def _parser() -> argparse.ArgumentParser:
-    options = "\n".join(f"{group}: {', '.join(names)}" for group, names in choices().items())
+def _parser(own: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argparse.ArgumentParser:
+    found = choices(search_path(own_folders))
+    options = "\n".join(f"{group}: {', '.join(names)}" for group, names in found.items())
     parser = argparse.ArgumentParser(
         prog="equidyn",
         description="Measure how symmetry in a network changes its training.",
@@ -47,12 +67,17 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
         "train",
-        help="train and measure one model",
-        epilog=f"example: equidyn train experiment=smoke model=group seed=1\n\n{options}",
+        parents=[own],
+        help="train and measure one model, or with -m a sweep",
+        epilog=f"{_TRAIN_EXAMPLES}\n\n{options}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     train.add_argument("overrides", nargs="*", metavar="key=value")
     train.add_argument("--print-config", action="store_true", help="show every key and its value, and stop")
+    train.add_argument(
+        "-m", "--multirun", action="store_true", help="run each combination of key=a,b, or of a sweep file"
+    )
+    train.add_argument("--dry-run", action="store_true", help="with -m: check and list the runs, and stop")
     measure = commands.add_parser(
         "measure",
         help="measure a checkpoint, or all of a run's, and add the results to the run",
@@ -68,14 +93,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _train(overrides: Sequence[str], print_config: bool) -> None:
-    config = resolve_config(overrides)
-    if print_config:
+def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
+    if options.multirun and options.print_config:
+        raise InputError("--print-config shows one run. For a sweep, use --dry-run.")
+    if options.dry_run and not options.multirun:
+        raise InputError("--dry-run lists a sweep. Add -m, or use --print-config.")
+    if options.multirun:
+        from equidyn.cli._sweep._command import sweep
+
+        return sweep(overrides, options.config_dir, options.dry_run)
+    config = config_to_train(overrides, options.config_dir)
+    if options.print_config:
         import yaml
 
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return
-    from equidyn.cli._process import keep_freed_memory, quiet_lightning
+        return None
     from equidyn.plots import final_metrics, text_table
     from equidyn.runs import load_runs
     from equidyn.training import train
@@ -84,11 +116,11 @@ def _train(overrides: Sequence[str], print_config: bool) -> None:
     quiet_lightning()
     run_dir = train(config)
     print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+    return None
 
 
 def _measure(overrides: Sequence[str]) -> None:
     request = Request(overrides)
-    from equidyn.cli._process import keep_freed_memory, quiet_lightning
     from equidyn.plots._table import measured_values, text_table
     from equidyn.runs import load_runs
     from equidyn.training import find_checkpoints, measure

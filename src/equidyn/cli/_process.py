@@ -3,9 +3,24 @@
 import ctypes
 import logging
 import platform
+import sys
 import warnings
+from collections.abc import Callable
+
+from equidyn.errors import InputError, MeasurementError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run `command` with its warnings and errors as plain lines. Bad input gives 2, and a refused run 1."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return command() or 0
+    except (InputError, MeasurementError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
 
 
 def keep_freed_memory() -> None:

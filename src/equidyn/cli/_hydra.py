@@ -1,0 +1,178 @@
+"""What Hydra does for us: composing files, reading values, and expanding the values of a sweep.
+
+Hydra's public entry points put the package's folder before the user's, keep global state, and read only
+UTF-8 without a byte-order mark, which hides a file's `# @package` line. So this drives its loader directly.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from equidyn.cli._folders import choices, config_dir, find_file
+from equidyn.cli._yaml import leaves, put, read_yaml
+from equidyn.errors import InputError, nearest
+
+MOST_RUNS = 100_000
+
+
+class _Folders(ConfigSource):
+    """The files of a search path, which `path` gives as a JSON list."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.folders = [Path(folder) for folder in json.loads(self.path)]
+
+    @staticmethod
+    def scheme() -> str:
+        return "equidyn"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return any((folder / config_path).is_dir() for folder in self.folders)
+
+    def is_config(self, config_path: str) -> bool:
+        return find_file(self.folders, config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = find_file(self.folders, config_path)
+        assert file is not None, "Hydra has asked is_config"
+        package, content = read_config(file, config_path.rpartition("/")[0])
+        try:
+            config = OmegaConf.create(content)
+        except OmegaConfBaseException as error:
+            raise InputError(f"In {file}, cannot read {error.full_key}: {_cause(error)}.") from None
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return choices(self.folders).get(config_path, [])
+
+
+def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
+    """A config file's package, if it is not its group, and its content with dotted keys nested."""
+    text, written = read_yaml(file)
+    try:
+        package = ConfigSource._get_header_dict(text)["package"]
+    except ValueError:
+        raise InputError(f"Cannot read the `# @` line of {file}. Write `# @package _global_`.") from None
+    content: dict[str, Any] = {}
+    for key, value in leaves(written, file).items():
+        put(content, key, value)
+    if "hydra" in content:
+        raise InputError(
+            f"{file} has a hydra section, which nothing reads. Put a sweep's values and its launcher in a "
+            "sweep file, and run that with `equidyn train -m FILE`."
+        )
+    # Hydra would file the keys under the group's name, where they would change nothing.
+    names_sections = isinstance(content.get(group), dict) or (group == "data" and "task" in content)
+    if package is None and (group in ("experiment", "scale") or names_sections):
+        package = "_global_"
+    if not file.is_relative_to(config_dir()):  # or its runs would bear the name of the file that it extends
+        if group in ("experiment", "scale") and package == "_global_":
+            content.setdefault(group, file.stem)
+        model = content.setdefault("model", {}) if group == "model" and package == "_global_" else content
+        if group == "model" and isinstance(model, dict):
+            model.setdefault("name", file.stem)
+        if isinstance(content.get("defaults"), list) and "_self_" not in content["defaults"]:
+            overrides = [item for item in content["defaults"] if str(item).startswith("{'override ")]
+            others = [item for item in content["defaults"] if item not in overrides]
+            content["defaults"] = [*others, "_self_", *overrides]  # Hydra's own order, without its warning
+    return package, content
+
+
+def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
+    version.setbase("1.3")
+    setup_globals()
+    Plugins.instance().register(_Folders)
+    search = ConfigSearchPathImpl()
+    search.append("hydra", "pkg://hydra.conf")
+    search.append("main", f"equidyn://{json.dumps([str(folder) for folder in folders])}")
+    search.append("schema", "structured://")
+    return ConfigLoaderImpl(search)
+
+
+def compose(folders: Sequence[Path], selection: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The config of these options of groups, with its `${...}` unresolved, and the option of every group."""
+    overrides = [f"{group}={json.dumps(name, ensure_ascii=False)}" for group, name in selection.items()]
+    try:
+        composed = _loader(folders).load_configuration(
+            "train", [*overrides, "hydra.job.name=equidyn"], RunMode.RUN
+        )
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = nearest(name, choices(folders).get(group, [])) or " Check that file's defaults list."
+        raise InputError(f"{_cause(error)}.{hint}") from None
+    except InputError:
+        raise
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        files = ", ".join(f"{group}/{name}" for group, name in selection.items()) or "train"
+        raise InputError(f"Cannot compose {files}: {_cause(error)}. Check the keys and defaults.") from None
+    config: Any = OmegaConf.to_container(composed)
+    return config, config.pop("hydra")["runtime"]["choices"]
+
+
+def interpolate(config: dict[str, Any]) -> dict[str, Any]:
+    if "${" not in repr(config):
+        return config
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(config), resolve=True)
+    except OmegaConfBaseException as error:
+        raise InputError(f"In {error.full_key}: {_cause(error)}. --print-config lists the keys.") from None
+    return resolved
+
+
+def literal(text: str) -> str:
+    """What `interpolate` turns into `text`."""
+    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)
+
+
+@cache
+def parse(text: str) -> Override | None:
+    """A value in Hydra's grammar, or None if it is not one."""
+    try:
+        return OverridesParser.create().parse_overrides([f"key={text}"])[0]
+    except HydraException:
+        return None
+
+
+def expand(key: str, text: str, folders: Sequence[Path]) -> list[str]:
+    """The values that Hydra's sweeper would give `key`: of `a,b`, `range(5)`, `glob(*)` and the like."""
+    override = parse(text)
+    if override is None:  # its grammar has no accents, and few signs
+        return [text] if text.startswith(("'", '"', "[")) or "(" in text else text.split(",")
+    if not override.is_sweep_override():
+        return [text]
+    if not override.is_discrete_sweep():
+        raise InputError(f"{key}={text} is no list of values. Write them as a,b,c or range(start,stop,step).")
+    if "glob(" in text:
+        override = OverridesParser.create(_loader(folders)).parse_overrides([f"{key}={text}"])[0]
+    try:
+        values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1))
+    except (HydraException, ValueError) as error:
+        raise InputError(f"Cannot list the values of {key}={text}: {_cause(error)}.") from None
+    if not values:
+        raise InputError(f"{key}={text} has no values. Give at least one.")
+    return values
+
+
+def _cause(error: BaseException) -> str:
+    return (str(error) or str(error.__cause__)).strip().partition("\n")[0].rstrip(".")

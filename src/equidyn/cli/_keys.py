@@ -1,0 +1,120 @@
+"""Refusing keys that nothing would read, whether they were typed or are in a user's file."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from equidyn.cli._folders import choices, config_dir, groups
+from equidyn.cli._hydra import read_config
+from equidyn.cli._yaml import entries
+from equidyn.errors import InputError, nearest
+
+# Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
+_DERIVED_KEYS = {
+    "model.name": "model",
+    "logger.name": "logger",
+    "task.name": "experiment",
+    "model.layer.kernel_size": "model.kernel_size",
+    "data.data_dir": "data_dir",
+}
+_OWN_MODEL = ("model._target_", "model.layer._target_")
+
+
+@cache
+def shipped_keys() -> dict[str, Any]:
+    """Every key in any of equidyn's own files, with one of its values."""
+    found: dict[str, Any] = {}
+    for file in sorted(config_dir().rglob("*.yaml"), key=lambda file: -len(file.parts)):
+        group = "/".join(file.relative_to(config_dir()).parts[:-1])
+        package, content = read_config(file, group)
+        content.pop("defaults", None)
+        package = package or group.replace("/", ".")
+        found |= entries(content if package in ("", "_global_") else {package: content})
+    return found
+
+
+def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, str]) -> None:
+    """`defaults` has the dotted keys of the composed files."""
+    if key in _OWN_MODEL and "model.name" not in typed:
+        raise InputError("A model of your own needs a name for the reports. Add model.name=<name>.")
+    if key in _OWN_MODEL or (key == "model.name" and typed.keys() & _OWN_MODEL):
+        return
+    default = defaults.get(key)
+    follows = default[2:-1] if isinstance(default, str) and default.startswith("${task.") else None
+    if other := _DERIVED_KEYS.get(key, follows):
+        raise InputError(f"{key} follows from another key. Set {other}=... instead.")
+    if isinstance(default, Mapping):
+        inside = ", ".join(f"{key}.{name}" for name in default if name != "_target_")
+        raise InputError(f"{key} is a section, not a value. Set one of: {inside}.")
+    if key.startswith(("hydra.", "hydra/")):
+        fix = "Set run_dir instead" if key == "hydra.run.dir" else "Add -m, also for a single run"
+        raise InputError(f"{key} has no meaning outside a sweep. {fix}.")
+    if key in defaults or _is_argument(key, {**defaults, **typed}):
+        return
+    if not key.startswith("task."):
+        raise _unknown(key, defaults)
+    if key not in shipped_keys():  # a data set's file leaves out those that it does not need
+        raise _unknown(key, shipped_keys())
+
+
+def check_composed_key(key: str, composed: Mapping[str, Any]) -> None:
+    """A key of the composed files, some of which are the user's."""
+    shipped, value = shipped_keys(), composed[key]
+    if key in groups() and isinstance(shipped.get(key), Mapping) and isinstance(value, str):
+        raise InputError(f"{key} is a section. Choose its file with `defaults: [override /{key}: {value}]`.")
+    if isinstance(shipped.get(key), Mapping) and not isinstance(value, Mapping):
+        raise InputError(f"{key} is a section, but is set to {value!r}. Indent keys below it, or remove it.")
+    if key in shipped:
+        check_type(key, value, shipped[key])
+    elif key in _DERIVED_KEYS:
+        raise InputError(f"{key} follows from another key. Set {_DERIVED_KEYS[key]} instead.")
+    elif key != "model._target_" and not _is_argument(key, composed):
+        is_new_probe = key.rpartition(".")[0] == "callbacks" and f"{key}._target_" in composed
+        if not is_new_probe:
+            raise _unknown(key, shipped)
+
+
+def _is_argument(key: str, known: Mapping[str, Any]) -> bool:
+    """Such keys are checked against the signature of what receives them."""
+    parts = key.split(".")
+    sections = [".".join(parts[:depth]) for depth in range(1, len(parts))]
+    return bool(sections) and (
+        sections[-1] == "trainer"
+        or any(known.get(f"{section}._target_") for section in sections if _takes_target(section))
+    )
+
+
+def _takes_target(section: str) -> bool:
+    return section in ("data", "model", "model.layer") or section.rpartition(".")[0] == "callbacks"
+
+
+def _unknown(key: str, known: Mapping[str, Any]) -> InputError:
+    same_ending = [name for name in known if name.endswith(f".{key}")]
+    hint = f" Did you mean {same_ending[0]!r}?" if same_ending else nearest(key, [*known, *groups()])
+    return InputError(f"Unknown key {key!r}.{hint} --print-config lists the keys.")
+
+
+def check_type(key: str, value: object, default: object) -> None:
+    """Ranges, and numbers, are checked where they are used. This catches what would pass there unnoticed."""
+    if isinstance(value, str) and (
+        value.startswith("${") or (value, key.split(".")[-1]) == ("if_possible", "enabled")
+    ):
+        return
+    if isinstance(default, bool) and not isinstance(value, bool) and key != "trainer.deterministic":
+        raise InputError(f"{key} is {value!r}. Set it to true or false.")
+    if isinstance(default, list) and not isinstance(value, list):
+        raise InputError(f"{key} is {value!r}. Set it to a list, such as '{key}=[{value}]'.")
+
+
+def check_labels(composed: Mapping[str, Any], options: Mapping[str, str]) -> None:
+    """The name of a scale or a model in a file would change what runs are called, and nothing else."""
+    if composed["scale"] != options["scale"] and composed["scale"] in choices([config_dir()])["scale"]:
+        raise InputError(f"scale is only a label. Write `defaults: [override /scale: {composed['scale']}]`.")
+    name, shipped = composed["model.name"], config_dir() / "model" / f"{composed['model.name']}.yaml"
+    if name != options["model"] and shipped.is_file():
+        layer = read_config(shipped, "model")[1].get("layer", {}).get("_target_")
+        if composed.get("model._target_") or composed.get("model.layer._target_") != layer:
+            raise InputError(
+                f"model.name is {name}, which this model is not. Give it a name of its own, or write "
+                f"`defaults: [override /model: {name}]`."
+            )

@@ -1,0 +1,156 @@
+"""From a sweep's arguments, and its file if it has one, to the overrides of each run."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from equidyn.cli._config import is_path, split_override, typed_path
+from equidyn.cli._folders import search_path
+from equidyn.cli._hydra import MOST_RUNS, expand, parse
+from equidyn.cli._yaml import leaves, read_yaml
+from equidyn.errors import InputError, nearest
+from equidyn.runs import is_incidental
+
+Axes = dict[str, list[str]]  # the values of each key, as they would be typed
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`runs` has the overrides of each run, and `launcher` the `hydra*` keys as typed."""
+
+    runs: list[dict[str, str]]
+    folder: Path
+    launcher: dict[str, str]
+    own_folders: list[Path]
+
+
+def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
+    """A typed key takes the place of the file's, in its `when` sections too."""
+    names = [word for word in arguments if _is_file(word)]
+    if len(names) > 1:
+        raise InputError(f"A sweep has one file, not {' and '.join(names)}. Run them one after the other.")
+    file = Path(names[0]).expanduser() if names else None
+    typed = dict(split_override(word) for word in arguments if word not in names)
+    content = read_yaml(file)[1] if file else {}
+    own_folders = list(own_folders)
+    if file and (beside := content.pop("config_dir", None)) is not None:
+        own_folders.append(file.parent / Path(str(beside)).expanduser())
+    folders = search_path(own_folders)
+
+    when = content.pop("when", None) or {}
+    written = leaves(content, file) if file else {}
+    stored, given = _take_launcher(written), _take_launcher(typed)
+    if given.get("hydra/launcher", chosen := stored.get("hydra/launcher")) != chosen and chosen:
+        stored = {}  # they are the settings of the other launcher
+    folder = _take_folder(typed) or _take_folder(written)
+    written.pop("run_dir", None), written.pop("hydra.sweep.dir", None)
+
+    file_axes, typed_axes = _axes(written, folders), _axes(typed, folders)
+    cases = _cases(when, file_axes, file, folders) if file else []
+    runs = []
+    for run in _product(file_axes | typed_axes):
+        extra: Axes = {}
+        for condition, axes in cases:
+            if all(_among(run.get(key), values) for key, values in condition.items()):
+                extra |= {key: values for key, values in axes.items() if key not in typed_axes}
+        runs += [run | more for more in _product(extra)]
+    return Grid(runs, folder or _default_folder(file, typed_axes), stored | given, own_folders)
+
+
+def _is_file(word: str) -> bool:
+    return word.endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
+
+
+def _take_launcher(values: dict[str, Any]) -> dict[str, str]:
+    keys = [key for key in values if key.startswith(("hydra.", "hydra/")) and key != "hydra.sweep.dir"]
+    return {key: _as_typed(values.pop(key)) for key in keys}
+
+
+def _take_folder(values: dict[str, Any]) -> Path | None:
+    named = [values.pop(key) for key in ("run_dir", "hydra.sweep.dir") if key in values]
+    if len(named) > 1 or any(isinstance(value, list) for value in named):
+        raise InputError("A sweep has one folder, which holds its runs. Give one run_dir.")
+    path = typed_path("run_dir", _as_typed(named[0])) if named else None
+    return Path(path) if path else None
+
+
+def _default_folder(file: Path | None, typed: Axes) -> Path:
+    """The same for the same command, and after seeds, models or values of a swept key have been added."""
+    if file:
+        name = file.resolve().parent.name if file.stem == "sweep" else file.stem
+    else:
+        experiments = typed.get("experiment", ["quick"])
+        name = f"sweep-{experiments[0]}" if len(experiments) == 1 else "sweep"
+    free = ("seed", "model") if file else ("seed", "model", "experiment")
+    others = {key: values for key, values in typed.items() if key not in free and not is_incidental(key)}
+    fixed = sorted((key, values if len(values) == 1 else []) for key, values in others.items())
+    return Path("runs", f"{name}-{digest(fixed)}" if fixed else name)
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:6]
+
+
+def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
+    """In a file, a list gives the values to sweep over, and text is read as on the command line."""
+    axes = {}
+    for key, value in values.items():
+        text = _as_typed(value)
+        if isinstance(value, list):
+            axes[key] = [_as_typed(item) for item in value]
+        elif key == "data_dir" or (is_path(key, text) and Path(text).expanduser().exists()):
+            axes[key] = [text]
+        else:
+            axes[key] = expand(key, text, folders)
+        if not axes[key]:
+            raise InputError(f"{key} has no values. For one value that is an empty list, write [[]].")
+    return axes
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{json.dumps(item)}" for key, item in value.items()) + "}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cases(when: object, grid: Axes, file: Path, folders: Sequence[Path]) -> list[tuple[Axes, Axes]]:
+    """Each condition, and what it sets. One that no run of the file meets is a slip of the pen."""
+    if not isinstance(when, dict) or not all(isinstance(case, dict) for case in when.values()):
+        raise InputError(f"In {file}, `when` needs entries such as `model=cnn: {{optimizer.lr: 1e-2}}`.")
+    cases = []
+    for text, settings in when.items():
+        condition = _axes(dict(map(split_override, str(text).split())), folders)
+        for key, values in condition.items():
+            if key not in grid:
+                raise InputError(
+                    f"In {file}, `when` asks for {key}, which it does not set.{nearest(key, grid)}"
+                )
+            for value in values:
+                if not _among(value, grid[key]):
+                    raise InputError(f"In {file}, no run has {key}={value}.{nearest(value, grid[key])}")
+        values = leaves(settings, file)
+        if _take_launcher(values) or _take_folder(values):
+            raise InputError(f"In {file}, `when` sets the launcher or the folder. All runs share these.")
+        cases.append((condition, _axes(values, folders)))
+    return cases
+
+
+def _among(text: str | None, values: Sequence[str]) -> bool:
+    """By value, since 1e-3 is 0.001."""
+
+    def meaning(text: str) -> object:
+        override = parse(text)
+        return text if override is None or override.is_sweep_override() else override.value()
+
+    return text is not None and meaning(text) in map(meaning, values)
+
+
+def _product(axes: Axes) -> Iterator[dict[str, str]]:
+    if math.prod(map(len, axes.values())) > MOST_RUNS:
+        raise InputError(f"This sweep has over {MOST_RUNS:,} runs. Give fewer values, or split it.")
+    return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
