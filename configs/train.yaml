@@ -32,7 +32,8 @@ model:
   kernel_size: 3
   pool_after: [] # the layers, counted from 1, after which the image is halved
   activation: silu # smooth, so that the Hessian sees all the curvature there is
-  norm: none
+  norm: auto # none in 2D, instance in 3D; or batch
+  separable: auto # whether group convolutions are: in 3D only
   dropout: 0.0
   alpha: 1.0e-3 # the weight of the relaxed models' penalty
   penalty: l1

@@ -1,12 +1,14 @@
-"""One network skeleton, and the convolutions that fill it."""
+"""The networks' skeletons, and the convolutions that fill them."""
 
 from equidyn.models._build import build_network
 from equidyn.models._convolution import Convolution, PlainConv
 from equidyn.models._deformable import DeformableConv
 from equidyn.models._group import GroupConv, RelaxedGroupConv
-from equidyn.models._load import load_model, read_checkpoint
-from equidyn.models._networks import Classifier, Forecaster, Network
+from equidyn.models._load import load_model, read_checkpoint, restore_network
+from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver
+from equidyn.models._scale import RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._steerable import RelaxedSteerableConv, SteerableConv
+from equidyn.models._translation import RelaxedTranslationConv
 
 __all__ = [
     "Classifier",
@@ -17,9 +19,14 @@ __all__ = [
     "Network",
     "PlainConv",
     "RelaxedGroupConv",
+    "RelaxedScaleGroupConv",
     "RelaxedSteerableConv",
+    "RelaxedTranslationConv",
+    "ScaleGroupConv",
     "SteerableConv",
+    "SuperResolver",
     "build_network",
     "load_model",
     "read_checkpoint",
+    "restore_network",
 ]

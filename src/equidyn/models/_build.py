@@ -1,103 +1,64 @@
 """From a config to a network of matched size."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.models._convolution import Convolution, PlainConv
-from equidyn.models._group import GroupConv
-from equidyn.models._networks import Classifier, Forecaster, Network
-from equidyn.models._skeleton import skeleton
-from equidyn.models._steerable import SteerableConv
+from equidyn.models._architecture import own_layers
+from equidyn.models._foreign import foreign_module
+from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver
 from equidyn.symmetry import FieldType
-from equidyn.targets import bind
+
+_GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
+# Stored configs may lack these keys.
+_MODEL_DEFAULTS = {"init": "default", "parameters": None, "separable": "auto"}
+_TASK_DEFAULTS = {"frames": 1, "dimensions": 2, "periodic": False}
 
 
 def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
     """The network that the config's `model` and `task` sections describe, from torch's global generator.
 
-    `model.width` is the number of hidden channels of the plain CNN. With `match: width` every model has
-    that many. With `match: parameters` it has the number of fields that comes nearest to the plain CNN's
-    parameter count; hidden layers then differ by at most one field.
-
-    With `init: equivariant` the network starts with the filters of a strict one of its own widths. That one
-    is drawn first, so at equal widths and seeds all start alike. It is a group network, unless the layer is
-    steerable or `init: steerable` asks for the smaller span that every layer has.
+    Its layers are a module of the user's own if `model` has a `_target_`. Otherwise they are the task's
+    skeleton, filled with `model.layer`.
     """
-    init = model.get("init", "default")  # stored configs may lack the key
-    check_choice("model.init", init, ("default", "equivariant", "steerable"))
-    check_choice("model.group", model["group"], ("c4", "d4"))
-    check_choice("task", task["name"], ("forecast", "classify"))
-    check_choice("model.match", model["match"], ("parameters", "width"))
-    check_integer("model.width", model["width"])
-    check_integer("model.depth", model["depth"], least=2)
-    in_type = out_type = FieldType(model["group"], task["inputs"])
+    model, task = {**_MODEL_DEFAULTS, **model}, {**_TASK_DEFAULTS, **task}
+    _check(model, task)
+    frame = out_type = FieldType(model["group"], task["inputs"])
+    in_type = FieldType(frame.group, frame.fields * task["frames"])
     if task["name"] == "classify":
-        check_integer("task.classes", task["classes"], least=2)
-        out_type = FieldType(model["group"], ["scalar"] * task["classes"])
-    elif model["pool_after"]:
-        raise InputError("A forecast has the size of its input, so it cannot pool. Set model.pool_after=[].")
-    n_hidden = model["depth"] - 1
-
-    def layers(convolution: partial[Any], unit: FieldType, n_units: int) -> nn.Sequential:
-        counts = [n_units // n_hidden + (i < n_units % n_hidden) for i in range(n_hidden)]
-        hidden = [FieldType(unit.group, unit.fields * count) for count in counts]
-        return skeleton(
-            partial(convolution, kernel_size=model["kernel_size"]),
-            [in_type, *hidden, out_type],
-            **{key: model[key] for key in ("activation", "norm", "dropout", "pool_after")},
-        )
-
-    convolution = bind(model["layer"], "model.layer")
-    kind = _layer_class(convolution)
-    scalar, regular = (FieldType(in_type.group, [field]) for field in ("scalar", "regular"))
-    unit = FieldType(in_type.group, [kind.hidden_field])  # what a hidden layer grows by
-    if init != "default":
-        unit = FieldType(unit.group, unit.fields * (regular.size // unit.size))
-    if model["match"] == "width" or (init != "default" and kind is PlainConv):
-        if model["width"] % unit.size:
-            raise InputError(
-                f"model.width={model['width']} cannot be matched by fields of {unit.size} channels. "
-                f"Make it a multiple of {unit.size}."
-            )
-        n_units = n_hidden * model["width"] // unit.size
+        out_type = FieldType(frame.group, ["scalar"] * task["classes"])
+    if model.get("_target_") is None:
+        layers: nn.Module = own_layers(model, task, in_type, out_type)
     else:
-        with torch.random.fork_rng(devices=[]):
-            budget = _count(layers(partial(PlainConv), scalar, n_hidden * model["width"]))
-            n_units = _nearest(lambda n: _count(layers(convolution, unit, n)), budget, least=n_hidden)
-    network = Classifier if task["name"] == "classify" else Forecaster
-    if init == "default":
-        return network(layers(convolution, unit, n_units), in_type, out_type)
-
-    is_steerable = init == "steerable" or issubclass(kind, SteerableConv)
-    strict = layers(partial(SteerableConv if is_steerable else GroupConv), regular, n_units)
-    own = layers(convolution, unit, n_units)
-    with torch.no_grad():
-        for layer, twin in zip(own, strict, strict=True):
-            if isinstance(layer, Convolution) and isinstance(twin, Convolution):
-                layer.start_from(twin)
-    return network(own, in_type, out_type)
+        layers = foreign_module(model)
+    if task["name"] == "super_resolve":
+        return SuperResolver(layers, in_type, out_type, task["factor"], task["periodic"])
+    return (Classifier if task["name"] == "classify" else Forecaster)(layers, in_type, out_type)
 
 
-def _layer_class(convolution: partial[Any]) -> type[Convolution]:
-    if not (isinstance(convolution.func, type) and issubclass(convolution.func, Convolution)):
-        raise InputError("model.layer._target_ must name a subclass of equidyn.models.Convolution.")
-    return convolution.func
-
-
-def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _nearest(count: Callable[[int], int], budget: int, least: int) -> int:
-    """The n >= least at which the growing function `count` is nearest to `budget`."""
-    most = least
-    while count(most) < budget:
-        most *= 2
-    above = bisect_left(range(most), budget, lo=least, key=count)
-    return min(max(above - 1, least), above, key=lambda n: abs(count(n) - budget))
+def _check(model: Mapping[str, Any], task: Mapping[str, Any]) -> None:
+    check_choice("task", task["name"], ("forecast", "classify", "super_resolve"))
+    check_integer("task.dimensions", task["dimensions"], least=2, most=3)
+    check_integer("task.frames", task["frames"])
+    if not isinstance(task["periodic"], bool):
+        raise InputError(f"task.periodic is {task['periodic']!r}. Set it to true or false.")
+    dim, groups = task["dimensions"], _GROUPS[task["dimensions"]]
+    if model["group"] in _GROUPS[5 - dim]:
+        raise InputError(
+            f"model.group={model['group']} acts in {5 - dim}D, and the task is {dim}D. "
+            f"Set model.group to one of: {', '.join(groups)}."
+        )
+    check_choice("model.group", model["group"], groups)
+    if model["parameters"] is not None:
+        check_integer("model.parameters", model["parameters"])
+    if task["name"] == "classify":
+        check_integer("task.classes", task.get("classes"), least=2)
+    elif model["pool_after"]:
+        what = "forecast has the size of" if task["name"] == "forecast" else "resolved field is larger than"
+        raise InputError(f"A {what} its input, so it cannot pool. Set model.pool_after=[].")
+    if task["name"] == "super_resolve":
+        check_integer("task.factor", task.get("factor"), least=2, most=1024)
+        if task["frames"] % 2 == 0:
+            raise InputError(f"task.frames is {task['frames']}, so no frame is the middle one. Make it odd.")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 from unittest import mock
@@ -11,9 +11,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from equidyn.errors import InputError
+from equidyn.errors import InputError, check_choice
 from equidyn.objective import forked_randomness
-from equidyn.symmetry import FieldType, Group
+from equidyn.symmetry import FieldType, Group, named_group
 
 # pandas and Matplotlib are named so that pip moves them to versions that work with NumPy 1.
 INSTALL = (
@@ -46,32 +46,48 @@ def _using_escnn() -> Iterator[Any]:
             yield escnn
 
 
+_SPACES: dict[str, Callable[[Any], Any]] = {
+    "c4": lambda spaces: spaces.rot2dOnR2(4),
+    "d4": lambda spaces: spaces.flipRot2dOnR2(4),
+    "c8": lambda spaces: spaces.rot2dOnR2(8),
+    "c16": lambda spaces: spaces.rot2dOnR2(16),
+    "octahedral": lambda spaces: spaces.octaOnR3(),
+    "icosahedral": lambda spaces: spaces.icoOnR3(),
+}
+
+
 @cache
 def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: int) -> Tensor:
-    """The basis `[elements, out channels, in channels, y, x]` of escnn's R2Conv between two fields.
+    """The basis `[elements, out channels, in channels, (z,) y, x]` of escnn's R2Conv or R3Conv.
 
     Layers keep a copy of it in place of an escnn module. That leaves them without escnn's eval-mode
     cache and its tensors shared between models, so they can be measured, copied and converted freely.
     """
+    if (group.name, in_field, out_field) == ("full_octahedral", "scalar", "regular"):
+        # escnn takes six times as long to find the same span: the identity's filters, turned and mirrored.
+        free = steerable_basis(named_group("octahedral"), in_field, out_field, kernel_size)[:, 0]
+        return torch.stack([FieldType(group, ["scalar"]).transform(free, h) for h in range(len(group))], 1)
+    check_choice("group for steerable filters", group.name, _SPACES)
     with _using_escnn() as escnn:
-        space = {"c4": escnn.gspaces.rot2dOnR2, "d4": escnn.gspaces.flipRot2dOnR2}[group.name](4)
+        space = _SPACES[group.name](escnn.gspaces)
         kinds = {
             "scalar": space.trivial_repr,
             "vector": space.basespace_action,
             "regular": space.regular_repr,
         }
         types = [escnn.nn.FieldType(space, [kinds[field]]) for field in (in_field, out_field)]
-        layer = escnn.nn.R2Conv(*types, kernel_size, bias=False, initialize=False)
+        convolution = escnn.nn.R2Conv if group.dim == 2 else escnn.nn.R3Conv
+        layer = convolution(*types, kernel_size, bias=False, initialize=False)
         basis = torch.stack([layer.basisexpansion(unit) for unit in torch.eye(len(layer.weights))])
 
-    # escnn's y axis points against the row index, and it may list the elements in another order.
-    basis = basis.unflatten(-1, (kernel_size, kernel_size)).flip(-2).double()
+    # escnn's y and z axes point against the index, and it may list the elements in another order.
+    basis = basis.unflatten(-1, [kernel_size] * group.dim).flip(list(range(-group.dim, -1))).double()
     theirs = [group.element(torch.tensor(space.basespace_action(g))) for g in space.fibergroup.elements]
     for axis, field in ((1, out_field), (2, in_field)):
         if field == "regular":
             basis = basis.index_select(axis, torch.tensor(theirs).argsort())
 
-    # escnn samples its basis in float32. Averaging over the group makes the symmetry exact in any dtype.
+    # escnn samples its basis in float32. Averaging makes the grid's symmetries exact in any dtype.
     exact = _group_average(basis, FieldType(group, [in_field]), FieldType(group, [out_field]))
     if not torch.allclose(exact, basis, atol=1e-5):
         raise RuntimeError(
@@ -81,10 +97,10 @@ def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: in
 
 
 def _group_average(filters: Tensor, in_type: FieldType, out_type: FieldType) -> Tensor:
-    """The mean of rho_out(g) psi(g^-1 p) rho_in(g)^-1, for a stack of filters psi."""
+    """The mean of rho_out(g) psi(g^-1 p) rho_in(g)^-1 over the grid's g, for a stack of filters psi."""
     total = torch.zeros_like(filters)
-    for g in range(len(in_type.group)):
+    for g in in_type.group.grid_elements:
         turned = in_type.transform(filters.flatten(0, 1), g).view(filters.shape)
         rho_transposed = out_type.transform(torch.eye(out_type.size, dtype=filters.dtype), g)
-        total += torch.einsum("op,boiyx->bpiyx", rho_transposed, turned)
-    return total / len(in_type.group)
+        total += torch.einsum("op,boi...->bpi...", rho_transposed, turned)
+    return total / len(in_type.group.grid_elements)

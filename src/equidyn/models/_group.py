@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from equidyn.errors import InputError, check_integer
+from equidyn.errors import InputError
+from equidyn.models._banks import equal_mixing, pair_differences, set_mixture
 from equidyn.models._convolution import Convolution
+from equidyn.models._turning import Turning
 from equidyn.symmetry import FieldType
 
 
@@ -15,28 +17,25 @@ class _TurnedFilters(Convolution):
 
     The regular fields are the output's. In a last layer, whose output is vectors or scalars, they are
     the input's, and the filter is the transpose. Either way this spans every equivariant filter.
+
+    A `depthwise` layer, the spatial factor of a separable one, filters each channel by itself. It has no
+    bias, and keeps the variance of its input.
     """
 
-    source: Tensor
-    sign: Tensor
-
-    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int) -> None:
+    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int, depthwise: bool) -> None:
         super().__init__(in_type, out_type, kernel_size)
         self.transposed = set(out_type.fields) != {"regular"}
         regular, other = (in_type, out_type) if self.transposed else (out_type, in_type)
         if set(regular.fields) != {"regular"}:
             raise InputError("A group convolution needs only regular fields in its input or in its output.")
-        self.free_shape = (len(regular.fields), other.size, kernel_size, kernel_size)
-        # Turning a filter that holds its own positions, counted from 1, shows where entries go.
-        positions = torch.arange(1, math.prod(self.free_shape[1:]) + 1).view(1, *self.free_shape[1:])
-        turned = torch.cat([other.transform(positions, h) for h in range(len(other.group))]).flatten()
-        self.register_buffer("source", turned.abs() - 1, persistent=False)
-        self.register_buffer("sign", turned.sign().to(torch.get_default_dtype()), persistent=False)
-
-    def _turn(self, free: Tensor) -> Tensor:
-        """`[..., fields, channels, y, x]` to `[..., fields, group, channels * y * x]`."""
-        turned = free.flatten(-3).index_select(-1, self.source) * self.sign
-        return turned.unflatten(-1, (len(self.in_type.group), -1))
+        kernel = self.filter_shape[2:]
+        if depthwise:
+            if in_type != out_type:
+                raise InputError("A depthwise layer keeps its fields as they are. Use model.separable=true.")
+            other, self.groups, self.bias = FieldType(other.group, ["scalar"]), other.size, None
+            self.filter_shape, self.std = (self.groups, 1, *kernel), math.prod(kernel) ** -0.5
+        self.free_shape = (len(regular.fields), other.size, *kernel)
+        self._turn = Turning(other, kernel_size)
 
     def _arrange(self, turned: Tensor) -> Tensor:
         dense = turned.reshape(-1, *self.free_shape[1:])
@@ -50,8 +49,10 @@ class _TurnedFilters(Convolution):
 class GroupConv(_TurnedFilters):
     """The strictly equivariant layer."""
 
-    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
-        super().__init__(in_type, out_type, kernel_size)
+    def __init__(
+        self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, *, depthwise: bool = False
+    ) -> None:
+        super().__init__(in_type, out_type, kernel_size, depthwise)
         self.weight = nn.Parameter(self.std * torch.randn(self.free_shape))
 
     def dense_filter(self) -> Tensor:
@@ -67,21 +68,25 @@ class RelaxedGroupConv(_TurnedFilters):
     The weights w (`mixing`) start equal, which gives the strict layer.
     """
 
-    def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, banks: int = 3) -> None:
-        super().__init__(in_type, out_type, kernel_size)
-        check_integer("banks", banks)
+    def __init__(
+        self,
+        in_type: FieldType,
+        out_type: FieldType,
+        kernel_size: int = 3,
+        banks: int = 3,
+        *,
+        depthwise: bool = False,
+    ) -> None:
+        super().__init__(in_type, out_type, kernel_size, depthwise)
+        mixing = equal_mixing(banks, len(in_type.group))
         self.weight = nn.Parameter(self.std * torch.randn(banks, *self.free_shape))
-        self.mixing = nn.Parameter(torch.full((banks, len(in_type.group)), banks**-0.5))
+        self.mixing = mixing
 
     def dense_filter(self) -> Tensor:
         return self._arrange((self._turn(self.weight) * self.mixing[:, None, :, None]).sum(0))
 
     def start_from(self, strict: Convolution) -> None:
-        """Only the banks' mean is set. Banks that started equal would stay equal, and act as one."""
-        mean = self._unturned(strict.dense_filter()) * len(self.weight) ** -0.5
-        self.weight.add_(mean - self.weight.mean(0))
+        set_mixture(self.weight, self._unturned(strict.dense_filter()))
 
     def differences(self) -> Tensor:
-        """w_l(g) - w_l(h) for every bank and every pair of distinct elements."""
-        order = self.mixing.shape[1]
-        return torch.stack([self.mixing - self.mixing.roll(shift, dims=1) for shift in range(1, order)])
+        return pair_differences(self.mixing)

@@ -1,6 +1,6 @@
 """A trained network, from its checkpoint alone."""
 
-import re
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from equidyn.errors import InputError, check_choice
+from equidyn.files import check_archive
 from equidyn.models._build import build_network
 from equidyn.models._networks import Network
 from equidyn.runs import check_format
+from equidyn.targets import check_trusted
 
 
 def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust: bool = False) -> Network:
@@ -19,7 +21,7 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
     Args:
         run_dir: A run folder, or a checkpoint file.
         checkpoint: `"last"`, `"best"` (lowest validation loss) or a scheduled one such as `"step_500"`.
-        trust: Allow a layer class from outside equidyn. Importing it runs its code.
+        trust: Allow a module or a layer class from outside equidyn. Importing it runs its code.
     """
     path = Path(run_dir).expanduser()
     if not path.is_file():
@@ -28,22 +30,34 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
             raise InputError(f"{path} has no checkpoints. Pass the folder of one run, or a .ckpt file.")
         check_choice("checkpoint", checkpoint, saved)
         path = path / "checkpoints" / f"{checkpoint}.ckpt"
-    content = read_checkpoint(path)
+    return restore_network(read_checkpoint(path), path, trust)
+
+
+def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Network:
+    """The network in the `content` of the checkpoint at `path`, in eval mode."""
     config = content["config"]
-    target = config["model"]["layer"]["_target_"]
-    if not trust and not re.fullmatch(r"equidyn\.models\.[A-Z]\w*", target):
-        raise InputError(f"{path} asks to import {target}. If you trust the file, pass trust=True.")
+    check_trusted({"model": config["model"]}, path, trust, fix="pass trust=True")
     with torch.random.fork_rng(devices=[]):
         network = build_network(config["model"], config["task"])
     state = {key.removeprefix("network."): value for key, value in content["state_dict"].items()}
-    network.to(state["scale"].dtype).load_state_dict(state)
-    return network.eval()
-
-
-def read_checkpoint(path: Path) -> Any:
-    """Its content, which is plain data and tensors. Reading it runs no code."""
+    network.to(state["scale"].dtype).train()
+    if network.state_dict().keys() != state.keys():
+        network.eval()  # in which escnn's layers have more entries: their cached filters
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(
+            f"The weights in {path} do not fit the model that its config describes. "
+            f"If the model's code has changed since, restore it.\n{error}"
+        ) from None
+    return network.train().eval()  # so that those filters are of the loaded weights
+
+
+def read_checkpoint(path: Path, lazy: bool = False) -> Any:
+    """Its content, which is plain data and tensors. Reading it runs no code. `lazy` maps the tensors."""
+    try:
+        check_archive(path)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)
     except Exception as error:  # torch has no one type for a file that it cannot read
         raise InputError(
             f"{path} is damaged, or is not a checkpoint ({type(error).__name__}). Use another of the run's."

@@ -1,56 +1,117 @@
 """A skeleton between the data's own units: plain tensors in, plain tensors out."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from equidyn.models._convolution import Convolution
-from equidyn.symmetry import FieldType
+from equidyn.errors import InputError
+from equidyn.models._convolution import Convolution, Layer
+from equidyn.models._resizing import Upsample
+from equidyn.symmetry import FieldType, in_form_for, plain_tensor
 
 
 class Network(nn.Module):
     """`layers`, with the field types of the whole. `calibrate` takes its scales from training data."""
 
-    def __init__(self, layers: nn.Sequential, in_type: FieldType, out_type: FieldType) -> None:
+    def __init__(self, layers: nn.Module, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__()
         self.layers, self.in_type, self.out_type = layers, in_type, out_type
 
     @property
     def convolutions(self) -> list[Convolution]:
-        return [layer for layer in self.layers if isinstance(layer, Convolution)]
+        """In order, with both factors of a separable one."""
+        return [layer for layer in self.layers.modules() if isinstance(layer, Convolution)]
 
     def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
         raise NotImplementedError
 
     def penalty(self, kind: str) -> Tensor | None:
         """The mean absolute (`l1`) or squared (`l2`) difference, summed over the relaxed layers, if any."""
-        differences = [d for layer in self.convolutions if (d := layer.differences()) is not None]
+        layers = [layer for layer in self.layers.modules() if isinstance(layer, Layer)]
+        differences = [d for layer in layers if (d := layer.differences()) is not None]
         if not differences:
             return None
         return torch.stack([(d.abs() if kind == "l1" else d.square()).mean() for d in differences]).sum()
 
+    def describe(self) -> dict[str, Any]:
+        """The number of parameters, and the channels after each layer but the last."""
+        return {
+            "parameters": count_parameters(self),
+            "hidden_channels": [layer.out_type.size for layer in outermost_layers(self)[:-1]],
+        }
 
-class Forecaster(Network):
-    """The next frame, as `x + change * layers(x / scale)`.
+    def _run(self, x: Tensor) -> Tensor:
+        y = plain_tensor(self.layers(in_form_for(self.layers, x)))
+        if not isinstance(y, Tensor):
+            raise InputError(f"The model returned a {type(y).__name__}. Make it return one tensor.")
+        return y
 
-    `scale` and `change` are the root mean squares of a frame and of one step's change. They are single
-    numbers, with no mean taken off, so they commute with the group.
+
+class _Corrector(Network):
+    """`baseline(x) + change * layers(x / scale)`.
+
+    `scale` and `change` are the root mean squares of an input and of what the baseline misses. They are
+    single numbers, with no mean taken off, so they commute with the group.
     """
 
     scale: Tensor
     change: Tensor
 
-    def __init__(self, layers: nn.Sequential, in_type: FieldType, out_type: FieldType) -> None:
+    def __init__(self, layers: nn.Module, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__(layers, in_type, out_type)
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("change", torch.ones(()))
 
-    def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
-        frames = torch.cat([inputs[:, None], targets], dim=1)
-        self.scale.copy_(frames[:, :-1].double().square().mean().sqrt())
-        self.change.copy_(frames.diff(dim=1).double().square().mean().sqrt())
+    def baseline(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.change * self.layers(x / self.scale)
+        baseline, correction = self.baseline(x), self._run(x / self.scale)
+        if correction.shape != baseline.shape:  # some shapes would broadcast
+            raise InputError(
+                f"For an input of shape {tuple(x.shape)} the model gave {tuple(correction.shape)}. "
+                f"Make it give {tuple(baseline.shape)}."
+            )
+        return baseline + self.change * correction
+
+    def _frame(self, x: Tensor, index: int) -> Tensor:
+        return x.narrow(-1 - self.in_type.group.dim, index * self.out_type.size, self.out_type.size)
+
+
+class Forecaster(_Corrector):
+    """From stacked frames, oldest first, the next one. The baseline repeats the last."""
+
+    def baseline(self, x: Tensor) -> Tensor:
+        return x if self.in_type.size == self.out_type.size else self._frame(x, -1)
+
+    def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
+        frames = torch.cat([self.baseline(inputs)[:, None], targets], dim=1)
+        self.scale.copy_(_rms(frames[:, :-1]))
+        self.change.copy_(_rms(frames.diff(dim=1)))
+
+
+class SuperResolver(_Corrector):
+    """From stacked coarse frames, the middle one, `factor` times as fine. The baseline interpolates it."""
+
+    def __init__(
+        self, layers: nn.Module, in_type: FieldType, out_type: FieldType, factor: int, periodic: bool = False
+    ) -> None:
+        super().__init__(layers, in_type, out_type)
+        self.upsample = Upsample(factor, periodic)
+
+    def baseline(self, x: Tensor) -> Tensor:
+        return self.upsample(self._frame(x, self.in_type.size // self.out_type.size // 2))
+
+    def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
+        baseline = self.baseline(inputs)
+        if baseline.shape != targets.shape:
+            raise InputError(
+                f"With task.factor={self.upsample.factor}, an input of shape {tuple(inputs.shape[1:])} gives "
+                f"{tuple(baseline.shape[1:])}, not the targets' {tuple(targets.shape[1:])}. Correct it."
+            )
+        self.scale.copy_(_rms(inputs))
+        self.change.copy_(_rms(targets - baseline))
 
 
 class Classifier(Network):
@@ -59,14 +120,39 @@ class Classifier(Network):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, layers: nn.Sequential, in_type: FieldType, out_type: FieldType) -> None:
+    def __init__(self, layers: nn.Module, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__(layers, in_type, out_type)
         self.register_buffer("mean", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
 
     def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
+        if "vector" in self.in_type.fields:  # taking a mean off would not commute with turning them
+            self.scale.copy_(_rms(inputs))
+            return
         self.mean.copy_(inputs.double().mean())
         self.scale.copy_(inputs.double().std())
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers((x - self.mean) / self.scale).mean(dim=(-2, -1))
+        y, dim = self._run((x - self.mean) / self.scale), self.in_type.group.dim
+        logits = y.mean(dim=tuple(range(-dim, 0))) if y.ndim > dim else y  # a user's module may pool itself
+        if logits.shape != (expected := (*x.shape[: -1 - dim], self.out_type.size)):
+            raise InputError(
+                f"For an input of shape {tuple(x.shape)} the model gave {tuple(y.shape)}. "
+                f"Make it give {expected}, with or without spatial axes, or correct task.classes."
+            )
+        return logits
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def outermost_layers(module: nn.Module) -> list[Layer]:
+    """In order, with a separable layer as one."""
+    if isinstance(module, Layer):
+        return [module]
+    return [layer for child in module.children() for layer in outermost_layers(child)]
+
+
+def _rms(values: Tensor) -> Tensor:
+    return values.double().square().mean().sqrt()

@@ -1,47 +1,92 @@
-"""The stack of layers that all models share."""
+"""The stacks of layers that all models share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from equidyn.errors import InputError, check_choice, check_integer, check_number
-from equidyn.models._convolution import Convolution
+from equidyn.errors import check_choice, check_integer, check_number
+from equidyn.models._convolution import Layer
+from equidyn.models._resizing import CentredPool, Upsample
 from equidyn.symmetry import FieldType
 
 _ACTIVATIONS = {"silu": nn.SiLU, "gelu": nn.GELU, "tanh": nn.Tanh, "relu": nn.ReLU}
 
+MakeLayer = Callable[[FieldType, FieldType, str], Layer]
+"""From the input's type, the output's, and the place: "first", "hidden" or "last"."""
 
-def skeleton(
-    convolution: Callable[[FieldType, FieldType], Convolution],
-    types: Sequence[FieldType],
-    *,
-    activation: str,
-    norm: str,
-    dropout: float,
-    pool_after: Sequence[int],
-) -> nn.Sequential:
+
+def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any]) -> nn.Sequential:
     """Convolutions through `types`. Norm, activation, dropout and pooling follow all but the last."""
-    check_choice("model.activation", activation, _ACTIVATIONS)
-    check_choice("model.norm", norm, ("none", "batch"))
-    check_number("model.dropout", dropout, zero=True, below=1)
     depth = len(types) - 1
-    for number in pool_after:
+    for number in model["pool_after"]:
         check_integer(f"With model.depth={depth}, an entry of model.pool_after", number, most=depth - 1)
-
     layers = nn.Sequential()
-    for number, (in_type, out_type) in enumerate(pairwise(types), start=1):
-        layers.add_module(f"conv{number}", convolution(in_type, out_type))
-        if number == depth:
-            break
-        if norm == "batch":
-            layers.add_module(f"norm{number}", FieldBatchNorm(len(out_type.fields)))
-        layers.add_module(f"activation{number}", _ACTIVATIONS[activation]())
-        if dropout:
-            layers.add_module(f"dropout{number}", nn.Dropout(dropout))
-        if number in pool_after:
+    for number, (in_type, out_type) in enumerate(pairwise(types[:-1]), start=1):
+        _add_unit(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
+        if number in model["pool_after"]:
             layers.add_module(f"pool{number}", CentredPool())
+    layers.add_module(f"conv{depth}", make(types[-2], types[-1], "last"))
     return layers
+
+
+def pyramid(
+    make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any], factor: int, periodic: bool
+) -> nn.Sequential:
+    """A lift; for each prime in `factor`, an upsampling and two residual blocks; and a last convolution.
+
+    `types` are the input's, the hidden one and the output's. The `depth - 2` hidden convolutions are dealt
+    over the blocks. The coarser ones, where they cost least, get any that are left over.
+
+    The last filter starts at a tenth of the usual size. The residual sums would otherwise make the first
+    guess several times worse than interpolation, and a short run would go to undoing that.
+    """
+    in_type, hidden, out_type = types
+    primes = _prime_factors(factor)
+    each, spare = divmod(model["depth"] - 2, 2 * len(primes))
+    layers, number = nn.Sequential(), 1
+    layers.add_module("conv1", make(in_type, hidden, "first"))
+    for index in range(2 * len(primes)):
+        if index % 2 == 0:
+            layers.add_module(f"upsample{index // 2 + 1}", Upsample(primes[index // 2], periodic))
+        block = Residual()
+        for _ in range(each + (index < spare)):
+            number += 1
+            _add_unit(block, number, make(hidden, hidden, "hidden"), model)
+        if len(block):
+            layers.add_module(f"block{index + 1}", block)
+    last = make(hidden, out_type, "last")
+    layers.add_module(f"conv{number + 1}", last)
+    weights = [parameter for name, parameter in last.named_parameters() if name.split(".")[-1] == "weight"]
+    for weight in weights[-1:]:  # of a separable layer's two, one
+        weight.data *= 0.1
+    return layers
+
+
+def _prime_factors(number: int) -> list[int]:
+    prime = next((n for n in range(2, number + 1) if number % n == 0), None)
+    return [] if prime is None else [prime, *_prime_factors(number // prime)]
+
+
+def _add_unit(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[str, Any]) -> None:
+    check_choice("model.activation", model["activation"], _ACTIVATIONS)
+    check_choice("model.norm", model["norm"], ("auto", "none", "batch", "instance"))
+    check_number("model.dropout", model["dropout"], zero=True, below=1)
+    layers.add_module(f"conv{number}", layer)
+    if model["norm"] == "batch":
+        layers.add_module(f"norm{number}", FieldBatchNorm(layer.n_fields))
+    elif model["norm"] == "instance" or (model["norm"] == "auto" and layer.out_type.group.dim == 3):
+        layers.add_module(f"norm{number}", FieldInstanceNorm(layer.n_fields))
+    layers.add_module(f"activation{number}", _ACTIVATIONS[model["activation"]]())
+    if model["dropout"]:
+        layers.add_module(f"dropout{number}", nn.Dropout(model["dropout"]))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 class FieldBatchNorm(nn.BatchNorm2d):
@@ -51,11 +96,25 @@ class FieldBatchNorm(nn.BatchNorm2d):
         return super().forward(x.reshape(len(x), self.num_features, -1, x.shape[-1])).view(x.shape)
 
 
-class CentredPool(nn.Module):
-    """Halves an axis by means of 2 pixels, or of 3 if its length is odd. That commutes with turns."""
+class FieldInstanceNorm(nn.Module):
+    """The same with each example's own mean and variance, so that examples stay independent."""
+
+    def __init__(self, fields: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(fields)), nn.Parameter(torch.zeros(fields))
 
     def forward(self, x: Tensor) -> Tensor:
-        height, width = x.shape[-2:]
-        if min(height, width) < 2:
-            raise InputError(f"A {height}x{width} map is too small to pool. Shorten model.pool_after.")
-        return nn.functional.avg_pool2d(x, (2 + height % 2, 2 + width % 2), stride=2)
+        # On channels-last data torch's group_norm rounds by 1e-5, which is all that equivariance is allowed.
+        size = x.shape[1] // len(self.weight)
+
+        def mean(values: Tensor) -> Tensor:
+            return values.mean(1).unflatten(1, (-1, size)).mean(2)
+
+        def spread(per_field: Tensor) -> Tensor:
+            return per_field[..., None].expand(*per_field.shape, size).flatten(-2).unsqueeze(-2)
+
+        rows = x.movedim(1, -1).flatten(1, -2).to(torch.promote_types(x.dtype, torch.float32))
+        centred = rows - spread(mean(rows))
+        gain = self.weight * (mean(centred * centred) + 1e-5).rsqrt()
+        result = torch.addcmul(spread(self.bias), centred, spread(gain))
+        return result.unflatten(1, x.shape[2:]).movedim(-1, 1).to(x.dtype)

@@ -1,0 +1,5 @@
+name: scale_group
+layer:
+  _target_: equidyn.models.ScaleGroupConv
+  scales: 3
+  largest: 2.0 # the scales run from 1 to this

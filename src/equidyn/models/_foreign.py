@@ -1,0 +1,52 @@
+"""A module of the user's own, named by `model._target_`."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from equidyn.errors import InputError
+from equidyn.models._sizing import nearest_size, warn_if_missed
+from equidyn.targets import bind
+
+# Every config has these. The module gets those of the second list that its signature names, and no others.
+_OURS = ("name", "layer", "match", "parameters", "init", "separable", "alpha", "penalty")
+_OFFERED = ("group", "width", "depth", "kernel_size", "pool_after", "activation", "norm", "dropout")
+
+
+def foreign_module(model: Mapping[str, Any]) -> nn.Module:
+    """`model._target_`, called with the section's other keys. `model.parameters` picks its `width`."""
+    if model["init"] != "default":
+        raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
+    build = bind(model, "model", skip=(*_OURS, *_OFFERED))
+    signature = inspect.signature(build.func)
+    build = partial(build, **{key: model[key] for key in _OFFERED if key in signature.parameters})
+    try:
+        signature.bind(**build.keywords)
+    except TypeError as error:
+        raise InputError(
+            f"{model['_target_']} cannot be called: {error}. Add model.<name>=<value>. "
+            f"These names are equidyn's own, and are not passed on: {', '.join(_OURS)}."
+        ) from None
+
+    def module(**arguments: int) -> nn.Module:
+        if not isinstance(built := build(**arguments), nn.Module):
+            raise InputError(f"{model['_target_']} gave a {type(built).__name__}. Name a torch.nn.Module.")
+        if any(map(nn.parameter.is_lazy, built.parameters())):
+            raise InputError(f"{model['_target_']} has lazy layers. Give every layer its input's size.")
+        if not any(parameter.requires_grad for parameter in built.parameters()):
+            raise InputError(f"{model['_target_']} has no parameters to train. Name a module that has.")
+        return built
+
+    if model["parameters"] is None:
+        return module()
+    if "width" not in signature.parameters:
+        raise InputError(
+            f"model.parameters picks a width, and {model['_target_']} has no argument of that name. "
+            "Give it one, or set model.parameters=null."
+        )
+    sized = module(width=nearest_size(lambda width: module(width=width), model["parameters"]))
+    warn_if_missed(sized, model["parameters"])
+    return sized

@@ -1,0 +1,127 @@
+"""Sliding a filter over a 2D or 3D field, with zeros or the field's far side beyond its border."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.ops._autograd import _Sum
+
+
+def convolve(
+    x: Tensor, filter: Tensor, bias: Tensor | None, groups: int = 1, periodic: bool = False
+) -> Tensor:
+    """torch's convolution, padded to keep the size. A 3D result is channels-last, which is faster on CPUs."""
+    dim, reach = filter.ndim - 2, filter.shape[-1] // 2
+    if x.ndim == filter.ndim - 1:  # one example, as torch allows
+        return convolve(x[None], filter, bias, groups, periodic)[0]
+    if dim == 3 and not reach and groups == 1:
+        return nn.functional.linear(x.movedim(1, -1), filter.flatten(1), bias).movedim(-1, 1)
+    if not periodic and not _is_depthwise(filter.shape, groups):
+        if dim == 2:
+            return nn.functional.conv2d(x, filter, bias, padding=reach, groups=groups)
+        return nn.functional.conv3d(_channels_last(x), filter, bias, padding=reach, groups=groups)
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x, filter = (one.to(torch.get_autocast_dtype(x.device.type)) for one in (x, filter))
+    y = _Slide.apply(x, filter, groups, periodic)
+    return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * dim)
+
+
+def wrap(x: Tensor, reach: int) -> Tensor:
+    """`x`, continued periodically for `reach` pixels on each side, however small it is."""
+    pixels = torch.arange(math.prod(x.shape[2:]), device=x.device).view(x.shape[2:])
+    for axis, size in enumerate(x.shape[2:]):
+        pixels = pixels.index_select(axis, torch.arange(-reach, size + reach, device=x.device) % size)
+    rows = x.movedim(1, -1).flatten(1, -2).contiguous().index_select(1, pixels.flatten())
+    return rows.unflatten(1, pixels.shape).movedim(-1, 1)
+
+
+class _Bilinear(torch.autograd.Function):
+    """A convolution and its gradient by the filter are bilinear, and each is differentiated by the two.
+
+    So every order runs on the fast routines here. torch's own second derivative takes a depthwise
+    convolution one channel at a time, and its derivative of circular padding copies the field for each side.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.save_for_forward(*inputs[:2])
+        ctx.options = inputs[2:]
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Tensor:
+        first, second = ctx.saved_tensors
+        terms = cls.apply(tangents[0], second, *ctx.options), cls.apply(first, tangents[1], *ctx.options)
+        return _Sum.apply(first.dtype, *terms)
+
+
+class _Slide(_Bilinear):
+    @staticmethod
+    def forward(x: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
+        function = nn.functional.conv2d if x.ndim == 4 else nn.functional.conv3d
+        reach = filter.shape[-1] // 2
+        if periodic:
+            return function(wrap(x, reach), filter, groups=groups)
+        return function(_channels_last(x), filter, padding=reach, groups=groups)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, filter), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        by_x = _slide_back(gradient, filter, *ctx.options) if needs[0] else None
+        by_filter = _Correlate.apply(x, gradient, *ctx.options, filter.shape[-1]) if needs[1] else None
+        return by_x, by_filter, None, None
+
+
+class _Correlate(_Bilinear):
+    """The gradient of `<y, _Slide(x, filter)>` by the filter."""
+
+    @staticmethod
+    def forward(x: Tensor, y: Tensor, groups: int, periodic: bool, size: int) -> Tensor:
+        dim, reach = x.ndim - 2, size // 2
+        shape = torch.Size([y.shape[1], x.shape[1] // groups, *[size] * dim])
+        x, padding = (wrap(x, reach), 0) if periodic else (_channels_last(x), reach)
+        y = _channels_last(y)
+        if dim == 2:
+            return nn.grad.conv2d_weight(x, shape, y, padding=padding, groups=groups)
+        if not _is_depthwise(shape, groups):
+            return nn.grad.conv3d_weight(x, shape, y, padding=padding, groups=groups)
+        # oneDNN has a depthwise routine in 2D only, so each plane of the filter is found by itself.
+        planes = []
+        for shift in range(-padding, size - padding):
+            start, stop = max(0, -shift), min(y.shape[2], x.shape[2] - shift)
+            if start >= stop:
+                planes.append(x.new_zeros(shape[:-1]))
+                continue
+            inputs, outputs = _images(x[:, :, start + shift : stop + shift]), _images(y[:, :, start:stop])
+            planes.append(nn.grad.conv2d_weight(inputs, shape[:-1], outputs, padding=padding, groups=groups))
+        return torch.stack(planes, dim=2)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, y), (filter,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        by_x = _slide_back(y, filter, *ctx.options[:2]) if needs[0] else None
+        by_y = _Slide.apply(x, filter, *ctx.options[:2]) if needs[1] else None
+        return by_x, by_y, None, None, None
+
+
+def _slide_back(y: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
+    """The adjoint of `_Slide`: the filter is mirrored, and transposed within each group."""
+    adjoint = filter.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return _Slide.apply(y, adjoint.flip(list(range(2, filter.ndim))), groups, periodic)
+
+
+def _is_depthwise(shape: torch.Size, groups: int) -> bool:
+    return groups > 1 and shape[:2] == (groups, 1)
+
+
+def _images(x: Tensor) -> Tensor:
+    """`[batch, channels, z, y, x]` to channels-last `[batch * z, channels, y, x]`."""
+    return x.movedim(1, -1).flatten(0, 1).movedim(-1, 1)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)  # vmap does not know memory formats
