@@ -2,7 +2,9 @@
 
 from equidyn.runs._folder import FORMAT, META, RunFolder, check_format, check_unused, fresh_folder
 from equidyn.runs._load import flatten, load_runs, read_metrics, read_settings
+from equidyn.runs._lock import is_held
 from equidyn.runs._measurement import Measurement
+from equidyn.runs._sameness import differences, is_incidental
 
 __all__ = [
     "FORMAT",
@@ -11,8 +13,11 @@ __all__ = [
     "RunFolder",
     "check_format",
     "check_unused",
+    "differences",
     "flatten",
     "fresh_folder",
+    "is_held",
+    "is_incidental",
     "load_runs",
     "read_metrics",
     "read_settings",

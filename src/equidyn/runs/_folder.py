@@ -1,23 +1,22 @@
 """Writing a run folder."""
 
 import json
-import math
-import os
-import warnings
+import threading
 from collections.abc import Mapping
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
-from filelock import FileLock
 
 from equidyn.errors import InputError
-from equidyn.files import replacing
+from equidyn.files import SCRATCH, flush, replacing
+from equidyn.runs._journal import METRICS, START, Mark, advanced, append_metrics, take_back
+from equidyn.runs._lock import LOCK
 
 FORMAT = 1
-CONFIG, META, METRICS, CHECKPOINTS = "config.yaml", "meta.json", "metrics.jsonl", "checkpoints"
+CONFIG, META, CHECKPOINTS = "config.yaml", "meta.json", "checkpoints"
 
 
 class RunFolder:
@@ -25,53 +24,70 @@ class RunFolder:
 
     def __init__(self, path: Path, config: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         check_unused(path)
-        self.path, self.checkpoints = path, path / CHECKPOINTS
+        self._open(path, {}, START)
         try:
             self.checkpoints.mkdir(parents=True)  # of two processes that race here, exactly one succeeds
         except OSError as error:
             check_unused(path)
             raise InputError(f"Cannot create {path}: {error.strerror}. Choose another run_dir.") from None
-        with replacing(path / CONFIG) as scratch:
-            scratch.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8")
-        (path / METRICS).touch()
-        self._meta: dict[str, Any] = {}
-        self.record(format=FORMAT, status="running", **meta)
+        try:
+            with replacing(path / CONFIG) as scratch:
+                scratch.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8")
+            (path / METRICS).touch()
+            self.record(format=FORMAT, status="running", **meta)
+        except OSError as error:
+            remove_stub(path)
+            raise InputError(f"Cannot write into {path}: {error.strerror}. Choose another run_dir.") from None
+
+    @classmethod
+    def reopen(cls, path: Path, meta: Mapping[str, Any], mark: Mark, aside: Path) -> "RunFolder":
+        """Go on from `mark`, with `meta` as all of meta.json. Training's later lines move to `aside`."""
+        folder = cls.__new__(cls)
+        folder._open(path, meta, mark)
+        folder.checkpoints.mkdir(exist_ok=True)
+        for scratch in (*path.glob(SCRATCH), *folder.checkpoints.glob(SCRATCH)):
+            scratch.unlink()
+        if (row := take_back(path, mark, aside)) is not None:
+            folder._step, folder._epoch = row["step"], row["epoch"]
+        folder.record(status="running")
+        return folder
+
+    def _open(self, path: Path, meta: Mapping[str, Any], mark: Mark) -> None:
+        self.path, self.checkpoints = path, path / CHECKPOINTS
+        self._meta, self._mark, self._recording = dict(meta), mark, threading.Lock()
+        self._step, self._epoch = -1, 0
 
     def record(self, **facts: Any) -> None:
-        """Add to meta.json."""
-        self._meta |= facts
-        with replacing(self.path / META) as scratch:
+        """Add to meta.json, from any thread."""
+        with self._recording, replacing(self.path / META) as scratch:
+            self._meta |= facts
             scratch.write_text(json.dumps(self._meta, indent=1, allow_nan=False) + "\n", "utf-8")
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
-        append_metrics(self.path, {"step": step, "epoch": epoch, **metrics})
+        """Add a line. A step keeps the epoch that it was taken in, though the next one may have begun."""
+        if step != self._step:
+            self._step, self._epoch = step, epoch
+        line = append_metrics(self.path, {"step": step, "epoch": self._epoch, **metrics})
+        self._mark = advanced(self._mark, line)
+
+    def mark(self) -> Mark:
+        """Where the lines stand, for a checkpoint. They are on the disk when this returns."""
+        flush(self.path / METRICS)
+        return self._mark
 
 
-def append_metrics(folder: Path, row: Mapping[str, float | None]) -> None:
-    """Add one line to metrics.jsonl, beside any other writer. Strict JSON has null for NaN and infinity."""
-    strict = {name: v if v is not None and math.isfinite(v) else None for name, v in row.items()}
-    with FileLock(folder / f".{METRICS}.lock"), (folder / METRICS).open("a+b") as file:
-        _end_last_line(file, folder / f"{METRICS}.unfinished")
-        file.write(json.dumps(strict).encode() + b"\n")
+def is_stub(path: Path) -> bool:
+    """Whether `path` is all that is left of a run that was killed while it made its folder."""
+    if (path / META).exists() or not (path / LOCK).exists() or not (path / CHECKPOINTS).is_dir():
+        return False
+    has_lines = (path / METRICS).exists() and (path / METRICS).stat().st_size > 0
+    return not has_lines and not any((path / CHECKPOINTS).iterdir())
 
 
-def _end_last_line(file: BinaryIO, aside: Path) -> None:
-    """A writer that was killed may have left part of a line, which would spoil the next one too."""
-    file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-    if file.read() in (b"", b"\n"):
-        return
-    file.seek(0)
-    content = file.read()
-    start = content.rfind(b"\n") + 1
-    try:
-        json.loads(content[start:])
-    except ValueError:
-        with aside.open("ab") as kept:
-            kept.write(content[start:] + b"\n")
-        file.truncate(start)
-        warnings.warn(f"The last line of {file.name} was unfinished, and was moved to {aside}.", stacklevel=1)
-    else:
-        file.write(b"\n")
+def remove_stub(path: Path) -> None:
+    for file in (path / CONFIG, path / METRICS, *path.glob(SCRATCH)):
+        file.unlink(missing_ok=True)
+    (path / CHECKPOINTS).rmdir()
 
 
 def fresh_folder(config: Mapping[str, Any]) -> Path:
@@ -95,7 +111,7 @@ def check_unused(path: Path) -> None:
         if (path / name).exists():
             raise InputError(
                 f"run_dir {path} already holds a run (it has {name}), which was left as it is. "
-                "Choose another run_dir, or leave run_dir out to get a fresh folder."
+                "Add resume=true to go on with it, choose another run_dir, or leave run_dir out."
             )
 
 

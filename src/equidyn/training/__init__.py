@@ -1,6 +1,6 @@
 """One run: from a config to a run folder, and measuring its checkpoints afterwards."""
 
 from equidyn.training._afterwards import find_checkpoints, measure
-from equidyn.training._run import train
+from equidyn.training._run import check, train
 
-__all__ = ["find_checkpoints", "measure", "train"]
+__all__ = ["check", "find_checkpoints", "measure", "train"]

@@ -14,16 +14,26 @@ class StepProgress(ProgressBar):
         super().__init__()
         self.label = label
         self._bar: Any = None
+        self._is_hidden = False
 
     def enable(self) -> None:
-        """Lightning calls this and `disable` around other ranks and its tuner, which a run has none of."""
+        self._is_hidden = False
 
     def disable(self) -> None:
-        """See `enable`."""
+        """Lightning calls this on every rank but the first."""
+        self._is_hidden = True
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = trainer.estimated_stepping_batches
-        self._bar = tqdm(desc=self.label, total=total, unit="step", mininterval=1, smoothing=0)
+        self._bar = tqdm(
+            desc=self.label,
+            total=total,
+            initial=trainer.global_step,
+            unit="step",
+            mininterval=1,
+            smoothing=0,
+            disable=self._is_hidden,
+        )
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         metrics = trainer.callback_metrics

@@ -1,105 +1,242 @@
 """The order of work in a run. Whatever can be refused is refused before the run folder is made."""
 
-import math
+import errno
 import sys
 import time
+import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer, seed_everything
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader
+from lightning import seed_everything
 
 from equidyn import provenance
 from equidyn.data import Splits
-from equidyn.errors import check_integer
-from equidyn.models import build_network
-from equidyn.runs import RunFolder, check_unused, flatten, fresh_folder
-from equidyn.targets import bind
-from equidyn.training._checkpoints import Checkpoints
+from equidyn.errors import InputError, MeasurementError
+from equidyn.runs import RunFolder, differences, flatten, fresh_folder
+from equidyn.runs._folder import is_stub, remove_stub
+from equidyn.runs._lock import holding
+from equidyn.seeds import salted
+from equidyn.training import _slurm
+from equidyn.training._batches import TrainingBatches, evaluation_batches
+from equidyn.training._checkpoints import PREVIOUS
+from equidyn.training._data import load_splits
 from equidyn.training._loggers import FolderLogger, close_mirror, mirror_logger
-from equidyn.training._measuring import plan_probes
-from equidyn.training._scores import ScoreKeeper
-from equidyn.training._tasks import Task, build_task
-from equidyn.training._trainer import build_trainer, check_validation_interval
+from equidyn.training._parts import Parts
+from equidyn.training._ranks import Alone, Finished, Ranks
+from equidyn.training._resume import Earlier, check_data, find_earlier, reopen, with_own_run
+from equidyn.training._signals import Interrupted, Signals
+from equidyn.training._sizes import check_step
+from equidyn.training._task import Diverged, named_splits
+from equidyn.training._trainer import check_batches
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Lightning's advice on what is taken care of here.
+_MISPLACED_ADVICE = ("You're resuming from a checkpoint that ended before", "The `srun` command is available")
+
+
+def check(config: Mapping[str, Any], *, elsewhere: bool = False) -> None:
+    """Raise the InputError that `train` would raise before it looks at the data or the folder.
+
+    With `elsewhere`, the run is meant for another machine, and this one's devices are not asked about.
+    """
+    with torch.random.fork_rng(devices=[]):
+        Parts(config, elsewhere)
 
 
 def train(config: Mapping[str, Any]) -> Path:
-    """Train, measure and test as the resolved `config` says. Returns the run folder."""
-    check_integer("seed", config["seed"], least=0, most=2**32 - 1)
-    check_integer("batch_size", config["batch_size"])
-    if config["run_dir"] is not None:
-        check_unused(Path(config["run_dir"]))
+    """Train, measure and test as the resolved `config` says. Returns the run folder, on every rank.
 
-    seed_everything(config["seed"], verbose=False)
-    network = build_network(config["model"], config["task"])
-    config = dict(config)
-    task = build_task(network, config)
-    probes = {plan.name: plan.callback() for plan in plan_probes(config["callbacks"], task)}
-    checkpoints = Checkpoints(config["checkpoint_every_n_steps"])
-    trainer = build_trainer(
-        config["trainer"], [ScoreKeeper(), *probes.values(), checkpoints], config["model"]["name"]
-    )
-    splits: Splits = bind(config["data"], "data")(Path(config["data_dir"]))
-    task.adapt_to(splits)
-    check_validation_interval(trainer, math.ceil(len(splits.train) / config["batch_size"]))
-    with torch.no_grad():
-        network.eval()(splits.train.tensors[0][:1])  # a layout that does not fit the data fails here
-    network.train()
+    A signal raises SystemExit(128 + its number), once the run is saved.
+    """
+    with Signals() as signals, ExitStack() as stack:
+        run = _Run(signals, stack)
+        try:
+            run.go(config)
+        except Finished as finished:
+            run.say(f"{finished.args[0]} has finished already.")
+            return finished.args[0]
+        except BaseException as error:
+            raise run.stopped_by(error) from error.__cause__
+        run.finished()
+    if signals.received:  # during the test. The run is whole, but whoever called is to stop
+        raise Interrupted(signals.received)
+    return run.path
 
-    run_dir = Path(config["run_dir"] or fresh_folder(config))
-    config["run_dir"] = str(run_dir)
-    mirror = mirror_logger(config["logger"], run_dir)
-    meta = _meta(task, splits, trainer)
-    folder = RunFolder(run_dir, config, meta)
-    checkpoints.folder = folder.checkpoints
-    trainer.loggers = [FolderLogger(folder), *([mirror] if mirror else [])]
-    source = splits.facts.get("source", config["data_dir"])
-    print(
-        f"Training {config['model']['name']} ({meta['model']['parameters']:,} parameters) "
-        f"on {len(splits.train):,} examples from {source}, into {run_dir}",
-        file=sys.stderr,
-    )
 
-    outcome: dict[str, Any] = {"status": "finished"}
-    start = time.monotonic()
-    try:
-        if mirror:
-            mirror.log_hyperparams(flatten(config))
-        _fit_and_test(trainer, task, splits, config)
-    except BaseException as error:
-        # Lightning turns Ctrl-C and SIGTERM into exits with the statuses 1 and 0.
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+class _Run:
+    """One attempt at a run. Only rank 0 has a folder and a mirror."""
+
+    path: Path
+
+    def __init__(self, signals: Signals, stack: ExitStack) -> None:
+        self._signals, self._stack = signals, stack
+        self._parts: Parts | None = None
+        self._folder: RunFolder | None = None
+        self._mirror: Any = None
+        self._is_first, self._is_requeued = _slurm.is_first_task(), False
+        self._first_step, self._start = 0, time.monotonic()
+
+    def go(self, config: Mapping[str, Any]) -> None:
+        config = with_own_run(config)
+        self._parts = parts = Parts(config)
+        self._ranks = ranks = self._stack.enter_context(Ranks(parts.trainer, config))
+        self._is_first = ranks.rank == 0
+        ranks.on_stuck = lambda cause: self._record(status="failed", error=cause)
+        with ranks.sharing_failures():
+            earlier = ranks.first(partial(find_earlier, config, ranks.size))
+            splits = load_splits(config)
+            fingerprint = splits.fingerprint()
+            ranks.first(partial(_check_alike, ranks.each((config, fingerprint))))
+            if earlier is not None:
+                ranks.first(partial(check_data, earlier, config, fingerprint))
+            parts.task.adapt_to(splits)
+            batches = TrainingBatches(splits.train, config["batch_size"], config["seed"], parts.trainer)
+            check_batches(parts.trainer, len(batches))
+            check_step(parts.task, splits.train, parts.trainer)
+
+            self._signals.defer()
+            self.path, stored, checkpoint = ranks.first(partial(self._open, parts, splits, fingerprint))
+            self._first_step = checkpoint["global_step"] if checkpoint else 0
+            vars(parts.checkpoints).update(
+                folder=self._folder, config=stored, batches=batches, ranks=ranks, signals=self._signals
+            )
+            ckpt_path = parts.checkpoints.prepare(parts.trainer, checkpoint)
+            del checkpoint
+            with self._signals.when_overdue(self._give_notice), warnings.catch_warnings():
+                for advice in _MISPLACED_ADVICE:
+                    warnings.filterwarnings("ignore", message=advice)
+                self._fit_and_test(parts, splits, batches, ckpt_path)
+
+    def finished(self) -> None:
+        try:
+            self._record(status="finished")
+        except OSError as error:
+            raise self.stopped_by(error) from None
+        if self._folder is not None:
+            (self.path / PREVIOUS).unlink(missing_ok=True)
+        close_mirror(self._mirror, succeeded=True)
+
+    def stopped_by(self, error: BaseException) -> BaseException:
+        """Mark the run, and return what to raise."""
+        self._signals.defer()
+        if self._signals.received and isinstance(error, Alone):  # the others got the signal too
+            error = Interrupted(self._signals.received)
+        outcome: dict[str, Any] = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+        if isinstance(error, KeyboardInterrupt | Interrupted):
             outcome = {"status": "interrupted"}
-            raise SystemExit(143 if isinstance(error, SIGTERMException) else 130) from None
-        outcome = {"status": "failed", "error": f"{type(error).__name__}: {error}"}
-        raise
-    finally:
-        sets = {name: {"mode": probe.mode, "indices": probe.indices} for name, probe in probes.items()}
-        folder.record(**outcome, seconds=round(time.monotonic() - start, 1), measuring_sets=sets)
-        close_mirror(mirror, succeeded=outcome["status"] == "finished")
-    return run_dir
+        elif isinstance(error, Diverged):
+            outcome["diverged"] = True
+        with suppress(OSError):  # on a full disk it stays "running", which is resumed just as well
+            self._record(**outcome)
+        close_mirror(self._mirror, succeeded=False)
+        if self._folder is not None and self._parts is not None:
+            how = (
+                f"go on from step {self._parts.checkpoints.saved_step} with: resume=true run_dir={self.path}"
+            )
+            if isinstance(error, Interrupted):
+                self.say(f"Interrupted. You can {how}")
+            elif isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+                error = MeasurementError(
+                    f"Cannot write into {self.path}: {error.strerror}. Make room, and {how}"
+                )
+        if isinstance(error, Interrupted):
+            self._requeue()
+        return error
+
+    def say(self, message: str) -> None:
+        if self._is_first:
+            print(message, file=sys.stderr)
+
+    def _open(self, parts: Parts, splits: Splits, fingerprint: str) -> tuple[Path, dict[str, Any], Any]:
+        """Make or reopen the folder. Returns it, its stored config, and the checkpoint to go on from."""
+        config, trainer, checkpoint = parts.config, parts.trainer, None
+        self.path = path = Path(config["run_dir"] or fresh_folder(config))
+        stored = {**config, "run_dir": str(path)} | {
+            key: False for key in ("resume", "trust") if key in config
+        }
+        self._mirror = mirror_logger(config["logger"], path)
+        circumstances = provenance.circumstances(trainer.strategy.root_device)
+        self._stack.enter_context(holding(path))
+        # Again, since another process may have come and gone while the data was loading.
+        earlier: Earlier | None = find_earlier(config, trainer.world_size, is_locked=True)
+        if earlier is None:
+            if is_stub(path):
+                remove_stub(path)
+            self._folder = RunFolder(path, stored, circumstances | _meta(parts, splits, fingerprint))
+        else:
+            check_data(earlier, config, fingerprint)
+            try:
+                self._folder, checkpoint = reopen(earlier, circumstances)
+            except OSError as error:
+                raise InputError(f"Cannot resume in {path}: {error}. Mend that, and try again.") from None
+            stored = earlier.config
+        self._start = time.monotonic() - (earlier.meta.get("seconds", 0) if earlier else 0)
+        trainer.loggers = [FolderLogger(self._folder), *([self._mirror] if self._mirror else [])]
+
+        size, ranks = sum(parameter.numel() for parameter in parts.task.parameters()), trainer.world_size
+        self.say(
+            f"Training {config['model']['name']} ({size:,} parameters) on {len(splits.train):,} examples "
+            f"from {splits.facts.get('source', config['data_dir'])}, into {path}"
+            + f", in batches of {ranks} x {config['batch_size']}" * (ranks > 1)
+            + (f", going on from step {checkpoint['global_step']}" if checkpoint else "")
+        )
+        if self._mirror:
+            self._mirror.log_hyperparams(flatten(stored))
+        return path, stored, checkpoint
+
+    def _fit_and_test(
+        self, parts: Parts, splits: Splits, batches: TrainingBatches, ckpt_path: str | None
+    ) -> None:
+        trainer, task, seed = parts.trainer, parts.task, parts.config["seed"]
+        loader = partial(evaluation_batches, batch_size=parts.config["batch_size"], trainer=trainer)
+        parts.checkpoints.on_first_step = lambda: self._record(measuring_sets=parts.measuring_sets())
+        if not self._is_first:  # or all ranks would draw the same dropout masks
+            seed = salted(seed, f"rank {trainer.global_rank}")
+        # Seeding again makes dropout independent of whether the data was cached, and the test of any resume.
+        seed_everything(seed, verbose=False)
+        trainer.fit(task, batches, loader(splits.val), ckpt_path=ckpt_path)
+        seed_everything(seed, verbose=False)
+        trainer.test(task, [loader(examples) for examples in task.test_sets(splits)], verbose=False)
+
+    def _record(self, **facts: Any) -> None:
+        if self._folder is not None:
+            self._folder.record(**facts, seconds=round(time.monotonic() - self._start, 1))
+
+    def _give_notice(self) -> None:
+        """The process may be killed before it can save. It then goes on from the checkpoint before."""
+        with suppress(OSError):
+            self._record(status="interrupted")
+        self._requeue()
+
+    def _requeue(self) -> None:
+        if self._is_first and not self._is_requeued:
+            self._is_requeued = True
+            has_trained = self._parts is not None and self._parts.checkpoints.saved_step > self._first_step
+            _slurm.requeue(self._signals.received, has_trained)
 
 
-def _fit_and_test(trainer: Trainer, task: Task, splits: Splits, config: Mapping[str, Any]) -> None:
-    # Seeding again makes dropout independent of whether the data was cached. The order of the data has
-    # a generator of its own, so every model sees the same batches.
-    seed_everything(config["seed"], verbose=False)
-    order = torch.Generator().manual_seed(config["seed"])
-    train = DataLoader(splits.train, config["batch_size"], shuffle=True, generator=order)
-    trainer.fit(task, train, DataLoader(splits.val, config["batch_size"]))
-    trainer.test(task, DataLoader(splits.test, config["batch_size"]), verbose=False)
+def _check_alike(ranks: list[tuple[Mapping[str, Any], str]]) -> None:
+    for rank, (config, fingerprint) in enumerate(ranks):
+        changed = differences(ranks[0][0], config) + ["the data differs"] * (fingerprint != ranks[0][1])
+        if changed:
+            raise InputError(
+                f"From process 0 to process {rank}, {changed[0]}. Give all the same arguments and files."
+            )
 
 
-def _meta(task: Task, splits: Splits, trainer: Trainer) -> dict[str, Any]:
-    sizes = {"train": len(splits.train), "val": len(splits.val), "test": len(splits.test)}
+def _meta(parts: Parts, splits: Splits, fingerprint: str) -> dict[str, Any]:
+    sizes = {name: len(split) for name, split in named_splits(splits).items()}
     return {
-        **provenance.circumstances(trainer.strategy.root_device),
-        "data": {"fingerprint": splits.fingerprint(), "examples": sizes, **splits.facts},
+        "data": {"fingerprint": fingerprint, "examples": sizes, **splits.facts},
         "model": {
-            "parameters": sum(parameter.numel() for parameter in task.parameters()),
-            "hidden_channels": [layer.out_type.size for layer in task.network.convolutions[:-1]],
+            "parameters": sum(parameter.numel() for parameter in parts.task.parameters()),
+            "hidden_channels": [layer.out_type.size for layer in parts.task.network.convolutions[:-1]],
         },
+        "processes": parts.trainer.world_size,
+        "slurm_job": _slurm.job(),
+        "resumes": [],
     }

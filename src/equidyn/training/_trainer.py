@@ -1,21 +1,27 @@
 """From the config's `trainer` section to a Lightning Trainer."""
 
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.utilities import rank_zero_only
 
-from equidyn.errors import InputError, check_integer, nearest
+from equidyn.errors import InputError, check_integer, check_number, nearest
 from equidyn.training._progress import StepProgress
 
 # The run folder and its records take the place of these.
 _RESERVED = {"logger", "callbacks", "plugins", "enable_checkpointing", "default_root_dir", "barebones"}
 
 
-def build_trainer(settings: Mapping[str, Any], callbacks: list[Callback], label: str) -> Trainer:
-    """A Trainer without loggers."""
+def build_trainer(
+    settings: Mapping[str, Any], callbacks: list[Callback], label: str, elsewhere: bool = False
+) -> Trainer:
+    """A Trainer without loggers. With `elsewhere`, it is on one CPU whatever devices are asked for."""
     known = inspect.signature(Trainer).parameters.keys() - _RESERVED
     for key in settings.keys() - known:
         raise InputError(
@@ -33,23 +39,88 @@ def build_trainer(settings: Mapping[str, Any], callbacks: list[Callback], label:
             raise InputError(
                 f"trainer.{key} is {amount!r}. Give a number of batches, or a share of an epoch."
             )
+    for key in ("limit_val_batches", "limit_test_batches", "overfit_batches", "gradient_clip_val"):
+        if settings.get(key) is not None:
+            check_number(f"trainer.{key}", settings[key], zero=True)
+    for key, least in (("check_val_every_n_epoch", 1), ("num_nodes", 1), ("min_steps", 0), ("min_epochs", 0)):
+        if settings.get(key) is not None:
+            check_integer(f"trainer.{key}", settings[key], least)
     if settings["enable_progress_bar"]:
         callbacks = [*callbacks, StepProgress(label)]
-    try:
-        # Naming the environment keeps Lightning from taking over when it sees SLURM's variables.
-        trainer = Trainer(**settings, callbacks=callbacks, logger=False, plugins=[LightningEnvironment()])
-    except Exception as error:  # Lightning has many types for a setting that it refuses
-        raise InputError(f"Lightning refuses the trainer.* settings: {error}") from None
-    if trainer.world_size > 1:
-        raise InputError("A run trains on one device. Set trainer.devices=1 and trainer.num_nodes=1.")
+    settings = {**settings, "use_distributed_sampler": False}  # a run's loaders shard themselves
+    if elsewhere:
+        if isinstance(settings["devices"], int) and settings["devices"] != -1:
+            check_integer("trainer.devices", settings["devices"])
+        settings |= {"accelerator": "cpu", "devices": 1}
+    trainer = _construct(settings, callbacks)
+    strategy = trainer.strategy
+    if not isinstance(strategy, SingleDeviceStrategy):
+        if type(strategy) is not DDPStrategy or not isinstance(strategy.launcher, _SubprocessScriptLauncher):
+            raise InputError(
+                f"A run cannot use trainer.strategy={settings['strategy']}. Leave it out, for DDP."
+            )
+        # Without this DDP regroups the gradients after a process's first step. That changes the order in
+        # which three or more ranks are summed, so a resumed run would round differently.
+        strategy._ddp_kwargs["find_unused_parameters"] = True
+    # Lightning's own SIGTERM handler exits with status 0, saves nothing, and under DDP can hang.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
 
 
-def check_validation_interval(trainer: Trainer, epoch_batches: int) -> None:
-    """Lightning would refuse this only once training has begun."""
-    interval = trainer.val_check_interval
-    if trainer.check_val_every_n_epoch is not None and interval is not None and interval > epoch_batches:
+def take_seat(trainer: Trainer, node: int, local_rank: int) -> None:
+    """Tell `trainer` which of the run's processes this is."""
+    environment: Any = trainer._accelerator_connector.cluster_environment
+    environment.seat = node, local_rank
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy.set_world_ranks()
+    # Lightning has guessed this from SLURM's variables.
+    rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
+
+
+def check_batches(trainer: Trainer, epoch_batches: int) -> None:
+    """Lightning would refuse these only once training has begun."""
+    limit = trainer.limit_train_batches
+    batches = min(limit, epoch_batches) if isinstance(limit, int) else int(limit * epoch_batches)
+    if not batches:
         raise InputError(
-            f"trainer.val_check_interval={interval} exceeds an epoch's {epoch_batches} batches. "
+            f"trainer.limit_train_batches={limit} leaves none of {epoch_batches} batches. Raise it."
+        )
+    interval = trainer.val_check_interval
+    if trainer.check_val_every_n_epoch is not None and interval is not None and interval > batches:
+        raise InputError(
+            f"trainer.val_check_interval={interval} exceeds an epoch's {batches} batches. "
             "Lower it, or set trainer.check_val_every_n_epoch=null."
         )
+
+
+def _construct(settings: Mapping[str, Any], callbacks: list[Callback]) -> Trainer:
+    try:
+        # Under SLURM, Lightning would resume from any hpc_ckpt file in its root folder; so it has none.
+        return Trainer(
+            **settings,
+            callbacks=callbacks,
+            logger=False,
+            plugins=[_Environment()],
+            default_root_dir=os.devnull,
+        )
+    except Exception as error:  # Lightning has many types for a setting that it refuses
+        raise InputError(f"Lightning refuses the trainer.* settings: {error}") from None
+
+
+class _Environment(LightningEnvironment):
+    """Keeps Lightning from taking over when it sees SLURM's variables, and from starting processes."""
+
+    seat = (0, 0)
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def node_rank(self) -> int:
+        return self.seat[0]
+
+    def local_rank(self) -> int:
+        return self.seat[1]
+
+    def teardown(self) -> None:
+        """The base class would delete WORLD_SIZE, which is the launcher's."""

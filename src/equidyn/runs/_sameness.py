@@ -1,0 +1,62 @@
+"""Whether two configs describe the same run."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from equidyn.runs._settings import flatten
+
+DATA_PLACES = ("data_dir", "data.path", "data.mirror")
+"""Where the data is. The fingerprint says whether it is the same."""
+
+# These change no result. The number of processes does, and is compared as such: devices=[1] may become [3].
+_INCIDENTAL = (
+    *DATA_PLACES,
+    "run_dir",
+    "resume",
+    "trust",
+    "sweep",
+    "logger",
+    "logger.*",
+    "checkpoint_every_n_steps",
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.enable_progress_bar",
+    "trainer.enable_model_summary",
+    "trainer.profiler",
+)
+
+# For each key that stored configs may lack, the value that they ran with, unless that is null.
+IMPLIED = {
+    "augment": False,
+    "train_fraction": 1.0,
+    "subset_seed": 0,
+    "model.init": "default",
+    "optimizer.name": "adam",
+    "optimizer.decay": 0.9,
+    "optimizer.decay_every_n_epochs": 1,
+    "optimizer.warmup_steps": 0,
+    "early_stopping.min_delta": 0.0,
+}
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a run may be resumed with another value of this dotted key."""
+    return any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)
+
+
+def differences(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
+    """A phrase for each key that makes `config` another run than `stored`."""
+    old, new = (IMPLIED | flatten(settings) for settings in (stored, config))
+    return [
+        f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
+        for key in new | old
+        if old.get(key) != new.get(key) and not is_incidental(key)
+    ]
+
+
+def _shown(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(list(value) if isinstance(value, tuple) else value)
