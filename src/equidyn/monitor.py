@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from equidyn.errors import InputError, check_integer
-from equidyn.objective import Objective
+from equidyn.objective import Objective, gathered, measure_together, world_size
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import Schedule, next_affordable_step
 
@@ -26,7 +27,9 @@ class Monitor:
             With one of the above, it leaves out those steps that it cannot afford.
         total_steps: The run's length, if known. A budget then covers the first and last measurement too.
         examples_per_step: The examples behind one optimiser step, for the budget. By default, the first
-            measuring batch's times `objective.accumulate`.
+            measuring batch's times `objective.accumulate`. Under DDP, those of one rank.
+        distributed: Says that every rank has this monitor, on the same batches, and calls it at the same
+            steps. They then divide the work, and all get the same metrics. Otherwise it never communicates.
     """
 
     def __init__(
@@ -40,19 +43,27 @@ class Monitor:
         budget: float | None = None,
         total_steps: int | None = None,
         examples_per_step: int | None = None,
+        distributed: bool = False,
     ) -> None:
         check_probes(probes)
         for name, count in (("total_steps", total_steps), ("examples_per_step", examples_per_step)):
             if count is not None:
                 check_integer(name, count)
         self.objective, self.probes = objective, list(probes)
-        self.every_n_steps = every_n_steps
-        self._other_rules = every_n_epochs, per_decade, budget
-        self._schedule()
+        self._schedule = Schedule(every_n_steps, every_n_epochs, per_decade, budget)
+        self._distributed = distributed
         self._total_steps, self._examples_per_step = total_steps, examples_per_step
         self._seen: int | None = None
         self._measured: int | None = None
         self._epoch, self._spent, self._affordable = 0, 0.0, 0.0
+
+    @property
+    def every_n_steps(self) -> int | None:
+        return self._schedule.every_n_steps
+
+    @every_n_steps.setter
+    def every_n_steps(self, interval: int | None) -> None:
+        self._schedule = replace(self._schedule, every_n_steps=interval)
 
     def step(self, step: int, *, last: bool = False, epoch: int | None = None) -> Metrics:
         """The metrics after `step` optimiser steps and `epoch` whole epochs, or {} when nothing is due.
@@ -60,7 +71,7 @@ class Monitor:
         `last` makes it due. A step that comes twice is measured once. A due step that the count jumps over
         is made up at once.
         """
-        schedule = self._schedule()
+        schedule = self._schedule
         if epoch is None and step > 0 and not last and schedule.every_n_epochs is not None:
             raise InputError(
                 "every_n_epochs needs the number of finished epochs. Call step(step, epoch=...)."
@@ -75,7 +86,7 @@ class Monitor:
         is_new, self._seen, self._epoch = step != self._seen, step, epoch
 
         self.objective.step = step
-        metrics = self._measure(step, schedule) if due else {}
+        metrics = self._measure(step) if due else {}
         for probe in self.probes:
             if is_new and (observe := getattr(probe, "observe", None)):
                 metrics |= _guarded(probe, step, partial(observe, self.objective, step))
@@ -101,15 +112,19 @@ class Monitor:
             if saved is not None and hasattr(probe, "load_state_dict"):
                 probe.load_state_dict(saved)
 
-    def _schedule(self) -> Schedule:
-        return Schedule(self.every_n_steps, *self._other_rules)
-
-    def _measure(self, step: int, schedule: Schedule) -> Metrics:
-        self._measured, before = step, self.objective.passes
-        metrics = run_probes(self.objective, self.probes, step)
-        cost = self.objective.passes - before
+    def _measure(self, step: int) -> Metrics:
+        self._measured, together = step, self._distributed and world_size() > 1
+        # Counted from zero, or its rounding would depend on the work before, which a resumed run lacks.
+        counter = self.objective._evaluator
+        before, counter.passes = counter.passes, 0.0
+        try:
+            metrics = run_probes(self.objective, self.probes, step, together)
+        finally:
+            cost, counter.passes = counter.passes, before + counter.passes
+        if together:  # the others wait for the rank that has most to do
+            cost = max(gathered(cost))
         self._spent += cost
-        if (share := schedule.share(step, self._total_steps)) is not None:
+        if (share := self._schedule.share(step, self._total_steps)) is not None:
             rate = share * self._passes_per_step()
             if not self._affordable and cost / rate > _NOTABLE_GAP:
                 warnings.warn(
@@ -129,8 +144,11 @@ class Monitor:
         return self._examples_per_step or sizes[0] * self.objective.accumulate
 
 
-def run_probes(objective: Objective, probes: Sequence[Probe], step: int) -> Metrics:
-    """All their metrics, with `failed/<probe>` and a warning for each that raises."""
+def run_probes(objective: Objective, probes: Sequence[Probe], step: int, together: bool = False) -> Metrics:
+    """All their metrics, with `failed/<probe>` and a warning for each that raises.
+
+    With `together`, every rank must make this call.
+    """
 
     def run(probe: Probe) -> Metrics:
         with objective.measuring():  # users' own probes get the same protection as ours
@@ -138,11 +156,20 @@ def run_probes(objective: Objective, probes: Sequence[Probe], step: int) -> Metr
 
     metrics: Metrics = {}
     for probe in probes:
-        found = _guarded(probe, step, partial(run, probe))
+        call = partial(run, probe)
+        if together:
+            call = partial(measure_together, objective, call, _is_divisible(probe))
+        found = _guarded(probe, step, call)
         if clashes := (found.keys() & metrics.keys()) - {_failure(probe)}:
             raise InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
         metrics |= found
     return metrics
+
+
+def _is_divisible(probe: Probe) -> bool:
+    """A user's probe must say so, as one that watches the passes through a hook would see only some."""
+    source = getattr(type(probe).__call__, "__module__", "")
+    return getattr(probe, "divisible", source.startswith("equidyn.probes."))
 
 
 def _guarded(probe: Probe, step: int, call: Callable[[], Metrics | None]) -> Metrics:

@@ -1,7 +1,7 @@
 """When to measure. A schedule depends on counts alone, never on the clock, so runs repeat."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from equidyn.errors import InputError, check_integer, check_number
@@ -44,9 +44,11 @@ class Schedule:
 
     def share(self, step: int, total_steps: int | None) -> float | None:
         """The budget that holds at `step`."""
-        if self.given():
-            return self.budget
-        return DEFAULT_BUDGET if max(step, total_steps or 0) > LONG_RUN else None
+        return (self if self.given() else self.limited(max(step, total_steps or 0), DEFAULT_BUDGET)).budget
+
+    def limited(self, steps: int, budget: float | None) -> "Schedule":
+        """This schedule, under `budget` if it has none of its own and `steps` make a long run."""
+        return replace(self, budget=budget) if self.budget is None and steps > LONG_RUN else self
 
 
 def _marks(step: int, per_decade: int) -> int:

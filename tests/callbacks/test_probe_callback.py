@@ -8,7 +8,8 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from equidyn import FieldType, InputError, ProbeCallback, probes
+from equidyn import FieldType, InputError, Objective, ProbeCallback, probes
+from equidyn.callbacks import draw_objective
 
 SCALAR = FieldType("c4", ["scalar"])
 
@@ -263,3 +264,78 @@ def test_a_checkpoint_carries_the_warm_start(tmp_path):
     fit([ProbeCallback([before], Model.loss, examples=4)], max_steps=3, ckpt_path=tmp_path / "a.ckpt")
     assert first.state_dict()["starts"]
     torch.testing.assert_close(restored[0], first.state_dict(), rtol=0, atol=0)
+
+
+class Fixed(Model):
+    """Every batch trains alike, so that a resumed run needs no state of the loader's."""
+
+    def training_step(self, batch):
+        return sum((p - 1).square().sum() for p in self.parameters())
+
+
+class Lazy(Dataset):
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, i):
+        self.read.append(i)
+        return torch.randn(2, 1, 5, 5, generator=torch.Generator().manual_seed(i)).unbind()
+
+
+class Moving(list):
+    """A sampler that serves other examples in each epoch, as a distributed one does."""
+
+    def set_epoch(self, epoch):
+        self[:] = range(6 * epoch, 6 * epoch + 6)
+
+
+def test_a_run_resumed_from_any_checkpoint_measures_as_if_never_stopped(tmp_path):
+    class Saver(lightning.Callback):
+        def __init__(self):
+            self.rows = []
+
+        def save(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / f"{len(self.rows)}.ckpt")
+            self.rows.append((trainer.current_epoch, len(trainer.logger.rows)))
+
+        on_train_batch_end = on_train_epoch_end = save
+
+    def run(*others, epoch=0, **options):
+        def loader():
+            return DataLoader(Lazy(), 2, sampler=Moving(range(6 * epoch, 6 * epoch + 6)))
+
+        solver = probes.HessianSpectrum(k=1, parameters="net.4")
+        callbacks = [
+            ProbeCallback([solver, loss_probe], Model.loss, budget=8, examples=2),
+            ProbeCallback([probes.LayerNorms()], Model.loss, every_n_epochs=1, examples=2),
+        ]
+        rows = fit([*callbacks, *others], loader, Fixed, max_steps=-1, max_epochs=3, **options)[1].logger.rows
+        return [(step, str({**metrics, "epoch": None})) for step, metrics in rows]
+
+    whole = run(saver := Saver())
+    assert [step for step, row in whole if "norms/" in row] == [0, 3, 6, 9]
+    assert 3 < sum("hessian" in row for _, row in whole) < 10
+    for i, (epoch, logged) in enumerate(saver.rows):
+        torch.load(tmp_path / f"{i}.ckpt", weights_only=True)
+        assert sorted(run(epoch=epoch, ckpt_path=tmp_path / f"{i}.ckpt")) == sorted(whole[logged:]), i
+
+
+def test_a_lazy_data_set_is_read_only_where_it_is_drawn():
+    lazy = Lazy()
+    objective, indices = draw_objective(
+        DataLoader(lazy, 2, shuffle=True),
+        lambda b, sizes: Objective(Model().eval(), Model.loss, b, mode="eval"),
+        6,
+        None,
+        0,
+    )
+    assert lazy.read == [i for batch in indices for i in batch] and len(lazy.read) == 6
+    assert objective.population == 1000
+
+
+def test_two_callbacks_that_give_one_metric_are_warned_about():
+    with pytest.warns(UserWarning, match="Two ProbeCallbacks both give 'loss'"):
+        fit([ProbeCallback([loss_probe], Model.loss, n) for n in (2, 3)], max_steps=1)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils import data
 
 from equidyn.errors import InputError
@@ -21,22 +22,25 @@ def draw_objective(
     examples: int | None,
     batch_size: int | None,
     seed: int,
+    *,
+    all_ranks: bool = False,
 ) -> tuple[Objective, Indices]:
     """`make(batches, sizes)` on a set drawn so that estimates are unbiased for the training set.
 
     Where each example has one fixed loss, distinct examples with a correction for the set's size are
     the more precise. Augmentation, dropout and batch statistics need independent batches.
+    With `all_ranks`, it is drawn from what the loader serves to all ranks, and so is the same on each.
     """
-    served = _TrainingExamples(loader, examples, batch_size, seed)
+    served = _TrainingExamples(loader, examples, batch_size, seed, all_ranks)
     if served.population is not None:
         indices = served.draw(independent=False)
-        batches, augmented = served.fetch(indices)
+        batches, augmented = fetch(loader, indices, seed)
         objective = make(batches, [len(batch) for batch in indices])
         if not augmented and objective.has_fixed_examples():
             objective.population = served.population
             return objective, indices
     indices = served.draw(independent=True)
-    return make(served.fetch(indices)[0], [len(batch) for batch in indices]), indices
+    return make(fetch(loader, indices, seed)[0], [len(batch) for batch in indices]), indices
 
 
 class _TrainingExamples:
@@ -45,7 +49,9 @@ class _TrainingExamples:
     `population` is their number, if an epoch is known to serve each exactly once.
     """
 
-    def __init__(self, loader: Any, examples: int | None, batch_size: int | None, seed: int) -> None:
+    def __init__(
+        self, loader: Any, examples: int | None, batch_size: int | None, seed: int, all_ranks: bool
+    ) -> None:
         batch_sampler: Any = getattr(loader, "batch_sampler", None)
         is_standard = type(batch_sampler) is data.BatchSampler
         sampler = batch_sampler.sampler if is_standard else batch_sampler
@@ -56,7 +62,9 @@ class _TrainingExamples:
             )
         if not is_standard and (examples or batch_size):
             raise InputError("This loader has its own batch sampler. Leave out examples and batch_size.")
-        self._loader, self._seed = loader, seed
+        self._seed = seed
+        if all_ranks:
+            sampler = _unsharded(sampler)
         # The original may be in the middle of an epoch.
         own: Any = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
         with forked_randomness([own]) as generators:
@@ -91,11 +99,19 @@ class _TrainingExamples:
         count = max(len(batches), min(-(-self._count // self._batch_size), _DEFAULT_BATCHES))
         return [pick(len(batches[0])).tolist() for _ in range(count)]
 
-    def fetch(self, indices: Indices) -> tuple[list[Any], bool]:
-        """The batches, and whether making them drew random numbers, as augmentation does."""
-        dataset, collate = self._loader.dataset, self._loader.collate_fn
-        with forked_randomness([dataset, collate]) as generators:
-            generators.seed(self._seed)
-            batches = iter(data.DataLoader(dataset, batch_sampler=indices, collate_fn=collate))
-            before = generators.states()  # after iter(), which draws a seed for the workers
-            return list(batches), generators.states() != before
+
+def _unsharded(sampler: Any) -> Any:
+    """The sampler of which this one, if it is torch's or Lightning's, serves one rank's part."""
+    if isinstance(sampler, DistributedSamplerWrapper):
+        return sampler.dataset._sampler  # type: ignore[attr-defined]
+    return data.SequentialSampler(sampler.dataset) if type(sampler) is data.DistributedSampler else sampler  # type: ignore[arg-type]
+
+
+def fetch(loader: Any, indices: Indices, seed: int) -> tuple[list[Any], bool]:
+    """The batches, and whether making them drew random numbers, as augmentation does."""
+    dataset, collate = loader.dataset, loader.collate_fn
+    with forked_randomness([dataset, collate]) as generators:
+        generators.seed(seed)
+        batches = iter(data.DataLoader(dataset, batch_sampler=indices, collate_fn=collate))
+        before = generators.states()  # after iter(), which draws a seed for the workers
+        return list(batches), generators.states() != before

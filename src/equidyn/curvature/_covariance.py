@@ -29,14 +29,21 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
 
     def _times(self, prepared: Callable[[int], Tensor], rows: Tensor) -> Tensor:
         # One sweep, about the first gradient instead of the mean, and then a correction.
-        origin = prepared(0)
-        mean, pull = torch.zeros_like(origin), torch.zeros_like(origin)
-        products = torch.zeros(rows.shape, dtype=self.dtype, device=self.device)
-        for i in range(1, len(self._factors)):
-            offset = prepared(i) - origin
-            mean.add_(offset, alpha=self.objective.weights[i])
-            pull.add_(offset, alpha=self._factors[i])
-            products.addr_(inner(rows, offset).to(rows), offset, alpha=self._factors[i])
+        origin = rows.new_zeros(self.shape[0])
+        mean, pull, products = torch.zeros_like(origin), torch.zeros_like(origin), rows.new_zeros(rows.shape)
+
+        def start(i: int) -> None:
+            origin.copy_(prepared(i))
+
+        def add(i: int) -> None:
+            if i:  # the first batch stays in the list, so that each rank keeps to the same ones
+                offset = prepared(i) - origin
+                mean.add_(offset, alpha=self.objective.weights[i])
+                pull.add_(offset, alpha=self._factors[i])
+                products.addr_(inner(rows, offset).to(rows), offset, alpha=self._factors[i])
+
+        self.objective._divide(start, [0], sums=[origin])
+        self.objective._divide(add, sums=[mean, pull, products], given=rows)
         products.addr_(inner(rows, mean).to(rows), sum(self._factors) * mean - pull)
         return products.addr_(inner(rows, pull).to(rows), mean, alpha=-1)
 

@@ -68,5 +68,9 @@ class MeanOverBatches(Curvature[Sweep]):
         check_integer("The index of a batch", index, least=0, most=len(self.weights) - 1)
         return self._apply(lambda sweep, rows: sweep({index: 1.0}, rows), vectors)
 
+    def divide(self, work: Callable[[int], Tensor], total: Tensor, vector: Tensor) -> list[Tensor]:
+        """`work` on each batch's index, shared among the ranks that measure together, if any do."""
+        return self.objective._divide(work, sums=[total], given=vector)
+
     def _times(self, prepared: Sweep, rows: Tensor) -> Tensor:
         return prepared(dict(enumerate(self.weights)), rows)

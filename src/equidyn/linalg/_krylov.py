@@ -1,11 +1,12 @@
 """A band Lanczos basis with full reorthogonalisation (Ruhe 1979) and thick restarts (Wu and Simon 2000)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from equidyn.linalg._operator import Operator, batch_images, count_batches, largest_entry
+from equidyn.linalg._operator import Operator, count_batches, largest_entry, over_batches
 from equidyn.linalg._rows import inner, orthonormalise, recombine
 
 
@@ -65,13 +66,10 @@ class Krylov:
 
     def extend(self) -> None:
         """Apply the operator to the first pending row."""
-        done, total = self.done, self.basis[self.size].zero_()
-        by_batch = iter(self.batch_projections)
-        for weight, image in batch_images(self.operator, self.basis[done]):
-            total.add_(image, alpha=self.sign * weight)
-            projection = next(by_batch)
-            projection[done, : done + 1] = projection[: done + 1, done] = inner(self.basis[: done + 1], image)
-            del image  # before the next one is made
+        done, overlaps = self.done, partial(inner, self.basis[: self.done + 1])
+        by_batch = over_batches(self.operator, self.basis[done], self.basis[self.size], overlaps, self.sign)
+        for projection, overlap in zip(self.batch_projections, by_batch, strict=True):
+            projection[done, : done + 1] = projection[: done + 1, done] = overlap
         self.projection[:, done] = column = self._absorb()
         self.norm = max(self.norm, column.norm().item())
         self.done += 1

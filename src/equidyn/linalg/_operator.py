@@ -1,6 +1,6 @@
 """What the routines here ask of a matrix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Protocol, runtime_checkable
 
@@ -29,7 +29,8 @@ class Operator(Protocol):
 class BatchMean(Protocol):
     """An operator that is sum_b weights[b] A_b. The routines then say what each A_b contributes, for free.
 
-    `batch_products` multiplies one A_b with an `[n, columns]` tensor.
+    `batch_products` multiplies one A_b with an `[n, columns]` tensor. If there is a method
+    `divide(work, total, vector)`, it runs the loop over the batches, and may share it among processes.
     """
 
     @property
@@ -61,13 +62,27 @@ def count_batches(operator: Operator) -> int:
     return len(operator.weights) if isinstance(operator, BatchMean) else 1
 
 
-def batch_images(operator: Operator, vector: Tensor) -> Iterator[tuple[float, Tensor]]:
-    """Each batch's weight and its product with the `[n]` vector. A plain operator is one batch."""
-    if isinstance(operator, BatchMean):
-        for index, weight in enumerate(operator.weights):
-            yield weight, operator.batch_products(index, vector[:, None])[:, 0]
-    else:
-        yield 1.0, (operator @ vector[:, None])[:, 0]
+def over_batches(
+    operator: Operator, vector: Tensor, total: Tensor, summary: Callable[[Tensor], Tensor], sign: int = 1
+) -> list[Tensor]:
+    """Set `total` to sign * A vector, and give a small `summary` of each batch's own product.
+
+    A plain operator is one batch.
+    """
+    if not isinstance(operator, BatchMean):
+        image = (operator @ vector[:, None])[:, 0]
+        total.zero_().add_(image, alpha=sign)
+        return [summary(image)]
+
+    def work(index: int) -> Tensor:
+        image = operator.batch_products(index, vector[:, None])[:, 0]
+        total.add_(image, alpha=sign * operator.weights[index])
+        return summary(image)
+
+    total.zero_()
+    if divide := getattr(operator, "divide", None):
+        return divide(work, total, vector)
+    return [work(index) for index in range(len(operator.weights))]
 
 
 def largest_entry(image: Tensor) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import check_integer
-from equidyn.linalg._operator import Operator, batch_images, dimension, largest_entry, multiplying
+from equidyn.linalg._operator import BatchMean, Operator, dimension, largest_entry, multiplying, over_batches
 from equidyn.linalg._rows import affordable_rows, inner, orthonormalise
 from equidyn.seeds import private_generator
 
@@ -55,13 +55,13 @@ def estimate_trace(
 
     def form(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """left^T E A_b right for each batch b and block E, its mean over batches, and A right."""
-        total, weights, forms = torch.zeros_like(right), [], []
-        for weight, image in batch_images(operator, right):
-            total.add_(image, alpha=weight)
+
+        def by_block(image: Tensor) -> Tensor:
             terms = left * image
-            forms.append(torch.stack([terms[block].sum() for block in blocks]).cpu().double())
-            weights.append(weight)
-        by_batch = torch.stack(forms)
+            return torch.stack([terms[block].sum() for block in blocks]).cpu().double()
+
+        total, weights = torch.empty_like(right), operator.weights if isinstance(operator, BatchMean) else [1]
+        by_batch = torch.stack(over_batches(operator, right, total, by_block))
         return by_batch, by_batch.new_tensor(weights) @ by_batch, total.div_(largest_entry(total) or 1)
 
     with multiplying(operator):

@@ -6,6 +6,7 @@ from equidyn.objective._objective import Objective
 from equidyn.objective._products import Product, Sweep, hessian_sweep, kept_gradients, prepare_sweep
 from equidyn.objective._randomness import forked_randomness
 from equidyn.objective._retained import Parts, RetainedGradient, pull_back, retained_bytes
+from equidyn.objective._team import gathered, measure_together, world_size
 
 __all__ = [
     "LossFn",
@@ -19,10 +20,13 @@ __all__ = [
     "copy_batch",
     "fixed_batches",
     "forked_randomness",
+    "gathered",
     "hessian_sweep",
     "kept_gradients",
+    "measure_together",
     "prepare_sweep",
     "pull_back",
     "retained_bytes",
     "standard_error",
+    "world_size",
 ]

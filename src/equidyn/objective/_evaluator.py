@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,9 @@ from equidyn.errors import InputError, MeasurementError
 from equidyn.objective._batches import copy_batch
 from equidyn.objective._cache import Cache
 from equidyn.objective._guard import Guard, guarded
+
+if TYPE_CHECKING:
+    from equidyn.objective._team import Team
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -27,10 +30,11 @@ class Identity:
 
 
 class Evaluator:
-    """What an objective shares with its views: the open block, the cache and the count of work."""
+    """What an objective shares with its views: the open block, the cache, the count of work and the team."""
 
     def __init__(self) -> None:
         self.cache, self.passes = Cache(), 0.0
+        self.team: Team | None = None
         self._guard: Guard | None = None
 
     @property

@@ -1,14 +1,16 @@
 """The one context in which a model is safe to measure, with every workaround for other libraries."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from equidyn.objective._randomness import Generators, forked_randomness
@@ -51,7 +53,36 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
             model.train(mode == "train")
         for module in filter(_caches_its_filter, model.modules()):
             module.training = True
+        _keep_to_this_rank(model)
         yield Guard(mode, generators, _ModuleState(model))
+
+
+@contextmanager
+def with_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """A block in which the named buffers give way to these `values`. They themselves are not written to."""
+    others = {id(b): values[name].to(b.device) for name, b in model.named_buffers() if name in values}
+    with ExitStack() as stack:
+        for module in model.modules():
+            for name, buffer in list(module._buffers.items()):
+                if id(buffer) in others:
+                    stack.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = others[id(buffer)]
+        yield
+
+
+def _keep_to_this_rank(model: nn.Module) -> None:
+    """These modules wait in each pass for the other ranks, which measure other batches or none."""
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            vars(module)["forward"] = partial(_run_wrapped, module)
+        elif isinstance(module, nn.SyncBatchNorm):
+            vars(module)["forward"] = partial(nn.modules.batchnorm._BatchNorm.forward, module)
+
+
+def _run_wrapped(wrapper: nn.parallel.DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids:
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(wrapper.device), (args, kwargs))
+    return wrapper.module(*args, **kwargs)
 
 
 def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:

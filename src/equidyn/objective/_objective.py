@@ -202,19 +202,21 @@ class Objective:
 
     def batch_losses(self) -> list[float]:
         with self.measuring(), torch.no_grad():
-            return [self._batch_loss(i).item() for i in range(len(self.batches))]
+            return self._divide(lambda i: self._batch_loss(i).item())
 
     def loss(self) -> float:
         return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
 
     def loss_and_gradient(self) -> tuple[float, Tensor]:
         with self.measuring():
-            loss, gradient = 0.0, torch.zeros_like(self.point())
-            for i, weight in enumerate(self.weights):
-                batch_loss, batch_gradient = self._differentiate(i)
-                loss += weight * batch_loss
-                gradient.add_(batch_gradient, alpha=weight)
-        return loss, gradient
+            gradient = torch.zeros_like(self.point())
+
+            def add(index: int) -> float:
+                loss, own = self._differentiate(index)
+                gradient.add_(own, alpha=self.weights[index])
+                return self.weights[index] * loss
+
+            return sum(self._divide(add, sums=[gradient])), gradient
 
     def batch_gradient(self, index: int) -> Tensor:
         """The flat gradient of one batch's mean loss."""
@@ -225,6 +227,26 @@ class Objective:
         """The Hessian of one batch's mean loss times each row of `vectors`, on one shared graph."""
         with self.measuring():
             return hessian_sweep(self)({index: 1.0}, vectors.detach().to(self.point()))
+
+    def _divide(
+        self,
+        work: Callable[[Any], T],
+        items: Iterable[Any] | None = None,
+        *,
+        sums: Sequence[Tensor] = (),
+        given: object = None,
+    ) -> list[T]:
+        """`work` on each of `items`, by default the batches' indices. Where ranks measure together, each
+        takes some and all get all results, which must therefore be small, and on the CPU.
+
+        `work` adds what is large to `sums`, which start at zero, and leaves no other trace. `given` holds the
+        tensors that it reads besides the weights; the ranks check that they agree on them.
+        """
+        chosen = list(range(len(self.batches)) if items is None else items)
+        if (team := self._evaluator.team) is None:
+            return [work(item) for item in chosen]
+        weights = [*self.model.parameters(), *(self._substitutes or {}).values()]
+        return team.divide(work, chosen, sums, [chosen, self._numbers, self._evaluator.mode, weights, given])
 
     def _tracked_loss(self, index: int) -> Tensor:
         """One batch's loss with its graph, inside `measuring()`."""

@@ -37,12 +37,14 @@ def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost
         rows = rows.clone(memory_format=torch.contiguous_format) if rows.is_inference() else rows.contiguous()
         totals = torch.zeros_like(rows)
         vectors, sums = ([unflatten(row, parameters) for row in block] for block in (rows, totals))
-        for index, share in shares.items():
+
+        def add(index: int) -> None:  # a graph that was not kept goes before the next is built
             product = product_of(index)
             objective.count(cost * len(rows), index)
             for vector, total in zip(vectors, sums, strict=True):
-                add_parts(total, product(vector), share)
-            del product  # a graph that was not kept must go before the next is built
+                add_parts(total, product(vector), shares[index])
+
+        objective._divide(add, shares, sums=[totals], given=rows)
         return totals
 
     return sweep

@@ -25,8 +25,8 @@ class Generators:
     def __init__(self, owners: Iterable[object], depth: int) -> None:
         self._all: list[Any] = [torch.default_generator, random]
         kinds: tuple[type, ...] = (torch.Generator, random.Random)
-        if torch.cuda.is_initialized():
-            self._all += torch.cuda.default_generators
+        self._gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._all += self._gpus
         if numpy := sys.modules.get("numpy"):  # if it was never imported, nobody draws from it
             self._all.append(numpy.random)
             kinds += (numpy.random.Generator, numpy.random.RandomState)
@@ -39,7 +39,8 @@ class Generators:
 
     def seed(self, seed: int) -> None:
         for i, generator in enumerate(self._all):
-            own_seed = salted(seed, f"generator {i}")
+            # All GPUs get the first one's seed, so that a batch has the same dropout masks on every rank.
+            own_seed = salted(seed, f"generator {2 if 2 <= i < 2 + len(self._gpus) else i}")
             if isinstance(generator, torch.Generator):
                 generator.manual_seed(own_seed)
             elif _is_numpy_generator(generator):

@@ -112,13 +112,17 @@ class NonEquivariantLoss:
             interpolates = not f.group.keeps_grid
             return _like(output, y)
 
-        with overridden(objective, lambda: {(module, "forward"): predict}) as view:
-            losses = view.batch_losses()
-        if not forwards_per_call:
-            raise InputError(f"loss_fn never calls the module {self.module!r}. Name one that it calls.")
-        for index in range(len(losses)):
+        def measure(index: int) -> tuple[float, bool]:
+            forwards_per_call.clear()
+            loss = view.on_batches([index]).loss()
+            if not forwards_per_call:
+                raise InputError(f"loss_fn never calls the module {self.module!r}. Name one that it calls.")
             objective.count((forwards_per_call[0] - 1) / 3, index)  # the view has counted one
-        return losses, interpolates
+            return loss, interpolates
+
+        with overridden(objective, lambda: {(module, "forward"): predict}) as view:
+            found = view._divide(measure)
+        return [loss for loss, _ in found], any(interpolated for _, interpolated in found)
 
 
 def _outermost_calls(objective: Objective) -> list[str]:
@@ -140,9 +144,13 @@ def _outermost_calls(objective: Objective) -> list[str]:
         for name, module in named_modules(objective.model).items()
         if any(True for _ in module.parameters())
     }
-    with overridden(objective.on_batches([0]), lambda: recorders) as view:
+
+    def run(_: int) -> list[str]:
         view.loss()
-    return sorted(called)
+        return sorted(called)
+
+    with overridden(objective.on_batches([0]), lambda: recorders) as view:
+        return view._divide(run)[0]
 
 
 def _only_field(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -1,12 +1,13 @@
 """The curvature that a step of SGD meets (Andreyev and Beneventano, arXiv 2412.20553)."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError, MeasurementError, check_integer
 from equidyn.linalg import inner, length
-from equidyn.objective import Objective, standard_error
+from equidyn.objective import Objective, standard_error, world_size
 from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
 
@@ -24,6 +25,7 @@ class BatchSharpness:
 
     batch_size: int | None = None
     finite_difference: bool = False
+    of_training_batches = True
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -31,17 +33,21 @@ class BatchSharpness:
 
     def __call__(self, objective: Objective) -> Metrics:
         minibatches = self._minibatches(objective)
-        values, weights = [], []
+
+        def along_gradient(indices: list[int]) -> float | None:
+            view = objective.on_batches(indices)
+            gradient = view.loss_and_gradient()[1]
+            if not gradient.any():
+                return None
+            gradient /= gradient.abs().max()  # or its square may underflow
+            curved = Hessian(view, self.finite_difference) @ gradient
+            return inner(gradient[None], curved).item() / length(gradient) ** 2
+
         with objective.measuring():
             warn_about_kinks(objective)
-            for indices in minibatches:
-                view = objective.on_batches(indices)
-                gradient = view.loss_and_gradient()[1]
-                if gradient.any():
-                    gradient /= gradient.abs().max()  # or its square may underflow
-                    curved = Hessian(view, self.finite_difference) @ gradient
-                    values.append(inner(gradient[None], curved).item() / length(gradient) ** 2)
-                    weights.append(sum(objective.weights[i] for i in indices))
+            found = list(zip(minibatches, objective._divide(along_gradient, minibatches), strict=True))
+        values = [value for _, value in found if value is not None]
+        weights = [sum(objective.weights[i] for i in own) for own, value in found if value is not None]
         if not all(map(math.isfinite, values)):
             raise MeasurementError("A gradient or its curvature is not finite. Has training diverged?")
         shares = [weight / sum(weights) for weight in weights]
@@ -61,6 +67,12 @@ class BatchSharpness:
                     f"Measuring batches of {size} examples do not add up to batch_size={self.batch_size}. "
                     "Measure with batches whose size divides it."
                 )
+        elif (ranks := world_size()) > 1:
+            warnings.warn(
+                f"BatchSharpness takes minibatches of {size * each}, one rank's part of a step. If all "
+                f"{ranks} ranks train one model, pass batch_size={size * each * ranks}, the optimiser's.",
+                stacklevel=1,
+            )
         check_integer("accumulate", each)
         if each > len(full):
             raise InputError(

@@ -50,7 +50,7 @@ class Equivariance(OnInputs):
 
     def __call__(self, objective: Objective) -> Metrics:
         def estimators(f: FieldMap, is_layer: bool) -> Estimators:
-            return {(self.name,): lambda x: [group_gaps(f, x, self.margin)]}
+            return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
 
         return self._measure(objective, estimators, named_group(self.group) if self.group else None)
 
@@ -87,12 +87,13 @@ class RotationEquivariance(OnInputs):
 
     def _estimators(self, f: FieldMap, is_layer: bool) -> Estimators:
         generator, dim = private_generator(self.seed, "rotations"), f.group.dim
+        drawn: list[Tensor] = []  # for every example so far, whichever rank measures it
 
-        def estimate(x: Tensor) -> list[Gaps]:
+        def estimate(x: Tensor, before: int) -> list[Gaps]:
             if isinstance(self.angles, int):
-                matrices = list(
-                    torch.stack([random_rotations(self.angles, dim, generator) for _ in x], dim=1)
-                )
+                while len(drawn) < before + len(x):
+                    drawn.append(random_rotations(self.angles, dim, generator))
+                matrices = list(torch.stack(drawn[before : before + len(x)], dim=1))
                 return [averaged(motion_gaps(f, x, matrices, self.margin, masked=True))]
             axis = exact_tensor(self.axis if dim == 3 else [1])
             matrices = [rotation(math.radians(angle) * axis / axis.norm()) for angle in self.angles]

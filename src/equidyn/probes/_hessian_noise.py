@@ -31,6 +31,7 @@ class HessianNoise:
 
     groups: int = 8
     finite_difference: bool = False
+    fewest_batches = 4
 
     def __post_init__(self) -> None:
         check_integer("groups", self.groups, least=3, most=64)
@@ -46,8 +47,17 @@ class HessianNoise:
         views = [objective.on_batches(indices) for indices in members]
         with objective.measuring():
             warn_about_kinks(objective)
-            gradients = torch.stack([view.loss_and_gradient()[1] for view in views])
-            table = torch.stack([_forms(Hessian(view, self.finite_difference), gradients) for view in views])
+            point = objective.point()
+            gradients = point.new_zeros(m, len(point))
+
+            def fill(i: int) -> None:
+                gradients[i] = views[i].loss_and_gradient()[1]
+
+            def forms(i: int) -> Tensor:
+                return _forms(Hessian(views[i], self.finite_difference), gradients)
+
+            objective._divide(fill, range(m), sums=[gradients])
+            table = torch.stack(objective._divide(forms, range(m)))
 
         weights = [sum(objective.weights[i] for i in indices) for indices in members]
         estimates = _estimates(table, weights, [sum(view.sizes) for view in views], objective.population)

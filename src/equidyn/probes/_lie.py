@@ -49,7 +49,7 @@ class LieDerivative(OnInputs):
             jacobian, stride = Jacobian(f, self.finite_difference), None if is_layer else self.stride
             jacobians.append(jacobian)
 
-            def estimate(motion: str, x: Tensor) -> list[Gaps]:
+            def estimate(motion: str, x: Tensor, before: int) -> list[Gaps]:
                 return [lie_gaps(jacobian, x, motion, self.margin, stride)]
 
             return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}

@@ -27,6 +27,8 @@ class GradientNoise:
     `noise/scale_lower_bound` is trace / (max(grad_sq, 0) + 2 stderr).
     """
 
+    fewest_batches = 3
+
     def __call__(self, objective: Objective) -> Metrics:
         whole, left_out = noise_terms(objective)
         return scale_metrics("noise/", objective, whole[:, 0], None if left_out is None else left_out[:, 0])
@@ -64,7 +66,7 @@ def scale_metrics(prefix: str, objective: Objective, whole: Tensor, left_out: Te
 def noise_terms(
     objective: Objective, pieces: Callable[[Tensor], Sequence[Tensor]] = lambda gradient: [gradient]
 ) -> tuple[Tensor, Tensor | None]:
-    """(grad_sq, trace) of each of a gradient's `pieces`, a linear function of it, as `[2, pieces]`.
+    """(grad_sq, trace) of each of a gradient's `pieces`, flat parts of it, as `[2, pieces]`.
 
     With at least 3 batches, also the same with each batch left out in turn, `[2, pieces, batches]`.
     Leaving out batch i, with share a_i of the objective, moves the mean by -a_i / (1 - a_i) times
@@ -106,25 +108,19 @@ def _inner_products(
     """g.g `[pieces, 1]`; then d_i.d_i, d_i.g and d_i.(sum_j c_j d_j), each `[pieces, batches]`."""
     with objective.measuring():
         gradient_of = kept_gradients(objective)
+        mean = torch.zeros_like(objective.point(), dtype=torch.float64, device="cpu")
+        pull = torch.zeros_like(mean)
 
-        def parts(index: int) -> list[Tensor]:
-            return [piece.flatten().cpu() for piece in pieces(gradient_of(index))]
+        def add(index: int) -> None:
+            gradient = gradient_of(index).cpu()
+            mean.add_(gradient, alpha=objective.weights[index])
+            pull.add_(gradient, alpha=c[index].item())
 
-        means: list[Tensor] = []
-        pulls: list[Tensor] = []
-        for i, (share, factor) in enumerate(zip(objective.weights, c.tolist(), strict=True)):
-            for j, part in enumerate(parts(i)):
-                if i == 0:
-                    means.append(torch.zeros_like(part, dtype=torch.float64))
-                    pulls.append(torch.zeros_like(part, dtype=torch.float64))
-                means[j].add_(part, alpha=share)
-                pulls[j].add_(part, alpha=factor)
-        for mean, pull in zip(means, pulls, strict=True):
-            pull.sub_(mean, alpha=c.sum().item())
+        def products(index: int) -> Tensor:
+            parts = zip(*map(pieces, (gradient_of(index).cpu() - mean, mean, pull)), strict=True)
+            return torch.stack([torch.stack([d @ d, d @ g, d @ p]) for d, g, p in parts], 1)
 
-        products = c.new_zeros(3, len(means), len(c))
-        for i in range(len(c)):
-            for j, part in enumerate(parts(i)):
-                d = part - means[j]
-                products[:, j, i] = torch.stack([d @ d, d @ means[j], d @ pulls[j]])
-    return torch.stack([mean @ mean for mean in means])[:, None], *products
+        objective._divide(add, sums=[mean, pull])
+        pull.sub_(mean, alpha=c.sum().item())
+        by_batch = torch.stack(objective._divide(products), 2)
+    return torch.stack([part @ part for part in pieces(mean)])[:, None], *by_batch

@@ -1,6 +1,7 @@
 """The directions in which the gradient is noisiest."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,6 +33,10 @@ class NoiseSpectrum:
 
     def __post_init__(self) -> None:
         check_integer("k", self.k)
+
+    @property
+    def fewest_batches(self) -> int:
+        return self.k + 1
 
     def __call__(self, objective: Objective) -> Metrics:
         m, n = len(objective.batches), sum(p.numel() for p in objective.parameters)
@@ -77,14 +82,23 @@ def _gram(objective: Objective) -> Tensor:
     m = len(objective.batches)
     with objective.measuring():
         gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
-        origin = objective.batch_gradient(0)
-        held = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
-        for start in range(1, m, len(held)):
-            for i in range(start, m):
-                offset = objective.batch_gradient(i) - origin
-                if i - start < len(held):
-                    held[i - start] = offset
-                products = inner(held[: i - start + 1], offset)
+        origin = torch.zeros_like(objective.point())
+        room = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
+
+        def hold(rows: Tensor, start: int, i: int) -> None:
+            rows[i - start] = objective.batch_gradient(i) - origin
+
+        def against(rows: Tensor, i: int) -> Tensor:
+            return inner(rows, objective.batch_gradient(i) - origin)
+
+        objective._divide(partial(hold, origin[None], 0), [0], sums=[origin])
+        for start in range(1, m, len(room)):
+            end = min(start + len(room), m)
+            held = room[: end - start].zero_()
+            objective._divide(partial(hold, held, start), range(start, end), sums=[held])
+            rows = [inner(held[: i + 1], row) for i, row in enumerate(held)]
+            rows += objective._divide(partial(against, held), range(end, m))
+            for i, products in enumerate(rows, start):
                 gram[i, start : start + len(products)] = gram[start : start + len(products), i] = products
     return gram
 

@@ -21,9 +21,8 @@ class LayerNorms:
 
     def __init__(self) -> None:
         self._layers: dict[str, list[int]] = {}
-        self._seen: list[
-            tuple[int, Tensor]
-        ] = []  # the last two steps, since one may be measured after it is seen
+        # The last two steps, since one may be measured after it is seen.
+        self._seen: list[tuple[int, Tensor]] = []
 
     def observe(self, objective: Objective, step: int) -> None:
         layers = _layout(objective)
@@ -31,7 +30,7 @@ class LayerNorms:
         self._layers, self._seen = layers, [*earlier[-1:], (step, objective.point())]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"layers": self._layers, "seen": [list(seen) for seen in self._seen[-1:]]}
+        return {"layers": self._layers, "seen": [list(seen) for seen in self._seen]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._layers, self._seen = state["layers"], [(step, weights) for step, weights in state["seen"]]

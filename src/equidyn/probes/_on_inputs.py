@@ -1,10 +1,10 @@
 """What the probes that move a model's inputs share: the declarations, the layers and the metrics' names."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -28,38 +28,32 @@ from equidyn.symmetry import (
     plain_tensor,
 )
 
-Estimators = dict[tuple[str, ...], Callable[[Tensor], Sequence[Gaps]]]
-"""For the names of some quantities, the function that gives them on one batch of inputs."""
+Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps]]]
+"""For the names of some quantities, the function that gives them on one batch of inputs. It is also told how
+many inputs came before."""
 
 
 @dataclass
 class Measured:
-    """The whole model or one layer, and its gaps so far. `undefined` names the quantities that it lacks."""
+    """The whole model or one layer. `undefined` names the quantities that it lacks."""
 
     f: FieldMap
     estimators: Estimators
-    gaps: dict[str, list[Gaps]] = field(default_factory=lambda: defaultdict(list))
     undefined: set[str] = field(default_factory=set)
 
-    def add(self, x: Tensor, is_layer: bool) -> None:
+    def gaps(self, x: Tensor, before: int, is_layer: bool) -> dict[str, Gaps | None]:
+        found: dict[str, Gaps | None] = {}
         for names, estimate in self.estimators.items():
+            found |= dict.fromkeys(names)
             if self.undefined.issuperset(names):
                 continue
             try:
-                for name, gaps in zip(names, estimate(x), strict=True):
-                    self.gaps[name].append(gaps)
+                found.update(zip(names, estimate(x, before), strict=True))
             except Undefined:
                 if not is_layer:
                     raise
                 self.undefined.update(names)
-
-    def metrics(self, prefix: str) -> Metrics:
-        metrics: Metrics = {}
-        for name in (name for names in self.estimators for name in names):
-            metrics |= gap_metrics(
-                prefix + name, None if name in self.undefined else mean_gap(self.gaps[name])
-            )
-        return metrics
+        return found
 
 
 def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
@@ -110,27 +104,38 @@ class OnInputs:
         types = {"": declared_types(model, self.in_type, self.out_type), **self._layer_types(model)}
         layers = {name: modules[name] for name in types if name}
         measured: dict[str, Measured] = {}
+
+        def input_of(index: int) -> Tensor:
+            return (self.input_fn or _first_item)(copy_batch(objective.batches[index]))
+
+        def measure(index: int) -> dict[str, Gaps | None]:
+            nonlocal group
+            whole, found = input_of(index), dict[str, Gaps | None]()
+            inputs = {"": whole, **_layer_inputs(layers, run, whole)}
+            for name, x in inputs.items():
+                if name not in measured:
+                    f = FieldMap(layers.get(name, run), types[name], group, x)
+                    measured[name] = Measured(f, estimators(f, bool(name)))
+                    group = group or f.group  # layers that declare no group take the model's
+                    if name and self.layers is True and not has_action(layers[name]):
+                        measured[name].undefined.update(*measured[name].estimators)
+                one, prefix = measured[name], f"equivariance/{name}/" if name else "equivariance/"
+                examples, before = one.f.examples, starts[index] * len(x) // len(whole)
+                found |= {prefix + key: gaps for key, gaps in one.gaps(x, before, bool(name)).items()}
+                # The layers together are about one pass through the model.
+                objective.count((one.f.examples - examples) / (len(inputs) - 1 if name else 1) / 3)
+            if self.layers:
+                objective.count(len(whole) / 3)
+            return found
+
         with objective.measuring("eval"), torch.no_grad():
-            for batch in objective.batches:
-                x = (self.input_fn or _first_item)(copy_batch(batch))
-                inputs = {"": x, **_layer_inputs(layers, run, x)}
-                for name, x in inputs.items():
-                    if name not in measured:
-                        f = FieldMap(layers.get(name, run), types[name], group, x)
-                        measured[name] = Measured(f, estimators(f, bool(name)))
-                        group = group or f.group  # layers that declare no group take the model's
-                        if name and self.layers is True and not has_action(layers[name]):
-                            measured[name].undefined.update(*measured[name].estimators)
-                    measured[name].add(x, is_layer=bool(name))
-                if self.layers:
-                    objective.count(len(inputs[""]) / 3)
-        # The layers together are about one pass through the model.
-        objective.count(
-            sum(m.f.examples / (len(measured) - 1 if name else 1) for name, m in measured.items()) / 3
-        )
+            starts = [0, *accumulate(len(input_of(index)) for index in range(len(objective.batches) - 1))]
+            by_batch = objective._divide(measure)
         metrics: Metrics = {}
-        for name, one in measured.items():
-            metrics |= one.metrics(f"equivariance/{name}/" if name else "equivariance/")
+        for name in dict.fromkeys(name for found in by_batch for name in found):
+            every = [found[name] for found in by_batch if name in found]
+            known = [gaps for gaps in every if gaps is not None]
+            metrics |= gap_metrics(name, mean_gap(known) if len(known) == len(every) else None)
         return metrics
 
     def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:

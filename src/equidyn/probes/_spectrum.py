@@ -85,29 +85,32 @@ class BatchSpectra(OfMatrix):
     tol: float = 1e-2
     max_matvecs: int | None = None
     seed: int = 0
+    of_training_batches = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_solver(self.k, self.tol, self.max_matvecs, self.seed)
 
     def __call__(self, objective: Objective) -> Metrics:
-        area, spectra, matvecs, converged = f"{self._area}_batches", [], 0, True
+        area = f"{self._area}_batches"
         sizes: Sequence[int | None] = objective._sizes or [None] * len(objective.batches)
         full = [index for index, size in enumerate(sizes) if size == sizes[0]]
+
+        def solve(index: int) -> tuple[list[float], int, bool]:
+            operator = self._operator(view.on_batches([index]))
+            top = top_eigenpairs(operator, self.k, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
+            return top.values.tolist(), top.matvecs, top.converged
+
         with objective.measuring():
             view = self._view(objective)
-            for index in full:
-                operator = self._operator(view.on_batches([index]))
-                top = top_eigenpairs(operator, self.k, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
-                spectra.append(top.values.tolist())
-                matvecs, converged = matvecs + top.matvecs, converged and top.converged
+            spectra, matvecs, converged = zip(*view._divide(solve, full), strict=True)
         metrics: Metrics = {f"{area}/batch_size": sizes[0]}
         for i, values in enumerate(zip(*spectra, strict=True), start=1):
             name, std = f"{area}/eig_{i}", statistics.stdev(values) if len(values) > 1 else None
             metrics |= {f"{name}_{index}": value for index, value in enumerate(values)}
             metrics[f"{name}_mean"], metrics[f"{name}_std"] = statistics.fmean(values), std
             metrics[f"{name}_mean_stderr"] = None if std is None else std / len(values) ** 0.5
-        return metrics | {f"{area}/matvecs": matvecs, f"{area}/converged": int(converged)}
+        return metrics | {f"{area}/matvecs": sum(matvecs), f"{area}/converged": int(all(converged))}
 
 
 def _gradient_share(objective: Objective, top: Eigenpairs) -> float | None:

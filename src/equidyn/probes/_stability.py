@@ -90,7 +90,7 @@ class _Preconditioned:
     def __init__(self, hessian: Hessian, scale: Tensor, decay: Tensor) -> None:
         self._hessian, self._scale, self._decay = hessian, scale[:, None], decay[:, None]
         self.shape, self.dtype, self.device = hessian.shape, hessian.dtype, hessian.device
-        self.weights = hessian.weights
+        self.weights, self.divide = hessian.weights, hessian.divide
 
     def measuring(self) -> AbstractContextManager[None]:
         return self._hessian.measuring()

@@ -1,0 +1,191 @@
+"""The ranks of a distributed run, measuring one objective together.
+
+Every rank holds the whole measuring set and runs the whole probe. Only the loops over batches are divided,
+and each ends in a meeting, where every rank says at which place it is and how its part went. Tensors are
+summed only once a meeting has shown that all ranks are at one place. A rank that has finished, or failed
+anywhere, attends meetings until all have. So no rank ever waits for one that will not come.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from equidyn.errors import MeasurementError
+from equidyn.objective._evaluator import NonFiniteLoss
+from equidyn.objective._fingerprint import fingerprint
+from equidyn.objective._guard import with_buffers
+
+if TYPE_CHECKING:
+    from equidyn.objective._objective import Objective
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_END = "end"
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's `value`."""
+    values: list[Any] = [None] * world_size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(values, value)
+    return values
+
+
+def measure_together(objective: "Objective", measure: Callable[[], T], divisible: bool) -> T:
+    """What `measure()` gives on rank 0's weights, buffers and batches. It raises on all ranks or on none.
+
+    Unless it is `divisible`, each rank does all of the work.
+    """
+    team, result, error = Team(objective), None, None
+    try:
+        with team.assembled() if divisible else nullcontext():
+            result = measure()
+    except Exception as caught:
+        error = caught
+    ending = (_END, (result if team.rank == 0 else None, error and team.describe(error)))
+    endings = gathered(ending)
+    while any(place != _END for place, _ in endings):
+        endings = gathered(ending)
+    if error is not None:
+        raise error
+    _raise_failures(endings)
+    if team.obstacle:
+        warnings.warn(
+            f"{team.obstacle} So each rank measures alone, and rank 0's values count.", stacklevel=1
+        )
+    return endings[0][1][0]  # type: ignore[return-value]
+
+
+class Team:
+    """The ranks, for one call of one probe. `obstacle` says why they stopped dividing the work."""
+
+    def __init__(self, objective: "Objective") -> None:
+        self.rank, self.size = dist.get_rank(), world_size()
+        self.obstacle: str | None = None
+        self._objective = objective
+        self._is_together, self._is_busy = True, False
+
+    @contextmanager
+    def assembled(self) -> Iterator[None]:
+        """A block in which the objective divides its work, if it is the same function on all ranks."""
+        evaluator = self._objective._evaluator
+        with with_buffers(self._objective.model, self._first_buffers()):
+            self._compare_losses()
+            evaluator.team = self
+            try:
+                yield
+            finally:
+                evaluator.team = None
+
+    def divide(
+        self, work: Callable[[S], T], items: Sequence[S], sums: Sequence[Tensor], given: object
+    ) -> list[T]:
+        """See `Objective._divide`."""
+        if self._is_busy or not self._is_together:
+            return [work(item) for item in items]
+        place = fingerprint([len(items), [list(total.shape) for total in sums], given])
+        done: dict[int, T] = {}
+        error, report = None, None
+        self._is_busy = True
+        for i in range(self.rank, len(items), self.size):
+            try:
+                done[i] = work(items[i])
+            except Exception as caught:
+                error, report = caught, (i, isinstance(caught, NonFiniteLoss), self.describe(caught))
+                break
+        self._is_busy = False
+        sent = [_for_sending(total) for total in sums]  # now, as nothing may fail once the ranks have met
+
+        parts = self._meet(place, (done, report), "The ranks' arithmetic differs, as on unlike machines.")
+        if parts is None:
+            if error is not None:
+                raise error
+            return [done[i] if i in done else work(item) for i, item in enumerate(items)]
+        if reports := [report for _, report in parts if report]:
+            # All raise what one process would have, since a probe may catch it and go on.
+            _, is_non_finite, text = first = min(reports)
+            if error is not None and report == first:
+                raise error
+            raise (NonFiniteLoss if is_non_finite else MeasurementError)(text)
+        for copy in sent:
+            dist.all_reduce(copy)
+        for total, copy in zip(sums, sent, strict=True):
+            total.copy_(copy)
+        return [parts[i % self.size][0][i] for i in range(len(items))]
+
+    def describe(self, error: Exception) -> str:
+        return f"On rank {self.rank}, {type(error).__name__}: {error}"
+
+    def _meet(self, place: object, news: T, obstacle: str) -> list[T] | None:
+        """Every rank's `news` if all are at this `place`. Otherwise None, and the ranks go on apart."""
+        if not self._is_together:
+            return None
+        messages = gathered((place, news))
+        if all(other == place for other, _ in messages):
+            return [news for _, news in messages]
+        self._part(obstacle)
+        _raise_failures(messages)
+        return None
+
+    def _part(self, obstacle: str) -> None:
+        self._is_together, self.obstacle = False, obstacle
+
+    def _first_buffers(self) -> dict[str, Tensor]:
+        """Those of rank 0's buffers that differ on another. DDP too gives all ranks these before a pass."""
+        objective = self._objective
+        if objective._evaluator.mode is not None:  # that block would put its own buffers back
+            self._part("The monitor was called inside objective.measuring(). Call it outside.")
+        buffers = dict(objective.model.named_buffers())
+        self._meet(
+            fingerprint([objective.batches, objective.weights, objective.mode, objective.seed]),
+            None,
+            "The ranks have different measuring sets. Give all of them the same batches and seed.",
+        )
+        checksums = self._meet(
+            fingerprint([list(objective.model.parameters()), list(buffers)]),
+            {name: fingerprint(buffer) for name, buffer in buffers.items()},
+            "The ranks' weights differ.",
+        )
+        unequal = [name for name in buffers if len({own[name] for own in checksums or []}) > 1]
+        if not unequal:
+            return {}
+        mine = {name: buffers[name].cpu() for name in unequal if self.rank == 0}
+        everyones = self._meet("buffers", mine, "The ranks' buffers differ.")
+        return everyones[0] if everyones else {}
+
+    def _compare_losses(self) -> None:
+        """One batch's loss shows what no checksum can: other state of a rank's own, and collectives."""
+        if not self._is_together:
+            return
+        group: Any = dist.group.WORLD
+        before, loss = group._get_sequence_number_for_group(), 0.0
+        with suppress(Exception):  # a probe that needs the loss meets the same error, and reports it
+            loss = self._objective.on_batches([0]).loss()
+        talks = group._get_sequence_number_for_group() != before
+        found = self._meet("loss", (loss, talks), "The ranks' losses differ.") or []
+        if any(talks for _, talks in found):
+            self._part("The loss itself communicates among the ranks.")
+        elif not all(math.isclose(other, found[0][0], rel_tol=1e-4) for other, _ in found):
+            self._part("One batch has different losses on different ranks.")
+
+
+def _raise_failures(messages: Sequence[tuple[object, Any]]) -> None:
+    for place, news in messages:
+        if place == _END and news[1]:
+            raise MeasurementError(news[1])
+
+
+def _for_sending(tensor: Tensor) -> Tensor:
+    device = "cuda" if tensor.is_cpu and dist.get_backend() == "nccl" else tensor.device
+    return tensor.to(device).contiguous()
