@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - override /data: turbulence
+
+experiment: turbulence
+
+batch_size: 4
+model: {group: octahedral, parameters: 3000, depth: 4}
+optimizer: {lr: 1.0e-2}
+trainer: {max_steps: 1000, val_check_interval: 200}
+callbacks:
+  every_n_steps: 500
+  examples: 4
+  gradient_noise: {examples: 32}
