@@ -6,7 +6,7 @@ experiment: turbulence
 
 batch_size: 4
 model: {group: octahedral, parameters: 3000, depth: 4}
-optimizer: {lr: 1.0e-2}
+optimizer: {lr: 3.0e-3}
 trainer: {max_steps: 1000, val_check_interval: 200}
 callbacks:
   every_n_steps: 500

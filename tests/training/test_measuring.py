@@ -8,10 +8,10 @@ from equidyn.training._measuring import plan_probes
 from equidyn.training._tasks import build_task
 
 
-def plans(*overrides):
+def plans(*overrides, ranks=1):
     config = resolve_config(["model.width=8", "model.depth=2", *overrides])
     task = build_task(build_network(config["model"], config["task"]), config)
-    return {plan.name: plan for plan in plan_probes(config["callbacks"], task)}
+    return {plan.name: plan for plan in plan_probes(config["callbacks"], task, ranks)}
 
 
 def test_all_callbacks_run_every_probe_without_a_failure(two_runs):
@@ -29,7 +29,7 @@ def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
 
 
 def test_a_long_run_keeps_to_the_budget(run, monkeypatch):
-    monkeypatch.setattr("equidyn.training._measuring.LONG_RUN", 5)
+    monkeypatch.setattr("equidyn.schedules.LONG_RUN", 5)
     only_noise = ["callbacks=none", "callbacks.gradient_noise.enabled=true"]
     runs = load_runs(run(*only_noise, "trainer.max_steps=25", "callbacks.budget=auto"))
     # A fifth of 25 steps of 8 examples buys three measurements of 12.
@@ -44,8 +44,8 @@ def test_the_split_is_refused_for_a_plain_network_or_left_out_of_all():
 
 
 def test_batch_sharpness_is_taken_at_the_optimisers_batch():
-    plan = plans("callbacks.batch_sharpness.enabled=true", "trainer.accumulate_grad_batches=3")
-    assert (plan["batch_sharpness"].probe.batch_size, plan["batch_sharpness"].examples) == (24, 96)
+    plan = plans("callbacks.batch_sharpness.enabled=true", "trainer.accumulate_grad_batches=3", ranks=2)
+    assert (plan["batch_sharpness"].probe.batch_size, plan["batch_sharpness"].examples) == (48, 192)
 
 
 def test_two_sections_with_one_probe_never_share_a_curve():

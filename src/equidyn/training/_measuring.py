@@ -11,17 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from equidyn.callbacks import ProbeCallback
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.objective import LossFn
-from equidyn.probes import (
-    BatchSharpness,
-    BatchSpectra,
-    GradientNoise,
-    HessianNoise,
-    Metrics,
-    NoiseSpectrum,
-    Probe,
-    SymmetrySplit,
-)
-from equidyn.schedules import DEFAULT_BUDGET, LONG_RUN, RULES, Schedule
+from equidyn.probes import BatchSharpness, Metrics, Probe, SymmetrySplit
+from equidyn.schedules import DEFAULT_BUDGET, RULES, Schedule
 from equidyn.targets import bind
 from equidyn.training._augmentation import Batch
 from equidyn.training._task import Task
@@ -101,15 +92,22 @@ class _SectionCallback(ProbeCallback):
             mode=plan.mode,
             seed=plan.seed,
         )
-        self._plan = plan
+        self._plan, self._long_budget = plan, plan.long_budget
 
     @property
     def state_key(self) -> str:
         """Two sections may hold probes of one class."""
         return f"callbacks.{self._plan.name}"
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"owners": dict(self._plan.owners)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._plan.owners.update(state_dict.get("owners", {}))
+
     def record(self) -> dict[str, Any]:
-        return self._plan.record(self.indices)
+        return self._plan.record(self.state_dict()["indices"])
 
     def _loader(self, trainer: Any) -> Any:
         return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset)
@@ -117,13 +115,9 @@ class _SectionCallback(ProbeCallback):
     def _named(self, metrics: Metrics) -> Metrics:
         return self._plan.named(metrics)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._plan.long_budget is not None and trainer.estimated_stepping_batches > LONG_RUN:
-            self._other_rules["budget"] = self._plan.long_budget
-        super().on_train_start(trainer, pl_module)
 
-
-def plan_probes(settings: Mapping[str, Any], task: Task) -> list[Plan]:
+def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list[Plan]:
+    """A plan for each probe that is enabled. `ranks` is the number of devices that train."""
     check_choice("callbacks.loss", settings["loss"], _LOSSES)
     check_choice("callbacks.mode", settings["mode"], ("train", "eval"))
     check_integer("callbacks.seed", settings["seed"], least=0)
@@ -136,8 +130,9 @@ def plan_probes(settings: Mapping[str, Any], task: Task) -> list[Plan]:
     shares = sum(settings[name].get("share", 1) for name in probes)
     plans, owners = [], dict[str, str]()
     for name, probe in probes.items():
+        share = settings[name].get("share", 1) / shares
         try:
-            plans.append(_plan(name, probe, settings, task, settings[name].get("share", 1) / shares, owners))
+            plans.append(_plan(name, probe, settings, task, share, owners, ranks))
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None
     return plans
@@ -165,16 +160,21 @@ def _build_probe(name: str, section: Mapping[str, Any], task: Task) -> Probe | N
 
 
 def _plan(
-    name: str, probe: Probe, settings: Mapping[str, Any], task: Task, share: float, owners: dict[str, str]
+    name: str,
+    probe: Probe,
+    settings: Mapping[str, Any],
+    task: Task,
+    share: float,
+    owners: dict[str, str],
+    ranks: int,
 ) -> Plan:
     section, trained = settings[name], task.config["batch_size"]
     examples, batch_size = (section.get(key, settings[key]) for key in ("examples", "batch_size"))
     check_integer("examples", examples)
     if isinstance(probe, BatchSharpness):  # it is defined at the optimiser's batch
-        stepped = trained * task.config["trainer"].get("accumulate_grad_batches", 1)
+        stepped = trained * ranks * task.config["trainer"].get("accumulate_grad_batches", 1)
         probe, examples = replace(probe, batch_size=stepped), max(examples, 4 * stepped)
-        batch_size = trained if batch_size is None else batch_size
-    elif isinstance(probe, BatchSpectra) and batch_size is None:  # and these of its minibatches
+    if getattr(probe, "of_training_batches", False) and batch_size is None:
         batch_size, examples = trained, max(examples, 4 * trained)
     coupled = settings["mode"] == "train" and any(isinstance(m, _BatchNorm) for m in task.modules())
     return Plan(
@@ -208,9 +208,7 @@ def _set_size(
     name: str, probe: Probe, examples: int, batch_size: int | None, trained: int, coupled: bool
 ) -> tuple[int, int]:
     """A probe's examples and batch size. `coupled` says that the loss uses batch statistics."""
-    fewest_batches = {GradientNoise: 3, HessianNoise: 4}.get(type(probe), 1)
-    if isinstance(probe, NoiseSpectrum):
-        fewest_batches = probe.k + 1
+    fewest_batches = getattr(probe, "fewest_batches", 1)
     if batch_size is None and coupled:  # the batch size is part of the function that is trained
         batch_size, examples = trained, max(examples, fewest_batches * trained)
     elif batch_size is None:  # enough batches for a standard error

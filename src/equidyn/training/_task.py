@@ -188,7 +188,7 @@ class Task(LightningModule):
         return [] if self._stopping is None else [self._stopping]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(format=FORMAT, config=dict(self.config))
+        checkpoint.update(format=FORMAT, config=dict(self.config), ranks=self.trainer.world_size)
 
 
 def named_splits(splits: Splits) -> dict[str, Any]:
