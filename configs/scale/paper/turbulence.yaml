@@ -1,6 +1,7 @@
 # @package _global_
-batch_size: 4
-loss: l1
-data: {resolution: 64, length: 50, patch: null}
+defaults:
+  - paper/jhtdb
+  - _self_
+
+data: {resolution: 64, length: 50}
 task: {periodic: true}
-model: {parameters: 128000, depth: 10, norm: batch, activation: relu}

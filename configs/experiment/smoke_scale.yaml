@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - custom
+  - _self_
+  - override /data: smoke_scale
+
+experiment: smoke_scale
