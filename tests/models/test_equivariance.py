@@ -6,17 +6,10 @@ from equidyn import assert_equivariant, equivariance_error
 STRICT, RELAXED = ("steerable", "group"), ("relaxed_steerable", "relaxed_group")
 
 
-def shake(model):
-    """Move every parameter, biases and norms too, off its starting value."""
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
-
-
 @pytest.mark.parametrize("group", ["c4", "d4"])
 @pytest.mark.parametrize("experiment", ["smoke", "mnist"])
 @pytest.mark.parametrize("name", STRICT + RELAXED)
-def test_strict_models_and_fresh_relaxed_ones_are_equivariant(network, name, experiment, group):
+def test_strict_models_and_fresh_relaxed_ones_are_equivariant(network, shake, name, experiment, group):
     model = network(
         f"model={name}",
         f"experiment={experiment}",
@@ -34,7 +27,7 @@ def test_strict_models_and_fresh_relaxed_ones_are_equivariant(network, name, exp
 
 
 @pytest.mark.parametrize("name", ["cnn", "deformable", *RELAXED])
-def test_the_other_models_are_not(network, name):
+def test_the_other_models_are_not(network, shake, name):
     model = shake(network(f"model={name}"))
     assert equivariance_error(model, torch.randn(3, 2, 12, 12)).relative > 0.05
 

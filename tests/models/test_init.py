@@ -53,6 +53,6 @@ def test_a_config_without_the_key_draws_its_filters_first_as_stored_runs_did(see
     assert torch.equal(layer.weight, layer.std * torch.randn(8, 2, 3, 3))
 
 
-def test_groups_that_have_no_models_are_refused(seeded):
-    with pytest.raises(InputError, match=r"model\.group 'c8'.*Choose from: c4, d4\."):
-        seeded("group", group="c8")
+def test_resampled_filters_cannot_start_as_steerable_ones(seeded):
+    with pytest.raises(InputError, match="Under c8 a group model resamples"):
+        seeded("group", group="c8", init="steerable")

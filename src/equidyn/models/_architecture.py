@@ -15,7 +15,7 @@ from equidyn.models._networks import count_parameters, outermost_layers
 from equidyn.models._scale import RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._separable import Separable
 from equidyn.models._sizing import nearest_size, warn_if_missed
-from equidyn.models._skeleton import chain, pyramid
+from equidyn.models._skeleton import chain, check_units, pyramid
 from equidyn.models._steerable import SteerableConv
 from equidyn.symmetry import FieldType
 from equidyn.targets import bind
@@ -40,6 +40,7 @@ def own_layers(
     check_choice("model.match", model["match"], ("parameters", "width"))
     check_integer("model.width", model["width"])
     check_integer("model.depth", model["depth"], least=2)
+    check_units(model)
     if model["separable"] != "auto" and not isinstance(model["separable"], bool):
         raise InputError(f"model.separable is {model['separable']!r}. Set it to true, false or auto.")
     layer = bind(model["layer"], "model.layer")

@@ -41,6 +41,18 @@ class Network(nn.Module):
             "hidden_channels": [layer.out_type.size for layer in outermost_layers(self)[:-1]],
         }
 
+    def forward(self, x: Tensor) -> Tensor:
+        dim = self.in_type.group.dim
+        if x.ndim not in (dim + 1, dim + 2) or x.shape[-1 - dim] != self.in_type.size:
+            raise InputError(
+                f"The input has shape {tuple(x.shape)}. Pass (batch, {self.in_type.size}, "
+                f"{', '.join('zyx'[-dim:])}), with the channels of all frames stacked."
+            )
+        return self._predict(x) if x.ndim == dim + 2 else self._predict(x[None])[0]
+
+    def _predict(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def _run(self, x: Tensor) -> Tensor:
         y = plain_tensor(self.layers(in_form_for(self.layers, x)))
         if not isinstance(y, Tensor):
@@ -66,7 +78,7 @@ class _Corrector(Network):
     def baseline(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _predict(self, x: Tensor) -> Tensor:
         baseline, correction = self.baseline(x), self._run(x / self.scale)
         if correction.shape != baseline.shape:  # some shapes would broadcast
             raise InputError(
@@ -101,7 +113,10 @@ class SuperResolver(_Corrector):
         self.upsample = Upsample(factor, periodic)
 
     def baseline(self, x: Tensor) -> Tensor:
-        return self.upsample(self._frame(x, self.in_type.size // self.out_type.size // 2))
+        middle = self._frame(x, self.in_type.size // self.out_type.size // 2)
+        return (
+            self.upsample(middle) if x.ndim > 1 + self.in_type.group.dim else self.upsample(middle[None])[0]
+        )
 
     def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
         baseline = self.baseline(inputs)
@@ -132,10 +147,10 @@ class Classifier(Network):
         self.mean.copy_(inputs.double().mean())
         self.scale.copy_(inputs.double().std())
 
-    def forward(self, x: Tensor) -> Tensor:
-        y, dim = self._run((x - self.mean) / self.scale), self.in_type.group.dim
-        logits = y.mean(dim=tuple(range(-dim, 0))) if y.ndim > dim else y  # a user's module may pool itself
-        if logits.shape != (expected := (*x.shape[: -1 - dim], self.out_type.size)):
+    def _predict(self, x: Tensor) -> Tensor:
+        y = self._run((x - self.mean) / self.scale)
+        logits = y.mean(dim=tuple(range(2, y.ndim))) if y.ndim == x.ndim else y  # a user's module may pool
+        if logits.shape != (expected := (len(x), self.out_type.size)):
             raise InputError(
                 f"For an input of shape {tuple(x.shape)} the model gave {tuple(y.shape)}. "
                 f"Make it give {expected}, with or without spatial axes, or correct task.classes."

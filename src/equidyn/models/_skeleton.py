@@ -18,6 +18,12 @@ MakeLayer = Callable[[FieldType, FieldType, str], Layer]
 """From the input's type, the output's, and the place: "first", "hidden" or "last"."""
 
 
+def check_units(model: Mapping[str, Any]) -> None:
+    check_choice("model.activation", model["activation"], _ACTIVATIONS)
+    check_choice("model.norm", model["norm"], ("auto", "none", "batch", "instance"))
+    check_number("model.dropout", model["dropout"], zero=True, below=1)
+
+
 def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any]) -> nn.Sequential:
     """Convolutions through `types`. Norm, activation, dropout and pooling follow all but the last."""
     depth = len(types) - 1
@@ -71,9 +77,6 @@ def _prime_factors(number: int) -> list[int]:
 
 
 def _add_unit(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[str, Any]) -> None:
-    check_choice("model.activation", model["activation"], _ACTIVATIONS)
-    check_choice("model.norm", model["norm"], ("auto", "none", "batch", "instance"))
-    check_number("model.dropout", model["dropout"], zero=True, below=1)
     layers.add_module(f"conv{number}", layer)
     if model["norm"] == "batch":
         layers.add_module(f"norm{number}", FieldBatchNorm(layer.n_fields))
