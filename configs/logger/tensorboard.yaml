@@ -1,1 +1,2 @@
 name: tensorboard
+figures: true # the report's figures, once the run has finished

@@ -37,7 +37,7 @@ def test_doubtful_values_are_marked_in_figures_and_the_table(made_up):
     assert legend(figure) == ["cnn", "lower bound", "not converged"]
     assert figure.axes[0].lines[1].get_xydata().tolist() == [[9, 4]]
     assert plots.final_metrics(runs)["cnn"].to_dict() == {
-        "status": "running",
+        "status": "finished",
         "step": "9",
         "hessian/eig_1": "4 (not converged)",
         "sharpness/worst": "1 (step 0)",
@@ -50,7 +50,7 @@ def test_runs_are_named_by_what_differs_and_a_model_keeps_its_colour(made_up):
     rows = {0: {"val/loss": 1.0}}
     runs = made_up(({"lr": 0.1}, rows), ({"lr": 0.1, "seed": 1}, rows), ({"lr": 0.2}, rows))
     figure = plots.loss(runs)
-    assert legend(figure) == ["cnn, lr=0.1", "cnn, lr=0.2"]
+    assert legend(figure) == ["cnn, lr=0.1 (n=2)", "cnn, lr=0.2 (n=1)", "95% interval over seeds"]
     assert len({line.get_color() for line in figure.axes[0].lines}) == 1
     assert list(plots.final_metrics(runs)) == ["cnn, lr=0.1, seed=0", "cnn, lr=0.1, seed=1", "cnn, lr=0.2"]
 

@@ -1,10 +1,12 @@
 import json
 import math
 
+import pandas as pd
 import pytest
+import yaml
 
 from equidyn import InputError, load_runs
-from equidyn.runs import RunFolder
+from equidyn.runs import RunFolder, read_settings
 
 
 @pytest.fixture
@@ -63,3 +65,51 @@ def test_linked_runs_are_found_and_a_loop_of_links_ends(folder, tmp_path):
     (tmp_path / "picks" / "best").symlink_to(folder)
     (tmp_path / "picks" / "loop").symlink_to(tmp_path / "picks")
     assert set(load_runs(tmp_path / "picks")["run"]) == {str(tmp_path / "picks" / "best")}
+
+
+def test_a_sweeps_bookkeeping_and_a_mirrors_files_are_not_runs(folder):
+    for inside in (folder.parent / ".jobs" / "0", folder / "wandb" / "files"):
+        inside.mkdir(parents=True)
+        (inside / "metrics.jsonl").write_text("not ours")
+    assert set(load_runs(folder.parent)["run"]) == {str(folder)}
+
+
+def test_lines_of_other_writers_are_read_and_odd_ones_are_named(folder):
+    path = folder / "metrics.jsonl"
+    path.write_bytes(b'\xef\xbb\xbf{"step": 1, "epoch": 0, "a": NaN, "b": 2}\r\n\r\n')
+    assert load_runs(folder)["value"].tolist() == pytest.approx([math.nan, 2], nan_ok=True)
+    for odd in ('{"step": 1, "epoch": 0, "a": [1, 2]}', '{"step": null, "epoch": 0}', "[1]", '{"a": 1}'):
+        path.write_text(f'{{"step": 0, "epoch": 0, "a": 1}}\n{odd}\n')
+        with pytest.raises(InputError, match="Line 2 of"):
+            load_runs(folder)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: &x [1, 2]\nb: {c: *x}\n",
+        "# note\n---\na:\n- 1\n- [2, {k: v}]\nb: |\n  c: text\n",
+        'a: "one\nb: two"\nc: 3',
+        "a: {x: 1,\nb: 2}\n",
+    ],
+)
+def test_a_config_reads_as_yaml_says_and_each_reader_gets_a_copy(folder, text):
+    (folder / "config.yaml").write_text(text)
+    for _ in range(2):
+        config = read_settings(folder)[0]
+        assert config == yaml.safe_load(text)
+        for section in config.values():
+            if isinstance(section, list | dict):
+                section.clear()
+    assert load_runs(folder).nunique().max() == 2  # every column can be grouped by
+
+
+def test_a_large_table_shares_its_constant_columns_and_behaves_alike(folder, tmp_path, monkeypatch):
+    RunFolder(tmp_path / "b", {"seed": 4, "model": {"name": "cnn"}}, {}).append(1, 0, {"val/loss": 1.0})
+    small = load_runs(tmp_path)
+    monkeypatch.setattr("equidyn.runs._load._MOST_COPIED_CELLS", 0)
+    large = load_runs(tmp_path)[small.columns]
+    for table in (small, large):
+        table.loc[table["seed"] == 4, ["model", "train_fraction"]] = "mine", 0.5
+    pd.testing.assert_frame_equal(large, small, check_dtype=False)
+    assert large["model"].tolist() == ["mine", "cnn", "cnn", "cnn"]

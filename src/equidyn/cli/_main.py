@@ -8,9 +8,10 @@ from pathlib import Path
 
 from equidyn.cli._config import config_to_train
 from equidyn.cli._folders import OWN_FOLDERS, choices, search_path
-from equidyn.cli._measure import KEYS, Request
+from equidyn.cli._measure import KEYS, measure
 from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
-from equidyn.errors import InputError, MeasurementError
+from equidyn.cli._report import report
+from equidyn.errors import InputError
 
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
@@ -45,9 +46,9 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if arguments.command == "train":
         return _train([*arguments.overrides, *unknown], arguments)
     if arguments.command == "measure":
-        _measure([*arguments.overrides, *unknown])
+        measure([*arguments.overrides, *unknown])
     elif arguments.command == "report":
-        _report(arguments.runs, arguments.out)
+        report(arguments.runs, arguments.out)
     else:
         from equidyn.cli._info import describe_installation
 
@@ -111,35 +112,11 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
     from equidyn.plots import final_metrics, text_table
     from equidyn.runs import load_runs
     from equidyn.training import train
+    from equidyn.training._ranks import is_first
 
     keep_freed_memory()
     quiet_lightning()
     run_dir = train(config)
-    print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+    if is_first():
+        print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
     return None
-
-
-def _measure(overrides: Sequence[str]) -> None:
-    request = Request(overrides)
-    from equidyn.plots._table import measured_values, text_table
-    from equidyn.runs import load_runs
-    from equidyn.training import find_checkpoints, measure
-
-    keep_freed_memory()
-    quiet_lightning()
-    saved = find_checkpoints(request.path)
-    run_dir, number = measure(saved, request.config(saved.config), request.trust)
-    runs = load_runs(run_dir)
-    rows = runs[(runs["run"] == run_dir.as_posix()) & (runs["measurement"] == number)]
-    print(f"\n{text_table(measured_values(rows))}\n\nRun: {run_dir} (measurement {number})")
-    if failed := sorted(set(rows["metric"][rows["metric"].str.startswith("failed/")])):
-        raise MeasurementError(f"The run records {', '.join(failed)}; the warnings above say why.")
-
-
-def _report(paths: Sequence[str], out: Path) -> None:
-    from equidyn.plots import final_metrics, text_table, write_report
-    from equidyn.runs import load_runs
-
-    runs = load_runs(paths)
-    page = write_report(runs, out)
-    print(f"{text_table(final_metrics(runs))}\n\nReport: {page}")

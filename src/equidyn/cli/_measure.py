@@ -1,13 +1,15 @@
-"""From the arguments of `equidyn measure`, and a checkpoint's own config, to the config to measure with."""
+"""`equidyn measure`: from its arguments, and a checkpoint's own config, to the config to measure with."""
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equidyn.cli._config import choices, entries, resolve_config, split_override, typed_path
-from equidyn.errors import InputError, check_choice, nearest
+from equidyn.cli._config import resolve_config, split_override, typed_path
+from equidyn.cli._folders import choices
+from equidyn.cli._process import keep_freed_memory, quiet_lightning
+from equidyn.errors import InputError, MeasurementError, check_choice, nearest
+from equidyn.targets import check_trusted
 
 KEYS = (
     "ckpt_path",
@@ -19,7 +21,23 @@ KEYS = (
     "trainer.devices",
     "trust",
 )
-_OWN_TARGET = re.compile(r"equidyn\.(data|models|probes)\.[A-Za-z]\w*")
+
+
+def measure(overrides: Sequence[str]) -> None:
+    request = Request(overrides)
+    from equidyn import training
+    from equidyn.plots._table import measured_values, text_table
+    from equidyn.runs import load_runs
+
+    keep_freed_memory()
+    quiet_lightning()
+    saved = training.find_checkpoints(request.path)
+    run_dir, number = training.measure(saved, request.config(saved.config), request.trust)
+    runs = load_runs(run_dir)
+    rows = runs[(runs["run"] == run_dir.as_posix()) & (runs["measurement"] == number)]
+    print(f"\n{text_table(measured_values(rows))}\n\nRun: {run_dir} (measurement {number})")
+    if failed := sorted(set(rows["metric"][rows["metric"].str.startswith("failed/")])):
+        raise MeasurementError(f"The run records {', '.join(failed)}; the warnings above say why.")
 
 
 class Request:
@@ -34,7 +52,9 @@ class Request:
                     f"data; the keys are {', '.join(KEYS)} and callbacks.*."
                 )
         if "ckpt_path" not in typed:
-            raise InputError("Say what to measure: ckpt_path=<a .ckpt file, or the folder of one run>.")
+            raise InputError(
+                "Say what to measure: ckpt_path=<a .ckpt file, the folder of one run, or a W&B artifact>."
+            )
         self.path = Path(str(typed_path("ckpt_path", typed.pop("ckpt_path"))))
         trust = typed.pop("trust", "false").lower()
         check_choice("trust", trust, ("true", "false"))
@@ -62,11 +82,7 @@ class Request:
             if key.startswith("callbacks."):
                 _copy_entry(key, fresh, config)
 
-        for key, target in entries(config):
-            if key.rpartition(".")[2] != "_target_":
-                continue
-            if not (self.trust or key in self._typed or _OWN_TARGET.fullmatch(str(target))):
-                raise InputError(f"{self.path} asks to import {target}. If you trust it, add trust=true.")
+        check_trusted(config, self.path, self.trust, typed=self._typed)
         config["run_dir"] = fresh["run_dir"]
         if "data_dir" in self._typed:
             config["data_dir"] = fresh["data_dir"]

@@ -5,6 +5,7 @@ from equidyn.plots._layers import layers
 from equidyn.plots._profiles import angles, batch_spectra, density, landscape
 from equidyn.plots._report import write_report
 from equidyn.plots._stability import stability
+from equidyn.plots._summary import summary
 from equidyn.plots._table import final_metrics, text_table
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "sharpness",
     "split",
     "stability",
+    "summary",
     "text_table",
     "write_report",
 ]

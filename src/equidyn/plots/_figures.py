@@ -1,9 +1,10 @@
 """Which panels make up each figure."""
 
-import pandas as pd
 from matplotlib.figure import Figure
 
-from equidyn.plots._panels import Panel, draw
+from equidyn.plots._comparison import Runs, compare
+from equidyn.plots._panels import BASELINES, Panel, draw
+from equidyn.plots._sheet import as_text
 
 _TRAIN_LOSS = Panel("train/loss", "Training loss", "Loss")
 _VAL_LOSS = Panel("val/loss", "Validation loss", "Loss")
@@ -20,32 +21,37 @@ def _relative(name: str, title: str, axis_label: str) -> Panel:
 _RELATIVE_ERROR = _relative("error", "Equivariance error", "Error / output norm")
 
 
-def overview(runs: pd.DataFrame) -> Figure:
+def overview(runs: Runs) -> Figure:
     """Loss, curvature, sharpness, gradient noise and equivariance over training.
 
-    In every figure a band is one standard error, and the runs of a model share its colour.
+    In every figure the runs of a model share its colour. Where runs differ only in their seeds, a line is
+    their mean and a band its 95% interval. If there are no such runs, a band is one standard error.
     """
     return draw(
         runs, [_TRAIN_LOSS, _VAL_LOSS, _TOP_EIGENVALUE, _WORST_SHARPNESS, _NOISE_SCALE, _RELATIVE_ERROR]
     )
 
 
-def loss(runs: pd.DataFrame) -> Figure:
-    """Training and validation loss, and the task's own validation score."""
-    rmse = Panel("val/rmse", "Validation rollout", "RMSE")
-    accuracy = Panel("val/accuracy", "Validation accuracy", "Accuracy", log=False)
-    return draw(runs, [_TRAIN_LOSS, _VAL_LOSS, rmse, accuracy])
+def loss(runs: Runs) -> Figure:
+    """Training and validation loss, and the task's own validation scores beside its baseline."""
+    runs = compare(runs)
+    panels = [_TRAIN_LOSS, _VAL_LOSS, Panel("val/accuracy", "Validation accuracy", "Accuracy", log=False)]
+    for score in ("rmse", "mae"):
+        baselines = ((f"val/{name}_{score}", mark) for name, mark in BASELINES.items())
+        reference = next((pair for pair in baselines if pair[0] in runs.metrics), None)
+        panels.append(Panel(f"val/{score}", "Validation error", score.upper(), reference=reference))
+    return draw(runs, panels)
 
 
-def curvature(runs: pd.DataFrame, area: str = "hessian") -> Figure:
+def curvature(runs: Runs, area: str = "hessian") -> Figure:
     """The first, second and last of the top eigenvalues; the bottom one, the trace and more, if measured.
 
     `area` is the metrics' first part: also `"gauss_newton"`, `"filter"`, `"filter_scaled"`, or a subset's.
     """
-    names, k = set(runs["metric"]), 1
-    while f"{area}/eig_{k + 1}" in names:
+    runs, k, title = compare(runs), 1, f"Top, {as_text(area)}"
+    while f"{area}/eig_{k + 1}" in runs.metrics:
         k += 1
-    top = _TOP_EIGENVALUE if area == "hessian" else Panel(f"{area}/eig_1", f"Top, {area}", r"$\lambda_1$")
+    top = _TOP_EIGENVALUE if area == "hessian" else Panel(f"{area}/eig_1", title, r"$\lambda_1$")
     lower = [Panel(f"{area}/eig_{i}", f"Eigenvalue {i}", rf"$\lambda_{{{i}}}$") for i in sorted({2, k} - {1})]
     others = [
         Panel(f"{area}/eig_min", "Bottom eigenvalue", r"$\lambda_{\min}$"),
@@ -57,7 +63,7 @@ def curvature(runs: pd.DataFrame, area: str = "hessian") -> Figure:
     return draw(runs, [top, *lower, *others])
 
 
-def sharpness(runs: pd.DataFrame) -> Figure:
+def sharpness(runs: Runs) -> Figure:
     """Random, worst-case, adaptive and batch sharpness."""
     random = Panel("sharpness/random", "Random sharpness", "Mean change in loss")
     adaptive = Panel("sharpness/adaptive", "Adaptive sharpness", "Rise in loss")
@@ -65,7 +71,7 @@ def sharpness(runs: pd.DataFrame) -> Figure:
     return draw(runs, [random, _WORST_SHARPNESS, adaptive, batch])
 
 
-def noise(runs: pd.DataFrame) -> Figure:
+def noise(runs: Runs) -> Figure:
     """The gradient noise scales and their terms. An arrow marks a scale that is only bounded below."""
     held_out = ("noise/eig_1_held_out", "held out")
     panels = [
@@ -78,7 +84,7 @@ def noise(runs: pd.DataFrame) -> Figure:
     return draw(runs, panels)
 
 
-def equivariance(runs: pd.DataFrame) -> Figure:
+def equivariance(runs: Runs) -> Figure:
     """Every measure of equivariance, each with its floor. Strict models lie at the level of rounding."""
     panels = [
         _RELATIVE_ERROR,
@@ -92,7 +98,7 @@ def equivariance(runs: pd.DataFrame) -> Figure:
     return draw(runs, panels)
 
 
-def split(runs: pd.DataFrame, area: str = "split") -> Figure:
+def split(runs: Runs, area: str = "split") -> Figure:
     """The shares that break symmetry, and the curvature in each part, beside the equivariance error.
 
     A network can drift to another hidden representation and stay equivariant, which only that error shows.

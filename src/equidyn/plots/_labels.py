@@ -1,85 +1,130 @@
-"""Naming runs by what sets them apart."""
+"""Naming runs by what sets them apart. Runs share a label only if nothing but their seeds does."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import pandas as pd
 
-from equidyn.errors import InputError
-from equidyn.plots._series import CHANGES_NO_VALUE, is_in_use
+from equidyn.plots._series import CHANGES_NO_VALUE, Settings
 
-MODEL_ORDER = ("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable")
-
-# Columns that are not settings, that the model's name says already, or that change no value.
-_NEVER_IN_A_LABEL = re.compile(
-    r"run|step|epoch|metric|value|measurement|status|fingerprint|seed|run_dir|data_dir|logger\..*"
-    rf"|model(\.name|\.layer\._target_)?|checkpoint_every_n_steps|trainer\.enable_.*|{CHANGES_NO_VALUE.pattern}"
+MODEL_ORDER = (
+    *("cnn", "steerable", "relaxed_steerable", "group", "relaxed_group", "deformable"),
+    *("relaxed_translation", "scale_group", "relaxed_scale_group"),
 )
 
+# Columns that are not settings, or that change no value.
+_NOT_A_SETTING = re.compile(
+    r"run|step|epoch|metric|value|measurement|status|diverged|seed|run_dir|data_dir|resume|trust|sweep"
+    rf"|logger\..*|checkpoint_every_n_steps|trainer\.(enable_.*|profiler)|{CHANGES_NO_VALUE.pattern}"
+)
+# The model's name and the data's keys usually say these already.
+_IMPLIED = ("model", "model.name", "model._target_", "model.layer._target_", "fingerprint")
 
-def describe_runs(runs: pd.DataFrame) -> pd.DataFrame:
-    """One row a run, in a fixed order of models, with the columns `model`, `label` and `title`.
 
-    `label` is the model and each setting that differs among the runs, except the seed, so repeats share
-    one. `title` tells every run apart.
+def describe_runs(series: Mapping[str, Settings]) -> pd.DataFrame:
+    """One row a series, in a fixed order of models: its `model`, `seed`, `status`, `label` and `title`.
+
+    `label` is the model and each setting that differs among the runs, except the seed. `title` tells every
+    run apart. `status` is "diverged" for a run that failed in that way.
     """
-    if runs.empty:
-        raise InputError("The runs have no metrics yet. Wait for their first step, or check the filter.")
-    versions = runs.drop_duplicates(["run", "measurement"])
-    table = versions.drop_duplicates("run", keep="last").set_index("run", drop=False)
-    rank = table["model"].map({name: i for i, name in enumerate(MODEL_ORDER)})
-    table = table.loc[rank.sort_values(kind="stable").index]
-    settings = [key for key in table if not _NEVER_IN_A_LABEL.fullmatch(key)]
-    # An experiment sets many keys at once and is their name, but it never hides a difference in the data.
-    scopes = versions.groupby("experiment", dropna=False) if "experiment" in table else [(None, versions)]
-    data_keys = [key for key in settings if key.startswith("data.") and key != "data._target_"]
-    differing = [key for key in settings if key in ("experiment", *data_keys) and table[key].nunique() > 1]
-    for _, scope in scopes:
-        differing += [key for key in settings if key not in differing and _differs(scope, key)]
-    # The same settings give other data where data_dir holds other files.
-    if _hides_other_data(table, data_keys) and "data_dir" in table and _differs(table, "data_dir"):
-        differing.append("data_dir")
-        data_keys.append("data_dir")
-    if _hides_other_data(table, data_keys):
-        differing.append("fingerprint")
-    table["fingerprint"] = table["fingerprint"].map(lambda digest: str(digest)[:8])
-
-    labels = [_label(versions[versions["run"] == run], row, differing) for run, row in table.iterrows()]
-    described = pd.DataFrame({"model": table["model"], "label": labels, "title": labels}, index=table.index)
-    for extra in ("seed", "run"):
-        clash = described["title"].duplicated(keep=False)
-        if extra in table:
-            described.loc[clash, "title"] += f", {extra}=" + table.loc[clash, extra].astype(str)
-    return described
-
-
-def _label(versions: pd.DataFrame, row: pd.Series, keys: list[str]) -> str:
-    """A probe's key is taken from a measurement that used the probe, and left out if none did."""
-    parts = [str(row["model"])]
-    for key in keys:
-        if len(using := _using(versions, key)):
-            parts.append(f"{key}={_show(using[key].iloc[0] if key.startswith('callbacks.') else row[key])}")
-    return ", ".join(parts)
-
-
-def _using(table: pd.DataFrame, key: str) -> pd.DataFrame:
-    return (
-        table[[is_in_use(row, key) for _, row in table.iterrows()]] if key.startswith("callbacks.") else table
+    rank = {name: i for i, name in enumerate(MODEL_ORDER)}
+    names = sorted(series, key=lambda name: rank.get(series[name]["model"], len(rank)))
+    rows = [series[name] for name in names]
+    labels = _labels(rows)
+    described = pd.DataFrame(
+        {
+            "model": [str(row["model"]) for row in rows],
+            "seed": [None if row.get("seed") is None else show(row["seed"]) for row in rows],
+            "status": ["diverged" if row.get("diverged") else row["status"] or "unknown" for row in rows],
+            "label": labels,
+            "title": labels,
+        },
+        index=pd.Index(names, dtype=object),
+        dtype=object,
     )
+    for key, values in (("seed", described["seed"]), ("run", described.index.to_series())):
+        clash = described["title"].duplicated(keep=False) & values.notna()
+        described.loc[clash, "title"] += f", {key}=" + values[clash]
+    # Without a seed, nothing says that two runs are repeats.
+    return described.assign(label=described["label"].where(described["seed"].notna(), described["title"]))
 
 
-def _hides_other_data(table: pd.DataFrame, keys: list[str]) -> bool:
-    """Whether two runs that agree on `keys` had different data."""
-    alike = table.groupby([table[key].astype(str) for key in keys] or (lambda _: 0), dropna=False)
-    return bool(alike["fingerprint"].nunique().max() > 1)
+def differing_settings(rows: list[Settings]) -> list[str]:
+    """Every setting that differs among `rows`, also those that a label leaves out."""
+    return [key for key in _settings(rows) if _differs(rows, key)]
 
 
-def _differs(table: pd.DataFrame, key: str) -> bool:
-    """A key that only some models or probes have is no difference between the others."""
-    dropna = key.startswith("model.layer.")
-    return bool(table[key].nunique(dropna=dropna) > 1 and _using(table, key)[key].nunique(dropna=dropna) > 1)
+def show(value: object) -> str:
+    """A setting, as one would type it."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, tuple):
+        return f"[{','.join(map(show, value))}]"
+    return f"{value:.10g}" if isinstance(value, float) and float(f"{value:.10g}") == value else str(value)
 
 
-def _show(value: object) -> str:
-    if value is None or value != value:
-        return "null"
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
+def _labels(rows: list[Settings]) -> list[str]:
+    settings = differing_settings(rows)
+    keys = _telling_keys(rows, [key for key in settings if key not in _IMPLIED])
+    for key in settings:  # whatever the rules above left out, and is the only difference of two runs
+        if key != "model" and key not in keys and _differs_within(rows, key, _values_of(["model", *keys])):
+            keys.append(key)
+    held = {(_owner(row, key), key) for row in rows for key in keys if row.get(key) is not None}
+    labels, meanings = [], defaultdict[str, list[Hashable]](list)
+    for row in rows:
+        shown = [key for key in keys if key in row and (_owner(row, key), key) in held]
+        parts = [f"{key}={show(row[key])[: 8 if key == 'fingerprint' else None]}" for key in shown]
+        label, meaning = ", ".join([str(row["model"]), *parts]), _values_of(shown)(row)
+        if meaning not in meanings[label]:  # two values may read alike, as 1 and "1" do
+            meanings[label].append(meaning)
+        labels.append(f"{label} #{number + 1}" if (number := meanings[label].index(meaning)) else label)
+    return labels
+
+
+def _telling_keys(rows: list[Settings], settings: list[str]) -> list[str]:
+    """An experiment sets many keys at once and is their name, but it never hides a difference in the data."""
+    data_keys = [key for key in settings if key.startswith("data.") and key != "data._target_"]
+    keys = [
+        key for key in settings if key in ("experiment", *data_keys) and _differs(_having(rows, key), key)
+    ]
+    for key in settings:
+        # A layer's argument that only some models have is no difference between the models.
+        scope = _having(rows, key) if key.startswith("model.layer.") else rows
+        if key not in keys and _differs_within(scope, key, _values_of(["experiment"])):
+            keys.append(key)
+    # The same settings give other data where data_dir holds other files.
+    if _differs_within(rows, "fingerprint", _values_of(data_keys)) and _differs(rows, "data_dir"):
+        keys.append("data_dir")
+        data_keys.append("data_dir")
+    if _differs_within(rows, "fingerprint", _values_of(data_keys)):
+        keys.append("fingerprint")
+    return keys
+
+
+def _settings(rows: list[Settings]) -> list[str]:
+    return [key for key in dict.fromkeys(k for row in rows for k in row) if not _NOT_A_SETTING.fullmatch(key)]
+
+
+def _owner(row: Settings, key: str) -> Hashable:
+    """A key that is null in all the runs of one model, or of one kind of data, is not theirs."""
+    return row.get({"model": "model", "data": "data._target_"}.get(key.partition(".")[0], ""))
+
+
+def _values_of(keys: list[str]) -> Callable[[Settings], Hashable]:
+    return lambda row: tuple(row.get(key) for key in keys)
+
+
+def _having(rows: list[Settings], key: str) -> list[Settings]:
+    return [row for row in rows if row.get(key) is not None]
+
+
+def _differs(rows: Iterable[Settings], key: str) -> bool:
+    return len({row[key] for row in rows if key in row}) > 1
+
+
+def _differs_within(rows: list[Settings], key: str, group_of: Callable[[Settings], Hashable]) -> bool:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[group_of(row)].append(row)
+    return any(_differs(group, key) for group in groups.values())

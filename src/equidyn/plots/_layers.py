@@ -3,29 +3,30 @@
 import re
 from collections.abc import Iterable
 
-import pandas as pd
 from matplotlib.figure import Figure
 
-from equidyn.plots._panels import Panel, draw_curve, finish
-from equidyn.plots._sheet import Sheet, as_text
+from equidyn.plots._comparison import Runs
+from equidyn.plots._panels import Line, Panel, draw_lines
+from equidyn.plots._sheet import Sheet, as_text, as_title
 from equidyn.plots._style import ordered_colour
 
 _MOST_IN_THE_LEGEND = 12
 
 
-def layers(runs: pd.DataFrame, *metrics: str) -> Figure:
-    """One line a layer, with a row for each run and a column for each metric.
+def layers(runs: Runs, *metrics: str) -> Figure:
+    """One line a layer, with a row for each group of runs and a column for each metric.
 
     `metrics` are named as for the whole model, such as `"split/weight_share"`; by default, the norms.
     """
     metrics = metrics or ("norms/weight", "norms/gradient", "norms/update_relative")
-    sheet, in_order = Sheet(runs), list(dict.fromkeys(runs["metric"]))
-    curves: dict[tuple[str, str], dict[str, tuple[str, pd.DataFrame]]] = {}
+    sheet = Sheet(runs)
+    curves: dict[tuple[str, str], dict[str, str]] = {}
     for metric in metrics:
-        for layer, name in layers_of(metric, in_order).items():
-            for run, table in sheet.having(name).items():
-                curves.setdefault((run, metric), {})[layer] = name, table
-    shown = [run for run in sheet.described.index if any((run, metric) in curves for metric in metrics)]
+        for layer, name in layers_of(metric, sheet.runs.metrics).items():
+            for label in sheet.styles:
+                if sheet.runs.having(label, name):
+                    curves.setdefault((label, metric), {})[layer] = name
+    shown = sheet.fitting([label for label in sheet.styles if any((label, m) in curves for m in metrics)])
     names = sorted({layer for found in curves.values() for layer in found}, key=_naturally)
     colours = {layer: ordered_colour(i, len(names)) for i, layer in enumerate(names)}
     for layer in names[:: -(-len(names) // _MOST_IN_THE_LEGEND) or 1]:
@@ -34,12 +35,14 @@ def layers(runs: pd.DataFrame, *metrics: str) -> Figure:
     with sheet.panels(
         len(shown) * len(metrics), len(metrics) if len(metrics) > 1 and shown else None
     ) as grid:
-        for axes, (run, metric) in zip(grid, [(r, m) for r in shown for m in metrics], strict=False):
-            title, drawn = as_text(sheet.described["title"][run]), []
-            for layer, (name, table) in curves.get((run, metric), {}).items():
-                style = {"color": colours[layer], "marker": "."}
-                drawn += draw_curve(sheet, axes, table, Panel(name, title, metric), style)
-            finish(sheet, axes, Panel(metric, title, as_text(metric), log="share" not in metric), drawn)
+        for axes, (label, metric) in zip(grid, [(g, m) for g in shown for m in metrics], strict=False):
+            lines = [
+                Line(label, name, {"color": colours[layer], "marker": "."})
+                for layer, name in curves.get((label, metric), {}).items()
+            ]
+            draw_lines(
+                sheet, axes, Panel(metric, as_title(label), as_text(metric), "share" not in metric), lines
+            )
     return sheet.figure
 
 

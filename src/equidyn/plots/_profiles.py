@@ -7,15 +7,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from equidyn.plots._comparison import Runs
 from equidyn.plots._convergence import convergence_flag
-from equidyn.plots._sheet import Sheet, as_text
+from equidyn.plots._sheet import Sheet
 from equidyn.plots._style import ordered_colour
 
 _MOST_STEPS = 5
 _DIRECTIONS = {"filter": "filter-normalised direction", "eigenvector": "top eigenvector"}
 
 
-def density(runs: pd.DataFrame, area: str = "hessian") -> Figure:
+def density(runs: Runs, area: str = "hessian") -> Figure:
     """The spectral density at the first and the last measured step."""
     sheet, name = Sheet(runs), f"{area}_density"
     with sheet.panels(2) as pair:
@@ -26,7 +27,7 @@ def density(runs: pd.DataFrame, area: str = "hessian") -> Figure:
                 values, stderr = (_array(found, rf"{name}/value_(\d+){end}") for end in ("", "_stderr"))
                 places = np.linspace(found[f"{name}/low"], found[f"{name}/high"], len(values))
                 _draw_profile(sheet, axes, places, values, style, _is_doubtful(found, f"{name}/value_0"))
-                if len(stderr):
+                if len(stderr) and not sheet.runs.has_seeds:
                     band = values - stderr, values + stderr
                     axes.fill_between(places, *band, color=style["color"], alpha=0.13, linewidth=0)
                 steps, peak = steps | {found.name}, max(peak, values.max())
@@ -36,7 +37,7 @@ def density(runs: pd.DataFrame, area: str = "hessian") -> Figure:
     return sheet.figure
 
 
-def batch_spectra(runs: pd.DataFrame, area: str = "hessian") -> Figure:
+def batch_spectra(runs: Runs, area: str = "hessian") -> Figure:
     """The top eigenvalues of each measuring batch, pooled, at the first and the last measured step."""
     sheet, name = Sheet(runs), f"{area}_batches"
     tables = sheet.having(f"{name}/eig_1_0")
@@ -63,20 +64,24 @@ def batch_spectra(runs: pd.DataFrame, area: str = "hessian") -> Figure:
     return sheet.figure
 
 
-def landscape(runs: pd.DataFrame) -> Figure:
-    """Slices of the loss, a panel each: lines at up to five steps in 1D, contours at the last step in 2D."""
+def landscape(runs: Runs) -> Figure:
+    """Slices of the loss, a panel each: lines at up to five steps in 1D, contours at the last step in 2D.
+
+    Slices along different directions have no meaningful mean, so a group shows its first seed.
+    """
     sheet = Sheet(runs)
     slices = [
         (kind, run, table)
         for kind in (*_DIRECTIONS, *(f"{kind}2d" for kind in _DIRECTIONS))
-        for run, table in sheet.having(f"landscape/{kind}_radius").items()
+        for run, table in sheet.having(f"landscape/{kind}_radius", most=1).items()
     ]
+    slices = sheet.fitting(slices, 3)
     every_step = sorted(
         {step for kind, _, table in slices if "2d" not in kind for step in _some(table).index}
     )
     with sheet.panels(len(slices)) as grid:
         for axes, (kind, run, table) in zip(grid, slices, strict=False):
-            title, name = as_text(sheet.described["title"][run]), f"landscape/{kind}"
+            title, name = sheet.title_of(run), f"landscape/{kind}"
             axes.set(title=title, xlabel=f"Along the {_DIRECTIONS[kind.removesuffix('2d')]}")
             if "2d" in kind:
                 _draw_contours(axes, table.iloc[-1], name, title)
@@ -93,11 +98,13 @@ def landscape(runs: pd.DataFrame) -> Figure:
     return sheet.figure
 
 
-def angles(runs: pd.DataFrame) -> Figure:
+def angles(runs: Runs) -> Figure:
     """The relative equivariance error by angle, at the last measured step."""
     sheet, pattern = Sheet(runs), re.compile(r"equivariance/rotation_error_at_(-?[\d.]+)_relative")
     names = sorted(
-        (float(m[1]), name[: -len("_relative")]) for name in sheet.metrics if (m := pattern.fullmatch(name))
+        (float(m[1]), name[: -len("_relative")])
+        for name in sheet.runs.metrics
+        if (m := pattern.fullmatch(name))
     )
     with sheet.panels(1) as (axes,):
         for run, table in sheet.having("equivariance/rotation_error").items():

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-import pandas as pd
 from matplotlib.figure import Figure
 
 from equidyn.plots import _figures, _profiles
+from equidyn.plots._comparison import Runs
 from equidyn.plots._layers import layers, layers_of
+from equidyn.plots._scores import scores
 from equidyn.plots._stability import stability
 
 # Each figure, a pattern for a metric that it needs, and its caption. A group in the pattern is its `area`.
@@ -21,8 +22,8 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
         r"(?!noise/)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
         "Rescaling a basis changes all but those in filter coordinates.",
     ),
-    (_profiles.density, "([^/]+)_density/low", "Smoothed by a Gaussian, whose width is among the metrics."),
-    (_profiles.batch_spectra, "([^/]+)_batches/eig_1_0", "The top eigenvalues of each batch, pooled."),
+    (_profiles.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
+    (_profiles.batch_spectra, "([^/]+)_batches/eig_1_0", "One line a run: its batches' top eigenvalues."),
     (stability, "stability/.*", "Above its threshold, the optimiser is unstable on a quadratic."),
     (_figures.sharpness, "sharpness/.*", "Worst-case and adaptive sharpness are lower bounds."),
     (_profiles.landscape, "landscape/.*", "The loss on the measuring set, around the weights."),
@@ -30,6 +31,10 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
     (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
     (_profiles.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
     (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
+)
+_MEANS = (
+    "A line is a mean over the seeds of finished runs, as far as all of them reach, and a band is its 95% "
+    "interval. Thin lines are single runs outside the mean."
 )
 _BY_LAYER = {
     "norms": ("weight", "gradient", "update_relative"),
@@ -42,11 +47,11 @@ _BY_LAYER = {
 @dataclass(frozen=True)
 class Section:
     name: str  # of its files
-    draw: Callable[[pd.DataFrame], Figure]
+    draw: Callable[[Runs], Figure]
     caption: str
 
 
-def sections(metrics: Collection[str]) -> list[Section]:
+def sections(metrics: Collection[str], has_seeds: bool = False) -> list[Section]:
     found = []
     for figure, pattern, caption in _FIGURES:
         matches = filter(None, map(re.compile(pattern).fullmatch, metrics))
@@ -54,11 +59,15 @@ def sections(metrics: Collection[str]) -> list[Section]:
             name = "_".join([figure.__name__, *(a for a in areas if a not in ("hessian", figure.__name__))])
             draw = partial(figure, area=areas[0]) if areas else figure
             found.append(Section(re.sub(r"[^\w.-]", "-", name), draw, caption))
+    if has_seeds and found:
+        found[0] = replace(found[0], caption=_MEANS)
+        if any(re.fullmatch("test/(rmse|mae|accuracy)", name) for name in metrics):
+            found.insert(1, Section("scores", scores, "Means over seeds, with their 95% intervals."))
     for area, quantities in _BY_LAYER.items():
         if shown := [f"{area}/{name}" for name in quantities if layers_of(f"{area}/{name}", metrics)]:
             found.append(Section(f"layers_{area}", partial(_by_layer, shown), "One line a layer."))
     return found
 
 
-def _by_layer(metrics: list[str], runs: pd.DataFrame) -> Figure:
+def _by_layer(metrics: list[str], runs: Runs) -> Figure:
     return layers(runs, *metrics)

@@ -1,6 +1,8 @@
 """A page-wide figure of lettered panels, with one legend below them."""
 
 import math
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from string import ascii_lowercase
@@ -12,39 +14,45 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from equidyn.plots._labels import describe_runs
-from equidyn.plots._series import as_series, by_step
+from equidyn.plots._comparison import Runs, compare
 from equidyn.plots._style import MARKS, RC, line_styles
 
 _PAGE_WIDTH = 7.0  # inches: the text width of a two-column paper
+_MOST_ROWS = 12  # of a figure with panels for each group
 
 
 class Sheet:
-    """Knows each run's label, style and values. `key` collects what the legend explains."""
+    """Knows each group's style. `key` collects what the legend explains, and `seeds` each line's count."""
 
-    def __init__(self, runs: pd.DataFrame) -> None:
-        runs = as_series(runs)
-        self.described = describe_runs(runs)
-        self.styles = line_styles(self.described)
-        self.metrics, self.last_step = set(runs["metric"]), runs["step"].max()
-        self._rows = dict(iter(runs.groupby("run")))
-        self._tables = {run: by_step(rows) for run, rows in self._rows.items()}
+    def __init__(self, runs: Runs) -> None:
+        self.runs = compare(runs)
+        self.styles = line_styles(self.runs.described)
         self.key: dict[str, dict[str, Any]] = {}
+        self.seeds: dict[str, set[int]] = defaultdict(set)
         self.figure = Figure(layout="constrained", dpi=RC["figure.dpi"])
         self._marks: set[str] = set()
 
-    def having(self, metric: str) -> dict[str, pd.DataFrame]:
-        """For each run with `metric`, its values at the steps where that was measured."""
-        found = {}
-        for run in self.described.index:
-            rows = self._rows[run]
-            if steps := sorted(set(rows["step"][rows["metric"] == metric])):
-                found[run] = self._tables[run].loc[steps]
-        return found
+    def having(self, metric: str, most: int | None = None) -> dict[str, pd.DataFrame]:
+        """For the runs of each group that count, up to `most`, their values where `metric` was measured.
+
+        A group without a finished run shows its others, and `style_of` and `title_of` then say so.
+        """
+        groups = (self.runs.counted(name, metric) or self.runs.having(name, metric) for name in self.styles)
+        return {run: self.runs.records[run].table(metric) for group in groups for run in group[:most]}
 
     def style_of(self, run: str) -> dict[str, Any]:
-        label = self.described["label"][run]
-        return self.key.setdefault(label, self.styles[label])
+        label = self.runs.described["label"][run]
+        return self.key.setdefault(label + self._status_of(run), self.styles[label])
+
+    def title_of(self, run: str) -> str:
+        return as_title(self.runs.described["title"][run] + self._status_of(run))
+
+    def fitting(self, entries: list[Any], columns: int = 1) -> list[Any]:
+        """As many of `entries` as fill a page or two. The figure says if there are more."""
+        if len(entries) > (most := _MOST_ROWS * columns):
+            note = f"The first {most} of {len(entries)}. Select fewer runs to see the others."
+            self.figure.suptitle(note, fontsize=RC["font.size"])
+        return entries[:most]
 
     def mark(self, name: str) -> dict[str, Any]:
         """The style of a special point or line, which the legend then explains."""
@@ -52,7 +60,7 @@ class Sheet:
         return MARKS[name]
 
     @contextmanager
-    def panels(self, count: int, columns: int | None = None) -> Iterator[list[Axes]]:
+    def panels(self, count: int, columns: int | None = None, height: float = 2.0) -> Iterator[list[Axes]]:
         """At least one panel, in the common style. Titles get their letters on leaving."""
         count = max(count, 1)
         columns = columns or (2 if count == 4 else min(count, 3))
@@ -66,12 +74,21 @@ class Sheet:
                     axes.text(
                         0.5, 0.5, "not measured", transform=axes.transAxes, ha="center", color="#777777"
                     )
-            self.figure.set_size_inches(_PAGE_WIDTH, 2.0 * rows + 0.1 + 0.18 * self._add_legend())
+            self.figure.set_size_inches(_PAGE_WIDTH, height * rows + 0.1 + 0.18 * self._add_legend())
+
+    def _status_of(self, run: str) -> str:
+        return "" if self.runs.is_finished(run) else f" ({self.runs.reason(run)})"
+
+    def _counted(self, name: str) -> str:
+        if not (counts := sorted(self.seeds[name])) or not self.runs.has_seeds:
+            return name
+        return f"{name} (n={counts[0]})" if len(counts) == 1 else f"{name} (n={counts[0]} to {counts[-1]})"
 
     def _add_legend(self) -> int:
         """Returns its number of rows."""
         order = {label: i for i, label in enumerate(self.styles)}
-        key = dict(sorted(self.key.items(), key=lambda entry: order.get(entry[0], len(order))))
+        names = sorted(self.key, key=lambda name: order.get(name, len(order)))
+        key = {textwrap.fill(self._counted(name), 110): self.key[name] for name in names}
         key |= {name: {"color": "#555555", **MARKS[name]} for name in sorted(self._marks)}
         if not key:
             return 0
@@ -80,8 +97,13 @@ class Sheet:
         self.figure.legend(
             handles, list(map(as_text, key)), loc="outside lower center", ncols=columns, columnspacing=1.4
         )
-        return math.ceil(len(key) / columns)
+        return math.ceil(len(key) / columns) + sum(name.count("\n") for name in key)
+
+
+def as_title(name: str) -> str:
+    return as_text(textwrap.fill(name, 34))
 
 
 def as_text(name: str) -> str:
+    """Matplotlib reads what lies between two dollar signs as a formula."""
     return name.replace("$", r"\$")

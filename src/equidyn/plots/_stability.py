@@ -1,8 +1,8 @@
 """The edge of stability: the top eigenvalue against what the optimiser can bear."""
 
-import pandas as pd
 from matplotlib.figure import Figure
 
+from equidyn.plots._comparison import Runs
 from equidyn.plots._panels import Panel, draw
 from equidyn.plots._style import MARKS
 
@@ -11,7 +11,7 @@ _EIGENVALUE = Panel("stability/eig", "Top eigenvalue", r"$\lambda_1(P^{-1} H)$",
 _RATIO = Panel("stability/ratio", "Distance to the edge", "Eigenvalue / threshold", log=False)
 
 
-def stability(runs: pd.DataFrame) -> Figure:
+def stability(runs: Runs) -> Figure:
     """The preconditioned top eigenvalue with the optimiser's threshold, and their ratio."""
     figure = draw(runs, [_EIGENVALUE, _RATIO])
     for ratios in figure.axes[1:]:

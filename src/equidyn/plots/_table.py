@@ -1,21 +1,15 @@
-"""The last value of each headline metric."""
+"""The last value of each headline metric, run by run."""
 
 import math
 import re
 
 import pandas as pd
 
-from equidyn.plots._convergence import convergence_flag
-from equidyn.plots._labels import describe_runs
-from equidyn.plots._series import as_series
+from equidyn.plots._comparison import Comparison, Runs, compare
+from equidyn.plots._record import Curve, Record
 
-_HEADLINES = (
-    "train/loss",
-    "val/loss",
-    "test/loss",
-    "test/accuracy",
-    "test/rmse",
-    "test/persistence_rmse",
+_SCORES = ("loss", "accuracy", "rmse", "persistence_rmse", "interpolation_rmse", "mae", "interpolation_mae")
+_MEASUREMENTS = (
     "hessian/eig_1",
     "hessian/eig_min",
     "hessian/trace",
@@ -36,34 +30,36 @@ _NO_ROW = re.compile(
 _MOST_STEPS = 6
 
 
-def final_metrics(runs: pd.DataFrame) -> pd.DataFrame:
+def final_metrics(runs: Runs) -> pd.DataFrame:
     """A table of text: one column a run, one row a metric, each at its last measurement.
 
     A cell reads "value ± standard error" where there is one, and "> bound" for a lower bound. It says so
     if the solver did not converge, or if the value is from before the run's last step.
     """
-    runs = as_series(runs)
-    present = set(runs["metric"])
-    names = [name for name in _HEADLINES if name in present]
-    failures = sorted(name for name in present if name.startswith("failed/"))
-    by_run = dict(iter(runs.groupby("run")))
+    runs = compare(runs)
+    names, failed = headlines(runs), failures(runs)
     columns = {}
-    for run, title in describe_runs(runs)["title"].items():
-        rows = by_run[run]
+    for run, title in runs.described["title"].items():
+        record = runs.records[run]
         columns[title] = [
-            rows["status"].iloc[0],
-            str(rows["step"].max()),
-            *(_cell(rows, name) for name in names),
-            *(f"{rows['metric'].eq(name).sum()} times" for name in failures),
+            runs.status[run],
+            str(record.steps[-1]),
+            *(_cell(record, name) for name in names),
+            *(times(name, [record]) for name in failed),
         ]
-    return pd.DataFrame(columns, index=["status", "step", *names, *failures])
+    return pd.DataFrame(columns, index=["status", "step", *names, *failed])
 
 
 def measured_values(rows: pd.DataFrame) -> pd.DataFrame:
     """A table of text for one run: a row for each single-valued metric, a column for each late step."""
-    names = [name for name in dict.fromkeys(rows["metric"]) if not _NO_ROW.fullmatch(name)]
-    steps = list(rows.groupby("step"))[-_MOST_STEPS:]
-    return pd.DataFrame({f"step {step}": [_cell(at, name) for name in names] for step, at in steps}, names)
+    runs = compare(rows)
+    (record,), names = runs.records.values(), single_valued(runs)
+    curves = {name: record.curve(name) for name in names}
+    columns = {
+        f"step {step}": [as_cell(curve[curve.steps == step]) for curve in curves.values()]
+        for step in record.steps[-_MOST_STEPS:]
+    }
+    return pd.DataFrame(columns, names)
 
 
 def text_table(table: pd.DataFrame) -> str:
@@ -71,22 +67,46 @@ def text_table(table: pd.DataFrame) -> str:
     return str(table.to_string(line_width=120))
 
 
-def _cell(rows: pd.DataFrame, metric: str) -> str:
-    own = rows[rows["metric"] == metric]
-    if metric == "stability/ratio" and own["value"].notna().any():  # null where the learning rate ends at 0
-        own = own.dropna(subset="value")
-    step = own["step"].max()
-    if pd.isna(step):
+def tested_splits(runs: Comparison) -> list[str]:
+    """`test`, and any further ones such as `test_domain`."""
+    return sorted({name.partition("/")[0] for name in runs.metrics if re.match(r"test(_[^/]+)?/", name)})
+
+
+def headlines(runs: Comparison) -> list[str]:
+    scores = [f"{split}/{score}" for split in tested_splits(runs) for score in _SCORES]
+    names = ("early_stopping/best_step", "train/loss", "val/loss", *scores, *_MEASUREMENTS)
+    return [name for name in names if name in runs.metrics]
+
+
+def single_valued(runs: Comparison) -> list[str]:
+    return [name for name in runs.metrics if not _NO_ROW.fullmatch(name)]
+
+
+def failures(runs: Comparison) -> list[str]:
+    return sorted(name for name in runs.metrics if name.startswith("failed/"))
+
+
+def times(failure: str, records: list[Record]) -> str:
+    return f"{sum(len(record.steps_of(failure)) for record in records if failure in record.metrics)} times"
+
+
+def as_cell(point: Curve) -> str:
+    """A curve of one point, or of none, as text."""
+    if not len(point.steps):
         return "-"
-    at_step = rows[rows["step"] == step]
-    values = dict(zip(at_step["metric"], at_step["value"], strict=True))
-    value, stderr, bound = (
-        values.get(metric + suffix, math.nan) for suffix in ("", "_stderr", "_lower_bound")
-    )
+    value, spread, bound = point.values[0], point.spread[0], point.bound[0]
     if math.isnan(value):
         text = "null" if math.isnan(bound) else f"> {bound:.3g}"
-    else:
-        text = f"{value:.4g}" if math.isnan(stderr) else f"{value:.4g} ± {float(f'{stderr:.2g}'):g}"
-    if values.get(convergence_flag(metric, values)) == 0:
-        text += " (not converged)"
-    return text if step == rows["step"].max() else f"{text} (step {step})"
+    elif math.isnan(spread):
+        text = f"{value:.4g}"
+    else:  # with enough digits that rounding moves the value by less than its uncertainty
+        digits = math.ceil(math.log10(abs(value) / spread)) + 1 if 0 < spread < abs(value) < math.inf else 0
+        text = f"{value:.{min(max(digits, 4), 7)}g} ± {float(f'{spread:.2g}'):g}"
+    return f"{text} (not converged)" if point.doubtful[0] else text
+
+
+def _cell(record: Record, metric: str) -> str:
+    if metric not in record.metrics:
+        return "-"
+    point = record.final(metric)
+    return as_cell(point) + (f" (step {point.steps[0]})" if point.steps[0] < record.steps[-1] else "")

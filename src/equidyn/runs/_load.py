@@ -1,71 +1,100 @@
 """Reading run folders into one table."""
 
-import json
-import math
+import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
+import numpy as np
 
 from equidyn.errors import InputError
-from equidyn.runs._folder import CONFIG, META, METRICS, check_format
+from equidyn.runs._journal import METRICS
+from equidyn.runs._lines import Columns, parse_lines, read_columns, read_metrics
 from equidyn.runs._measurement import record_path
+from equidyn.runs._sameness import IMPLIED
+from equidyn.runs._settings import flatten, read_mapping, read_settings
 
 if TYPE_CHECKING:
     import pandas as pd
 
+__all__ = ["flatten", "load_runs", "read_metrics", "read_runs", "read_settings"]
+
 Location = str | PathLike[str]
+
+_NO_METRICS = '{"step": 0, "epoch": 0, "": null}'
+_MOST_COPIED_CELLS = 20_000_000
+_shared: list["pd.DataFrame"] = []
 
 
 def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
-    """Every run in or below `paths`, one row a value.
+    """Every run in or below `paths`, one row a value. Folders whose names start with a dot are passed over.
 
     The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
-    `model` (its name), `fingerprint` (of the data), and the config under names such as `data.level`.
-    `measurement` is 0 for what training recorded, and n for the n-th `equidyn measure`; the `callbacks.*`
-    columns of those rows are that command's.
+    `diverged`, `model` (its name), `fingerprint` (of the data), and the config under names such as
+    `data.level`. `measurement` is 0 for what training recorded, and n for the n-th `equidyn measure`; the
+    `callbacks.*` columns of those rows are that command's.
+    """
+    return read_runs(paths, keep_empty=False)
+
+
+def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) -> "pd.DataFrame":
+    """With `keep_empty`, a run without metrics has one row, whose metric is "", so that it can be counted."""
+    import pandas as pd
+
+    parts, owners, settings = [], [], list[dict[str, Any]]()
+    for folder in _find_runs(paths):
+        config, meta = read_settings(folder)
+        found = read_columns(folder)
+        if not len(found.value) and keep_empty:
+            found = parse_lines([_NO_METRICS])
+        elif not len(found.value):
+            warnings.warn(f"{folder / METRICS} has no metrics yet, so its run has no rows.", stacklevel=3)
+        numbers = np.union1d([0], found.measurement[found.measurement != 0])
+        parts.append(found)
+        owners.append(len(settings) + numbers.searchsorted(found.measurement))
+        settings += [_settings_row(folder, config, meta, number) for number in numbers.tolist()]
+    table, owner = pd.DataFrame(settings), np.concatenate(owners)
+    values = dict(zip(Columns._fields, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    rows = pd.DataFrame({"run": table["run"].array.take(owner), **values}, copy=False)
+    return pd.concat([rows, *_spread(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)
+
+
+def _settings_row(
+    folder: Path, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
+) -> dict[str, Any]:
+    record = read_mapping(record_path(folder, number)) if number else meta
+    flat = flatten({**config, "callbacks": record["callbacks"]} if number else config)
+    if "model.name" in flat:  # so that runs from before a key was added compare with newer ones
+        flat |= {key: value for key, value in IMPLIED.items() if key not in flat}
+    return flat | {
+        "run": folder.as_posix(),
+        "status": meta.get("status"),
+        # The first release said so in the error alone.
+        "diverged": bool(meta.get("diverged", "Training diverged" in str(meta.get("error")))),
+        "model": flat.get("model.name"),
+        "fingerprint": record.get("data", {}).get("fingerprint"),
+    }
+
+
+def _spread(table: "pd.DataFrame", owner: np.ndarray) -> Iterator["pd.DataFrame"]:
+    """The rows `owner` of `table`, in blocks of columns.
+
+    A large sweep's config would take gigabytes, though nearly all its keys have one value. Those columns are
+    views of a single cell.
     """
     import pandas as pd
 
-    rows: list[tuple[str, int, int, str, float, int]] = []
-    settings = []
-    for folder in _find_runs(paths):
-        config, meta = read_settings(folder)
-        run, found = folder.as_posix(), list(read_metrics(folder))
-        for number in sorted({0, *(row[-1] for row in found)}):
-            record = _read_mapping(record_path(folder, number), json.loads) if number else meta
-            flat = flatten(config | {"callbacks": record["callbacks"]} if number else config)
-            if "model.name" in flat:
-                flat.setdefault("model.init", "default")  # older runs lack the key
-            facts = {"run": run, "measurement": number, "status": meta.get("status")}
-            fingerprint = record.get("data", {}).get("fingerprint")
-            settings.append({**flat, **facts, "model": flat.get("model.name"), "fingerprint": fingerprint})
-        rows += [(run, *row) for row in found]
-    types = {"run": str, "step": int, "epoch": int, "value": float, "measurement": int}
-    values = pd.DataFrame(rows, columns=["run", "step", "epoch", "metric", "value", "measurement"])
-    values = values.astype(types)
-    return values.merge(pd.DataFrame(settings), on=["run", "measurement"])
-
-
-def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A run's config.yaml and meta.json."""
-    meta = _read_mapping(folder / META, json.loads)
-    check_format(meta.get("format"), folder / META)
-    return _read_mapping(folder / CONFIG, yaml.safe_load), meta
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones. Lists become tuples, so that every value can be grouped by."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = tuple(value) if isinstance(value, list) else value
-    return flat
+    large = len(owner) * table.shape[1] > _MOST_COPIED_CELLS
+    constant = table.loc[:, (table.nunique(dropna=False) == 1) & large].iloc[:1]
+    yield table.drop(columns=constant.columns).take(owner).reset_index(drop=True)
+    for _, kinds in constant.dtypes.groupby(constant.dtypes.astype(str)):
+        cells = constant[kinds.index].to_numpy()
+        view = np.broadcast_to(cells, (len(owner), len(kinds)))
+        # While this frame lives, pandas copies a column before writing to it. It holds one row.
+        _shared.append(pd.DataFrame(view, columns=kinds.index, dtype=cells.dtype, copy=False))
+        yield _shared[-1]
 
 
 def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:
@@ -90,50 +119,14 @@ def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:
 
 def _runs_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
     """Unlike rglob, this follows links, which is how users gather runs."""
-    if folder.resolve() in visited:
+    if (real := folder.resolve()) in visited:
         return
-    visited.add(folder.resolve())
-    if (folder / METRICS).is_file():
+    visited.add(real)
+    with os.scandir(folder) as entries:
+        is_folder = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
+    if is_folder.get(METRICS) is False:
         yield folder
-    for child in sorted(filter(Path.is_dir, folder.iterdir())):
-        yield from _runs_below(child, visited)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Restore the file, or leave this run out.") from None
-
-
-def _read_mapping(path: Path, parse: Callable[[str], Any]) -> dict[str, Any]:
-    text = _read_text(path)
-    try:
-        content = parse(text)
-    except (ValueError, yaml.YAMLError):
-        content = None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is damaged: it does not parse. Restore the file, or leave this run out.")
-    return content
-
-
-def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
-    """(step, epoch, metric, value, measurement)"""
-    path = folder / METRICS
-    lines = _read_text(path).split("\n")
-    if not any(lines):
-        warnings.warn(f"{path} has no metrics yet, so its run has no rows.", stacklevel=3)
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-            step, epoch = int(row.pop("step")), int(row.pop("epoch"))
-            measurement = int(row.pop("measurement", 0))
-            values = {name: math.nan if value is None else float(value) for name, value in row.items()}
-        except (ValueError, KeyError, TypeError, AttributeError):
-            if number < len(lines):
-                raise InputError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
-            warnings.warn(f"The last line of {path} is unfinished, and was left out.", stacklevel=3)
-            return
-        yield from ((step, epoch, name, value, measurement) for name, value in values.items())
+        is_folder |= dict.fromkeys(("checkpoints", "wandb", "tensorboard"), False)
+    for name in sorted(is_folder):
+        if is_folder[name]:
+            yield from _runs_below(folder / name, visited)

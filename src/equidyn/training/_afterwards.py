@@ -1,6 +1,8 @@
 """Measuring checkpoints. Whatever can be refused is refused before anything is written."""
 
+import re
 import sys
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,20 +12,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from equidyn import provenance
 from equidyn.callbacks import draw_objective
-from equidyn.data import Splits
 from equidyn.errors import InputError
-from equidyn.models import load_model, read_checkpoint
+from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
 from equidyn.objective import Objective
 from equidyn.runs import META, Measurement, RunFolder, check_unused, fresh_folder, read_metrics, read_settings
-from equidyn.targets import bind
+from equidyn.training._data import load_splits
 from equidyn.training._measuring import Plan, plan_probes
 from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import build_trainer
+from equidyn.training._wandb import ARTIFACT, download_checkpoint
 
 
 @dataclass(frozen=True)
@@ -33,30 +34,51 @@ class Saved:
     files: dict[int, Path]
     config: dict[str, Any]
     run_dir: Path | None
+    contents: dict[int, Any]
 
 
 def find_checkpoints(path: Path) -> Saved:
-    """A checkpoint file, or all of a run folder's."""
+    """A checkpoint file, or all of a run folder's, or a W&B artifact if there is no file of that name."""
+    if not path.exists() and ARTIFACT.fullmatch(path.as_posix()) and path.suffix != ".ckpt":
+        return _fetch(path.as_posix())
     if path.is_dir() and path.name == "checkpoints" and (path.parent / META).is_file():
         path = path.parent
     if not path.exists():
-        raise InputError(f"ckpt_path {path} does not exist. Name a .ckpt file, or the folder of one run.")
+        raise InputError(
+            f"ckpt_path {path} does not exist. Name a .ckpt file, the folder of one run, "
+            "or a W&B artifact as entity/project/model-id:v3."
+        )
     paths = [path] if path.is_file() else sorted(path.glob("checkpoints/*.ckpt"))
     if not paths:
         raise InputError(f"{path} has no checkpoints. Name a .ckpt file, or the folder of one run.")
     folder = path.absolute().parent.parent if path.is_file() else path
     config = read_settings(folder)[0] if (folder / META).is_file() else None
-    run_dir, files = None if config is None else folder, {}
+    run_dir, files, contents = None if config is None else folder, {}, {}
     for file in paths:
-        content = read_checkpoint(file)
+        # The others are replaced while a run goes on, and a mapped file on a network does not survive that.
+        content = read_checkpoint(file, lazy=file.stem.startswith("step_"))
         if config is not None and content["config"] != config:
             if not path.is_file():
                 raise InputError(f"{file} has another config than its run. Move it, or measure it alone.")
             run_dir = None
         config = content["config"]
-        files[content["global_step"]] = file
+        files[content["global_step"]], contents[content["global_step"]] = file, content
     assert config is not None
-    return Saved(dict(sorted(files.items())), config, run_dir)
+    return Saved(dict(sorted(files.items())), config, run_dir, contents)
+
+
+def _fetch(artifact: str) -> Saved:
+    """The download is not kept. The artifact's name, with its version, stands for the file."""
+    with tempfile.TemporaryDirectory() as folder:
+        file, name = download_checkpoint(artifact, Path(folder))
+        try:
+            content = read_checkpoint(file)
+        except InputError as error:
+            raise InputError(str(error).replace(str(file), name)) from None
+    step, config = content["global_step"], content["config"]
+    if not Path(config["data_dir"]).is_dir():  # another machine's, which is not ours to create
+        config = config | {"data_dir": "data"}
+    return Saved({step: Path(name)}, config, None, {step: content})
 
 
 def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path, int]:
@@ -66,12 +88,12 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     """
     if config["run_dir"] is not None:
         check_unused(Path(config["run_dir"]))
-    device = build_trainer(config["trainer"], [], "").strategy.root_device
-    task = build_task(load_model(next(iter(saved.files.values())), trust=trust), config).to(device).train()
-    plans = plan_probes(config["callbacks"], task)
+    device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
+    task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
+    plans = plan_probes(config["callbacks"], task, saved.contents[step].get("ranks", 1))
     if not plans:
         raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
-    splits: Splits = bind(config["data"], "data")(Path(config["data_dir"]))
+    splits = load_splits(config)
     data = {"fingerprint": splits.fingerprint()}
     if saved.run_dir and read_settings(saved.run_dir)[1]["data"]["fingerprint"] != data["fingerprint"]:
         warnings.warn(
@@ -80,28 +102,24 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
             stacklevel=1,
         )
 
-    loader, objectives, sets = DataLoader(splits.train, config["batch_size"]), [], {}
+    loader, objectives, sets = task.measuring_loader(splits.train), [], {}
     for plan in plans:
         make = partial(_objective, task, plan)
         objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)
         objectives.append(objective)
-        sets[plan.name] = {"mode": plan.mode, "indices": indices}
+        sets[plan.name] = plan.record(indices)
 
     facts = provenance.circumstances(device) | {"data": data}
     folder = saved.run_dir if config["run_dir"] is None else None
     epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
     if folder is None:
-        folder = Path(config["run_dir"] or fresh_folder(config))
-        RunFolder(folder, {**config, "run_dir": str(folder)}, facts).record(status="finished")
+        folder = _new_run(config, saved.config["trainer"], facts)
     files = {str(step): str(file) for step, file in saved.files.items()}
     record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
     measurement = Measurement(folder, record)
     for step, file in saved.files.items():
         print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
-        content = read_checkpoint(file)
-        if content["global_step"] != step:
-            warnings.warn(f"{file} was replaced by a run that is still going, and is left out.", stacklevel=1)
-            continue
+        content = saved.contents[step]
         task.load_state_dict(content["state_dict"])
         optimizer = task.build_optimizer()
         optimizer.load_state_dict(content["optimizer_states"][0])
@@ -110,6 +128,27 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
             metrics = plan.named(run_probes(objective, [plan.probe], step))
             measurement.append(step, epochs.get(step, content["epoch"]), metrics)
     return folder, measurement.number
+
+
+def _device(settings: Mapping[str, Any]) -> torch.device:
+    """One device, however many the run was trained on."""
+    trainer = build_trainer({**settings, "strategy": "auto", "num_nodes": 1, "profiler": None}, [], "")
+    if trainer.world_size > 1:
+        raise InputError(
+            "measure uses one device. Set trainer.devices=1, or name it as in trainer.devices=[2]."
+        )
+    return trainer.strategy.root_device
+
+
+def _new_run(config: Mapping[str, Any], trained_with: Mapping[str, Any], facts: Mapping[str, Any]) -> Path:
+    # These are from the checkpoint, and must not steer the folder out of runs/.
+    experiment, model = (
+        re.sub(r"[^\w.-]", "_", str(n)) for n in (config["experiment"], config["model"]["name"])
+    )
+    folder = Path(config["run_dir"] or fresh_folder({"experiment": experiment, "model": {"name": model}}))
+    stored = {**config, "run_dir": str(folder), "trainer": trained_with}
+    RunFolder(folder, stored, facts).record(status="finished")
+    return folder
 
 
 def _objective(task: Task, plan: Plan, batches: Sequence[Sequence[Tensor]], sizes: list[int]) -> Objective:

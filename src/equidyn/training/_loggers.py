@@ -1,17 +1,20 @@
 """Where metrics go: always the run folder, and on request a mirror."""
 
-import netrc
-import os
-import sys
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
-from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from lightning.pytorch.loggers import Logger
 
-from equidyn.errors import InputError, check_choice
+from equidyn.errors import InputError, check_choice, check_number
 from equidyn.runs import RunFolder
+from equidyn.training._mirror import Mirror
+from equidyn.training._tensorboard import TensorBoardMirror
+from equidyn.training._wandb import WandbMirror
+
+_MIRRORS: dict[str, type[Mirror]] = {"wandb": WandbMirror, "tensorboard": TensorBoardMirror}
+_ADDED_SETTINGS = {"figures": True, "checkpoints": True, "timeout": 60}  # stored configs may lack them
 
 
 class FolderLogger(Logger):
@@ -20,7 +23,6 @@ class FolderLogger(Logger):
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
         self.folder = folder
-        self._step = self._epoch = 0
 
     @property
     def name(self) -> str:
@@ -36,52 +38,30 @@ class FolderLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values = dict(metrics)
         epoch = int(values.pop("epoch"))
-        # Lightning counts the next epoch as begun once training ends; a step keeps the one it was taken in.
-        if step is not None and step != self._step:
-            self._step, self._epoch = step, epoch
-        self.folder.append(self._step, self._epoch, values)
+        self.folder.append(step or 0, epoch, values)
 
 
-def mirror_logger(settings: Mapping[str, Any], run_dir: Path) -> Logger | None:
-    """The logger that the config asks for. It writes nothing until it is first used."""
-    check_choice("logger", settings["name"], ("none", "wandb", "tensorboard"))
-    if settings["name"] == "tensorboard":
-        try:
-            return TensorBoardLogger(run_dir, name="tensorboard", version="", default_hp_metric=False)
-        except ModuleNotFoundError:
-            raise InputError("logger=tensorboard needs TensorBoard. Run: pip install tensorboard") from None
+def check_logger(settings: Mapping[str, Any]) -> None:
+    check_choice("logger", settings["name"], ("none", *_MIRRORS))
+    if settings["name"] == "tensorboard" and find_spec("tensorboard") is None:
+        raise InputError("logger=tensorboard needs TensorBoard. Run: pip install tensorboard")
     if settings["name"] == "wandb":
-        offline = settings["offline"] or os.environ.get("WANDB_MODE") == "offline"
-        if not (offline or "WANDB_MODE" in os.environ or _has_wandb_key()):
-            print(
-                "No W&B key was found, so W&B logs offline. Upload later with `wandb sync`.", file=sys.stderr
+        check_number("logger.timeout", (_ADDED_SETTINGS | dict(settings))["timeout"])
+        if set(project := str(settings["project"])) & set("/\\#?%:") or len(project) > 128:
+            raise InputError(
+                f"W&B refuses logger.project={project}. Use at most 128 characters, and none of /\\#?%:. "
+                "A team goes in logger.entity."
             )
-            offline = True
-        return WandbLogger(
-            name=run_dir.name,
-            save_dir=run_dir,
-            project=settings["project"],
-            entity=settings["entity"],
-            group=settings["group"],
-            offline=offline,
-        )
-    return None
 
 
-def close_mirror(logger: Logger | None, succeeded: bool) -> None:
-    """Lightning leaves a W&B run open, and the next run in the process would land in it."""
-    if isinstance(logger, WandbLogger):
-        import wandb
-
-        if wandb.run is not None:
-            wandb.finish(exit_code=0 if succeeded else 1)
+def mirror_logger(settings: Mapping[str, Any], run_dir: Path) -> Mirror | None:
+    """The logger that the config asks for. It writes nothing until it is given the config."""
+    check_logger(settings)
+    kind = _MIRRORS.get(settings["name"])
+    return None if kind is None else kind(_ADDED_SETTINGS | dict(settings), run_dir)
 
 
-def _has_wandb_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
-    except (OSError, netrc.NetrcParseError):
-        return False
+def close_mirror(logger: Mirror | None, succeeded: bool) -> None:
+    """Call it once meta.json has the run's final status."""
+    if logger is not None:
+        logger.close(succeeded)
