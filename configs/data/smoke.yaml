@@ -5,6 +5,8 @@ data:
   resolution: 32
   rollout: 6
   train_rollout: 1
+  source: simulated # or published: the study's own files, from data_dir or the hub
+  mirror: null
 
 task:
   name: forecast

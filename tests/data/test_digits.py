@@ -86,7 +86,7 @@ def test_a_failed_or_wrong_download_leaves_nothing(tmp_path, mirror):
     (served / "train-images-idx3-ubyte.gz").write_bytes(b"something else")
     with pytest.raises(InputError, match="wrong checksum"):
         idx_images(tmp_path / "data", mirror=url)
-    assert not (tmp_path / "data").exists()
+    assert [path.suffix for path in (tmp_path / "data").rglob("*") if path.is_file()] == [".lock"]
 
 
 def test_an_incomplete_set_is_not_filled_up_from_another(tmp_path, mirror, write_idx):

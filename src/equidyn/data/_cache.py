@@ -1,7 +1,6 @@
 """The one way in which files come to be in `data_dir`, safe for any number of jobs at once."""
 
 import glob
-import os
 import sys
 import zipfile
 from collections.abc import Callable, Mapping
@@ -39,8 +38,6 @@ def made_once(path: Path, write: Callable[[Path], object]) -> Path:
                     leftover.unlink(missing_ok=True)
                 with replacing(path) as scratch:
                     write(scratch)
-                    with scratch.open("rb+") as file:  # so that a power cut leaves no hollow file
-                        os.fsync(file.fileno())
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. Choose another data_dir."

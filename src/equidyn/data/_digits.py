@@ -1,16 +1,23 @@
 """MNIST, Fashion-MNIST and other sets of four IDX files."""
 
+import hashlib
+import math
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from equidyn.data._download import download as fetch
+from equidyn.data._download import download
 from equidyn.data._idx import read_idx
 from equidyn.data._splits import Splits
-from equidyn.errors import InputError, check_choice, check_number
+from equidyn.data._staged import Load, staged
+from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.seeds import private_generator
+from equidyn.symmetry import FieldType
 
 _NAMES = (
     "train-images-idx3-ubyte",
@@ -51,17 +58,54 @@ _SOURCES = {
 }
 
 
+@staged
 def idx_images(
     data_dir: Path, fallback: str | None = "mnist", mirror: str | None = None, val_fraction: float = 0.05
-) -> Splits:
+) -> Load:
     """The IDX files in `data_dir`, as images in [0, 1]. The end of the training file is for validation.
 
     If `data_dir` itself has none, the set named `fallback` is read from its own folder below it, after a
     download (from `mirror`, if given) of the files that are absent there.
     """
+    _check(fallback, val_fraction)
+    return lambda: _load(data_dir, fallback, mirror, val_fraction)
+
+
+@staged
+def rotated_images(
+    data_dir: Path,
+    fallback: str | None = "mnist",
+    mirror: str | None = None,
+    val_fraction: float = 0.05,
+    seed: int = 0,
+    upright_training: bool = False,
+) -> Load:
+    """`idx_images`, each turned once and for all by its own angle, drawn uniformly from the circle.
+
+    With `upright_training` only the test images are turned.
+    """
+    _check(fallback, val_fraction)
+    check_integer("data.seed", seed, least=0)
+    if not isinstance(upright_training, bool):
+        raise InputError(f"data.upright_training is {upright_training!r}. Set it to true or false.")
+    return lambda: _load(data_dir, fallback, mirror, val_fraction, None if upright_training else seed, seed)
+
+
+def _check(fallback: str | None, val_fraction: float) -> None:
     check_number("data.val_fraction", val_fraction, below=1)
     if fallback is not None:
         check_choice("data.fallback", fallback, _SOURCES)
+
+
+def _load(
+    data_dir: Path,
+    fallback: str | None,
+    mirror: str | None,
+    val_fraction: float,
+    train_seed: int | None = None,
+    test_seed: int | None = None,
+) -> Splits:
+    """A file's images are turned if it has a seed."""
     folder = data_dir
     if fallback is not None and not any(_find(data_dir, name) for name in _NAMES):
         warnings.warn(
@@ -85,12 +129,24 @@ def idx_images(
         raise InputError(
             f"data.val_fraction={val_fraction} of {len(images)} images leaves a split empty. Change it."
         )
+    if train_seed is not None:
+        images = _turned(images, private_generator(train_seed, "training angles"))
+    if test_seed is not None:
+        test_images = _turned(test_images, private_generator(test_seed, "test angles"))
     return Splits(
         TensorDataset(images[:cut], labels[:cut]),
         TensorDataset(images[cut:], labels[cut:]),
         TensorDataset(test_images, test_labels),
         {"source": str(folder)},
     )
+
+
+def _turned(images: Tensor, generator: torch.Generator) -> Tensor:
+    """By cubic interpolation, whose blur, and so whose hint of the angle, is slight."""
+    angles = 2 * math.pi * torch.rand(len(images), generator=generator, dtype=torch.float64, device="cpu")
+    turns = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], 1).view(-1, 2, 2)
+    action = FieldType("c4", ["scalar"]).action
+    return torch.cat([*map(action.apply, images.split(1024), turns.split(1024))]).clamp(0, 1)
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -103,16 +159,19 @@ def _complete(data_dir: Path, source: _Source, mirror: str | None) -> Path:
     folder = data_dir / source.folder
     for name, md5 in zip(_NAMES, source.md5s, strict=True):
         if _find(folder, name) is None:
-            url = f"{(mirror or source.url).rstrip('/')}/{name}.gz"
-            try:
-                fetch(url, folder / f"{name}.gz", md5)
-            except OSError as error:
-                raise InputError(
-                    f"{name} is missing from {data_dir}, and downloading {url} failed: {error}.\n"
-                    "Point data_dir at a folder that has the four IDX files. On Debian and Ubuntu, "
-                    "`apt install dataset-fashion-mnist` puts a set in /usr/share/datasets/fashion-mnist."
-                ) from None
+            download(
+                f"{(mirror or source.url).rstrip('/')}/{name}.gz",
+                folder / f"{name}.gz",
+                partial(_check_md5, md5),
+                "Point data_dir at a folder that has the four IDX files. On Debian and Ubuntu, "
+                "`apt install dataset-fashion-mnist` puts a set in /usr/share/datasets/fashion-mnist.",
+            )
     return folder
+
+
+def _check_md5(md5: str, path: Path) -> None:
+    if hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() != md5:
+        raise ValueError("what arrived has the wrong checksum")
 
 
 def _read_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:

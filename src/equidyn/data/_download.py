@@ -1,30 +1,30 @@
-"""Fetching one file whose checksum is known."""
+"""Fetching one file into the cache."""
 
-import hashlib
 import http.client
 import urllib.request
+from collections.abc import Callable
 from pathlib import Path
 
 from tqdm import tqdm
 
-from equidyn.files import replacing
+from equidyn.data._cache import made_once
+from equidyn.errors import InputError
 
 
-def download(url: str, path: Path, md5: str) -> None:
-    """Save `url` as `path`, whole or not at all. Every failure is an OSError."""
-    content = bytearray()
-    try:
-        with (
-            urllib.request.urlopen(url, timeout=15) as response,
-            tqdm(desc=path.name, total=response.length, unit="B", unit_scale=True, mininterval=1) as bar,
-        ):
-            while chunk := response.read(2**16):
-                content += chunk
-                bar.update(len(chunk))
-    except (http.client.HTTPException, ValueError) as error:
-        raise OSError(str(error)) from None
-    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise OSError("what arrived has the wrong checksum")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+def download(url: str, path: Path, check: Callable[[Path], None], fix: str) -> Path:
+    """Save `url` as `path` unless that exists. `check` raises ValueError for the wrong content."""
+
+    def fetch(scratch: Path) -> None:
+        try:
+            with urllib.request.urlopen(url, timeout=15) as response, scratch.open("wb") as file:
+                size = response.length
+                with tqdm(desc=path.name, total=size, unit="B", unit_scale=True, mininterval=1) as bar:
+                    while chunk := response.read(2**16):
+                        bar.update(file.write(chunk))
+                if size is not None and file.tell() != size:
+                    raise ValueError(f"only {file.tell():,} of {size:,} bytes arrived")
+            check(scratch)
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise InputError(f"{path} is missing, and downloading {url} failed: {error}.\n{fix}") from None
+
+    return made_once(path, fetch)

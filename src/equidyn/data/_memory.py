@@ -11,7 +11,8 @@ def check_fits(size: float, what: str, fix: str) -> None:
     """Refuse `what` if its `size`, in bytes, is more than this process could ever have."""
     if size > (limit := memory_limit()):
         raise InputError(
-            f"{what} needs about {size / 2**30:,.1f} GiB of memory, and there are {limit / 2**30:,.1f} GiB. {fix}"
+            f"{what} needs about {size / 2**30:,.1f} GiB of memory, "
+            f"and there are {limit / 2**30:,.1f} GiB. {fix}"
         )
 
 

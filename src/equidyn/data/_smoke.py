@@ -1,29 +1,34 @@
 """The varying-equivariance smoke set (Wang, Walters and Yu 2022)."""
 
-import zipfile
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from equidyn.data._plumes import simulate_plumes
+from equidyn.data._cache import cached_velocity
+from equidyn.data._plumes import check_plumes_fit, simulate_plumes
+from equidyn.data._published import VELOCITY, at_centres, check_source, coarsened, read_published, upright
 from equidyn.data._splits import Splits
-from equidyn.errors import InputError, check_integer
-from equidyn.files import replacing
-from equidyn.symmetry import FieldType
+from equidyn.data._staged import Load, staged
+from equidyn.errors import check_integer
 
-_VELOCITY = FieldType("c4", ["vector"])
 _DROPPED, _FRAMES = 10, 50
 _VAL_START, _TEST_START = 30, 40
 
 
+@staged
 def smoke_plumes(
-    data_dir: Path, level: int = 0, resolution: int = 32, rollout: int = 6, train_rollout: int = 1
-) -> Splits:
+    data_dir: Path,
+    level: int = 0,
+    resolution: int = 32,
+    rollout: int = 6,
+    train_rollout: int = 1,
+    source: str = "simulated",
+    mirror: str | None = None,
+) -> Load:
     """Four plumes, a quarter turn apart; direction j has the buoyancy 0.005 (2 + j * level).
 
     The 50 frames are split 30/10/10 in time, by target: an input may be the last frame of the split
@@ -33,53 +38,57 @@ def smoke_plumes(
     check_integer("data.resolution", resolution, least=8)
     check_integer("data.rollout", rollout, most=_FRAMES - _TEST_START)
     check_integer("data.train_rollout", train_rollout, most=_VAL_START - 1)
-    velocity = _cached(
-        data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz", level, resolution
-    )
-    return Splits(
-        _windows(velocity, 1, _VAL_START, train_rollout),
-        _windows(velocity, _VAL_START, _TEST_START, rollout),
-        _windows(velocity, _TEST_START, _FRAMES, rollout),
-        {"equivariance_error": data_equivariance_error(velocity)},
-    )
+    check_source(source, resolution)
+    check_plumes_fit(4, resolution, _DROPPED + _FRAMES * train_rollout)
+
+    def load() -> Splits:
+        facts = {}
+        if source == "simulated":
+            velocity = cached_velocity(
+                data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz",
+                (4, _FRAMES, 2, resolution, resolution),
+                lambda: _generate(level, resolution),
+            )
+        else:
+            velocity, facts["source"] = _published(data_dir, level, resolution, mirror)
+        return Splits(
+            _windows(velocity, 1, _VAL_START, train_rollout),
+            _windows(velocity, _VAL_START, _TEST_START, rollout),
+            _windows(velocity, _TEST_START, _FRAMES, rollout),
+            {"equivariance_error": data_equivariance_error(velocity), **facts},
+        )
+
+    return load
 
 
 def data_equivariance_error(velocity: Tensor) -> float:
     """The mean absolute difference between two directions once turned back, over all six pairs."""
-    upward = [_VELOCITY.transform(plume, _VELOCITY.group.inverse(j)) for j, plume in enumerate(velocity)]
+    upward = [VELOCITY.transform(plume, VELOCITY.group.inverse(j)) for j, plume in enumerate(velocity)]
     return torch.stack([(a - b).double().abs().mean() for a, b in combinations(upward, 2)]).mean().item()
 
 
-def _generate(level: int, resolution: int) -> Tensor:
+def _generate(level: int, resolution: int) -> dict[str, Any]:
     """`[direction, frame, (x, y), y, x]`. Equal buoyancies share a simulation, so level 0 is exact."""
     buoyancies = [0.005 * (2 + j * level) for j in range(4)]
     distinct = sorted(set(buoyancies))
-    plumes = simulate_plumes(distinct, resolution, _DROPPED + _FRAMES)[:, _DROPPED:]
-    if not plumes.isfinite().all():
-        raise InputError(f"The smoke simulation blew up at data.resolution={resolution}. Choose another.")
-    return torch.stack([_VELOCITY.transform(plumes[distinct.index(b)], j) for j, b in enumerate(buoyancies)])
+    # Stored runs have the fingerprint of the iterative solve.
+    plumes = simulate_plumes(distinct, resolution, _DROPPED + _FRAMES, direct=False)[:, _DROPPED:]
+    velocity = torch.stack(
+        [VELOCITY.transform(plumes[distinct.index(b)], j) for j, b in enumerate(buoyancies)]
+    )
+    return {"velocity": velocity.numpy(), "equivariance_error": data_equivariance_error(velocity)}
 
 
-def _cached(path: Path, level: int, resolution: int) -> Tensor:
-    if not path.exists():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():  # or another process made it while this one waited
-                    velocity = _generate(level, resolution)
-                    with replacing(path) as scratch, scratch.open("wb") as file:
-                        error = data_equivariance_error(velocity)
-                        np.savez(file, velocity=velocity.numpy(), equivariance_error=error)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another data_dir.") from None
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open("velocity.npy") as member:  # checks the CRC
-            array = np.lib.format.read_array(member, allow_pickle=False)
-        if array.shape != (4, _FRAMES, 2, resolution, resolution) or not np.isfinite(array).all():
-            raise ValueError(f"it holds no finite array of the right shape, but {array.shape}")
-    except Exception as error:  # zipfile and NumPy have many types for a broken file
-        raise InputError(f"{path} is damaged ({error}). Delete it, and it will be simulated again.") from None
-    return torch.from_numpy(array.astype(np.float32))
+def _published(data_dir: Path, level: int, resolution: int, mirror: str | None) -> tuple[Tensor, str]:
+    names = [f"E_{level}/raw_data_{j}.pt" for j in range(4)]
+    plumes, place = read_published(data_dir, "equivariance_test.zip", names, _FRAMES, mirror)
+    upward = [
+        upright(plume, plumes[0], f"{name} in {place}") for plume, name in zip(plumes, names, strict=True)
+    ]
+    turned = [
+        VELOCITY.transform(coarsened(at_centres(plume), resolution), j) for j, plume in enumerate(upward)
+    ]
+    return torch.stack(turned), str(place)
 
 
 def _windows(velocity: Tensor, start: int, stop: int, steps: int) -> TensorDataset:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from equidyn.errors import InputError
 from equidyn.seeds import private_generator
@@ -65,6 +65,9 @@ def _contents(split: Examples) -> Iterator[Tensor]:
     """Tensors that together determine the examples."""
     if isinstance(split, TensorDataset):
         yield from split.tensors
+    elif isinstance(split, Subset):
+        yield from _contents(split.dataset)
+        yield torch.as_tensor(split.indices)
     elif hasattr(split, "_contents"):  # our own sets, whose overlapping examples would repeat each frame
         yield from split._contents()
     else:

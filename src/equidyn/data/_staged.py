@@ -25,6 +25,6 @@ def staged(plan: Callable[Settings, Load]) -> Callable[Settings, Splits]:
 
 
 def check_settings(data: partial[Any], data_dir: Path) -> None:
-    """Refuse what `data(data_dir)` would refuse before it makes or reads data. A user's own function passes."""
+    """Refuse what `data(data_dir)` would refuse before it makes or reads data. Users' functions pass."""
     if plan := _PLANS.get(data.func):
         plan(data_dir, **data.keywords)

@@ -60,8 +60,9 @@ def turbulence(
     train, val, test = three_ranges(length, val_fraction, test_fraction)
     if min(len(train), len(val), len(test)) < frames:
         raise InputError(
-            f"data.length={length} splits into {len(train)}, {len(val)} and {len(test)} frames, and an example "
-            f"needs task.frames={frames}. Raise data.length, or change data.val_fraction and data.test_fraction."
+            f"data.length={length} splits into {len(train)}, {len(val)} and {len(test)} frames, and an "
+            f"example needs task.frames={frames}. Raise data.length, or change data.val_fraction and "
+            "data.test_fraction."
         )
     # The frames, a quarter more to check them, and the solver's own arrays.
     check_fits(

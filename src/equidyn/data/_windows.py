@@ -1,5 +1,6 @@
 """Cutting series of frames into examples, which are read only when they are asked for."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
@@ -22,6 +23,8 @@ class Series(Protocol):
 
 
 Span = tuple[Series, range]
+
+_SLAB = 2**22  # values
 
 
 class _Windows(Dataset[tuple[Tensor, Tensor]]):
@@ -54,10 +57,10 @@ class _Windows(Dataset[tuple[Tensor, Tensor]]):
             yield torch.tensor([(part.start, part.stop) for part in axis])
         for series, times in self._spans:
             yield torch.tensor(len(times))
-            for time in times:
-                # In slabs, since one frame of a large simulation may not fit in memory.
-                for row in range(0, series.shape[2], 64):
-                    yield series[time : time + 1, :, row : row + 64]
+            # In slabs, since even one frame of a large simulation may not fit in memory.
+            rows = max(1, _SLAB * series.shape[2] // math.prod(series.shape[1:]))
+            for time, row in product(times, range(0, series.shape[2], rows)):
+                yield series[time : time + 1, :, row : row + rows]
 
 
 class Forecasts(_Windows):

@@ -1,0 +1,91 @@
+"""Which axis of a user's array is which.
+
+An order is a string of letters: n for simulations or examples, t for time, c for channels, and z, y, x.
+"""
+
+import warnings
+from collections.abc import Sequence
+from itertools import permutations, product
+
+import torch
+
+from equidyn.data._arrays import Array
+from equidyn.data._windows import Series
+from equidyn.errors import InputError
+
+
+def space_of(dimensions: int) -> str:
+    return "zyx"[-dimensions:]
+
+
+def check_order(axes: object, dimensions: int) -> None:
+    space = space_of(dimensions)
+    if not (
+        isinstance(axes, str) and len(set(axes)) == len(axes) and {*space} <= {*axes} <= {*"ntc", *space}
+    ):
+        raise InputError(
+            f"data.axes is {axes!r}, and task.dimensions is {dimensions}. Give one letter an axis, such as "
+            f"t{space}c: each of {', '.join(space)}, and any of n (simulation or example), t (time) "
+            "and c (channel)."
+        )
+
+
+def evident_order(array: Array, channels: int, dimensions: int) -> str:
+    """The one usual order that fits this many `channels`: n, t, then space, with c on either side of it."""
+    space, shape = space_of(dimensions), array.shape
+    usual = [lead + rest for lead in ("", "t", "nt") for rest in ("c" + space, space + "c")]
+    orders = [order for order in usual if len(order) == len(shape) and shape[order.index("c")] == channels]
+    if not orders and channels == 1:
+        orders = [order for order in (space, "t" + space) if len(order) == len(shape)]
+        if orders and len(set(shape[:dimensions])) == 1 and shape[-1] != shape[0]:
+            orders.append(space + "t")  # the equal sides come first
+    if len(orders) > 1:
+        raise InputError(
+            f"{array.name} has the shape {shape}, which is ambiguous. "
+            f"Set data.axes={' or data.axes='.join(orders)}."
+        )
+    if not orders:
+        raise InputError(
+            f"{array.name} has the shape {shape}, which is no usual layout of {channels} channel(s) in "
+            f"{dimensions}D. Correct task.inputs and task.dimensions, or name the axes, "
+            f"as in data.axes=tc{space}."
+        )
+    return orders[0]
+
+
+def warn_if_misoriented(series: Series, name: str, fields: Sequence[str]) -> None:
+    """Warn of a vector field that is nearly free of divergence only once its components are rearranged.
+
+    No shape tells `[x, y]` from `[y, x]`, and the wrong choice makes every equivariant network turn the
+    vectors the wrong way.
+    """
+    frames, _, *space = series.shape
+    if min(space) < 6:
+        return
+    dimensions, middle = len(space), [slice(max(0, size // 2 - 32), size // 2 + 32) for size in space]
+    frame = series[(slice(frames // 2, frames // 2 + 1), slice(None), *middle)][0].double()
+    inner = (slice(1, -1),) * dimensions
+    for kind, field in zip(
+        fields, frame.split([dimensions if k == "vector" else 1 for k in fields]), strict=True
+    ):
+        if kind != "vector":
+            continue
+        slopes = [[slope[inner] for slope in torch.gradient(part)[::-1]] for part in field]  # along x, y, z
+        divergences = [
+            torch.stack(
+                [sign * slopes[i][j] for j, (i, sign) in enumerate(zip(order, (1, *signs), strict=True))]
+            )
+            .sum(0)
+            .norm()
+            for order in permutations(range(dimensions))
+            for signs in product((1, -1), repeat=dimensions - 1)
+        ]
+        # Swapping the axes of any field of one variable would remove its divergence, too.
+        varies = all(any(slopes[i][j].any() for i in range(dimensions)) for j in range(dimensions))
+        if varies and 3 * min(divergences) < divergences[0]:
+            warnings.warn(
+                f"A vector field in {name} has a far smaller divergence with its components swapped or "
+                "negated. If the flow is incompressible, check data.axes and data.channels: the components "
+                "must be (x, y) or (x, y, z), each pointing along its growing index.",
+                stacklevel=1,
+            )

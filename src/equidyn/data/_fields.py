@@ -1,0 +1,92 @@
+"""Users' own fields, from .npy, .npz, .pt or HDF5 files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from equidyn.data._axes import check_order
+from equidyn.data._cutting import Cutting, check_series, field_sizes
+from equidyn.data._files import files_in, matches
+from equidyn.data._labelled import labelled_sets, read_labels
+from equidyn.data._series import find_series, in_memory_if_small
+from equidyn.data._splits import Splits
+from equidyn.data._staged import Load, staged
+from equidyn.data._windows import check_fractions
+from equidyn.errors import InputError, check_choice, check_integer
+
+
+@staged
+def fields(
+    data_dir: Path,
+    path: str | Path,
+    task: Mapping[str, Any],
+    key: str | Sequence[str] | None = None,
+    axes: str | None = None,
+    channels: Sequence[int] | None = None,
+    labels: str | None = None,
+    split: str = "time",
+    val_fraction: float = 0.15,
+    test_fraction: float = 0.15,
+    rollout: int = 1,
+    train_rollout: int = 1,
+    patch: int | None = None,
+    stride: int | None = None,
+) -> Load:
+    """The arrays at `path`, as examples for the config's section `task`. docs/own-data.md explains the keys.
+
+    Only archives need `data_dir`, to be unpacked in.
+    """
+    check_choice("task.name", task["name"], ("forecast", "super_resolve", "classify"))
+    sizes, dimensions = field_sizes(task), task.get("dimensions", 2)
+    keys = None if key is None else [*map(str, key)] if isinstance(key, list | tuple) else [str(key)]
+    if keys == []:
+        raise InputError("data.key is an empty list. Name the arrays, or set it to null.")
+    if axes is not None:
+        check_order(axes, dimensions)
+        if "n" in axes and "t" not in axes:
+            if task["name"] == "forecast" or task.get("frames", 1) != 1:
+                raise InputError(
+                    f"data.axes={axes} has no time axis t, and the task needs successive frames."
+                )
+            axes = axes.replace("n", "t")  # single frames in a row
+    if channels is not None:
+        if not isinstance(channels, list | tuple) or len(channels) != sum(sizes) or axes is None:
+            raise InputError(
+                f"data.channels is {channels!r}. List the {sum(sizes)} channel(s) of task.inputs, "
+                "and set data.axes."
+            )
+        for channel in channels:
+            check_integer("An entry of data.channels", channel, least=0)
+    if task["name"] == "classify":
+        check_integer("task.classes", task.get("classes"), least=2)
+        check_fractions(val_fraction, test_fraction)
+        if labels is None:
+            raise InputError(
+                "data.labels is not set. Name the array, or the file, that has the class indices."
+            )
+        if patch is not None or split != "time":
+            raise InputError(
+                "Classes belong to whole examples, split at random. Unset data.patch and data.split."
+            )
+    elif labels is not None:
+        raise InputError(f"task.name={task['name']} takes no data.labels. Set task.name=classify.")
+    else:
+        cutting = Cutting(task, val_fraction, test_fraction, patch, stride, split, rollout, train_rollout)
+    paths = matches(path)
+
+    def load() -> Splits:
+        files = [
+            file for file in files_in(paths) if not labels or file.name.resolve() != Path(labels).resolve()
+        ]
+        if not files:
+            raise InputError(f"data.path={path} has only the labels. Name the fields with it.")
+        stored = find_series(files, data_dir, keys, axes, channels and list(channels), sizes, dimensions)
+        facts = {"source": str(path), "axes": stored[0].axes, "simulations": len(stored)}
+        if labels is None:
+            return cutting.splits(stored, facts)
+        check_series(stored, task)
+        classes = read_labels(str(labels), files, data_dir, task["classes"])
+        train, val, test = labelled_sets(in_memory_if_small(stored), classes, val_fraction, test_fraction)
+        return Splits(train, val, test, {"source": str(path)})
+
+    return load

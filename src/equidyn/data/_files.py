@@ -1,0 +1,114 @@
+"""Finding the files of a data set: in a folder, in a zip archive, or by a pattern."""
+
+import glob
+import hashlib
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path, PurePath
+
+from equidyn.data._cache import made_once
+from equidyn.errors import InputError
+
+SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".hdf", ".nc", ".mat")
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
+
+
+@dataclass(frozen=True)
+class File:
+    """A file called `name`, which may be the `member` of a zip `archive`."""
+
+    name: Path
+    archive: Path | None = None
+    member: str = ""
+
+    def on_disk(self, data_dir: Path) -> Path:
+        """Where it can be read. A member is unpacked once, under a name that changes with its content."""
+        if self.archive is None:
+            return self.name
+        with reading(self.name), zipfile.ZipFile(self.archive) as archive:
+            entry = archive.getinfo(self.member)
+
+            def unpack(scratch: Path) -> None:
+                with archive.open(entry) as source, scratch.open("wb") as target:  # checks the CRC
+                    shutil.copyfileobj(source, target)
+
+            identity = f"{self.archive.name} {self.member} {entry.CRC} {entry.file_size}"
+            return made_once(data_dir / ".unpacked" / hashlib.sha256(identity.encode()).hexdigest(), unpack)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Name the file in whatever goes wrong. The readers have too many types of error to list."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except (PermissionError, FileNotFoundError) as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the file.") from None
+    except Exception as error:
+        raise InputError(f"{name} is truncated or damaged ({error}). Replace it with a good copy.") from None
+
+
+def matches(pattern: object) -> list[Path]:
+    """What the value of `data.path` names. This reads no file."""
+    if not isinstance(pattern, str | Path) or not str(pattern):
+        raise InputError(f"data.path is {pattern!r}. Set it to a file, a folder, a zip or a pattern with *.")
+    path = Path(pattern).expanduser()
+    found = [path] if path.exists() else [*map(Path, glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if not found:
+        raise InputError(f"data.path={pattern} names nothing, seen from {Path.cwd()}. Correct it.")
+    return found
+
+
+def files_in(paths: Sequence[Path]) -> list[File]:
+    """The files among `paths`, and the array files at any depth of its folders and zips, in natural order."""
+    files = set()
+    for path in paths:
+        if path.is_dir():
+            inside = [one for one in path.rglob("*") if _is_data(one.relative_to(path)) and not one.is_dir()]
+            files |= {*map(File, inside)}
+        elif path.suffix.lower() == ".zip":
+            with reading(path), zipfile.ZipFile(path) as archive:
+                # Some Windows archivers write backslashes.
+                members = {member: PurePath(member.replace("\\", "/")) for member in archive.namelist()}
+            files |= {File(path / name, path, member) for member, name in members.items() if _is_data(name)}
+        else:
+            files.add(File(path))
+    if not files:
+        raise InputError(f"{paths[0]} holds no file that ends in {', '.join(SUFFIXES)}. Correct the path.")
+    return sorted(files, key=lambda file: natural(str(file.name)))
+
+
+def natural(name: str) -> tuple[list[str | float], str]:
+    """A key that sorts 1, 2, 10, and 0.25, 0.5."""
+    return [float(part) if i % 2 else part for i, part in enumerate(_NUMBER.split(name))], name
+
+
+def check_consecutive(names: Sequence[str]) -> None:
+    """Refuse frames, in natural order, whose names do not count up evenly."""
+    parts = [natural(name)[0] for name in names]
+    for (name, a), (other, b) in pairwise(zip(names, parts, strict=True)):
+        if a[::2] != b[::2] or a == b:
+            raise InputError(
+                f"{name} and {other} would be successive frames, but their names do not count up. "
+                "Choose one series with a pattern, such as data.path='flow/velocity_*.npy'."
+            )
+    counters = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
+    if len(counters) == 1:
+        steps = [float(b) - float(a) for a, b in pairwise(counters[0])]
+        if max(steps) > 1.5 * min(steps):  # leaves room for times that were rounded
+            gap = steps.index(max(steps))
+            raise InputError(
+                f"Frames are missing between {names[gap]} and {names[gap + 1]}: elsewhere the numbers are "
+                f"{min(steps):g} apart. Add the frames, or renumber them if they are evenly spaced in time."
+            )
+
+
+def _is_data(name: PurePath) -> bool:
+    hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
+    return name.suffix.lower() in SUFFIXES and not hidden

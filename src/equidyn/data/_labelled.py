@@ -1,0 +1,71 @@
+"""Users' fields with a class each."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from equidyn.data._arrays import arrays_in
+from equidyn.data._files import File
+from equidyn.data._series import choose
+from equidyn.data._windows import Series, three_ranges
+from equidyn.errors import InputError
+from equidyn.seeds import private_generator
+
+
+class _Labelled(Dataset[tuple[Tensor, Tensor]]):
+    """The frames `indices` of all `series` in a row, each with its label."""
+
+    def __init__(self, series: Sequence[Series], labels: Tensor, indices: list[int]) -> None:
+        self._series, self._labels, self._indices = series, labels, indices
+        self._starts = [0, *accumulate(one.shape[0] for one in series)]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        which = bisect_right(self._starts, example := self._indices[index]) - 1
+        frame = example - self._starts[which]
+        return self._series[which][frame : frame + 1, :][0].clone(), self._labels[example]
+
+
+def read_labels(labels: str, files: Sequence[File], data_dir: Path, classes: int) -> Tensor:
+    """The class indices in the file `labels` if there is one, and else under that key in each of `files`."""
+    own = Path(labels).expanduser()
+    parts = []
+    for file in [File(own)] if own.is_file() else files:
+        for (array,) in choose(arrays_in(file, data_dir), None if own.is_file() else [labels], file.name, 1):
+            values = torch.from_numpy(array.read((slice(None),) * len(array.shape)))
+            if values.squeeze().ndim > 1 or (values != values.round()).any():
+                raise InputError(
+                    f"{array.name} is no list of whole numbers. Save one class index an example."
+                )
+            if values.numel() and not 0 <= values.min() <= values.max() < classes:
+                raise InputError(
+                    f"{array.name} has labels from {values.min():g} to {values.max():g}, and "
+                    f"task.classes={classes} allows 0 to {classes - 1}. Correct one of them."
+                )
+            parts.append(values.flatten().long())
+    return torch.cat(parts)
+
+
+def labelled_sets(
+    series: Sequence[Series], labels: Tensor, val_fraction: float, test_fraction: float
+) -> list[_Labelled]:
+    """Training, validation and test sets, from one fixed shuffle: files are often sorted by class."""
+    count = sum(one.shape[0] for one in series)
+    if count != len(labels):
+        raise InputError(
+            f"data.path has {count} examples, and data.labels has {len(labels)}. Use a matching pair."
+        )
+    parts = three_ranges(count, val_fraction, test_fraction)
+    if not all(parts):
+        raise InputError(
+            f"{count} examples leave a split empty. Change data.val_fraction and data.test_fraction."
+        )
+    order = torch.randperm(count, generator=private_generator(0, "split"), device="cpu")
+    return [_Labelled(series, labels, sorted(order[part.start : part.stop].tolist())) for part in parts]

@@ -1,0 +1,119 @@
+"""The smoke files that the reference study published, converted to our convention for fields.
+
+Each holds `[time, (x, y), y, x]`, by the study's generator (github.com/dgcnz/relaxed-equivariance-dynamics,
+src/data/components/generate_smoke_plume_data.py).
+"""
+
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from equidyn.data._arrays import arrays_in
+from equidyn.data._axes import evident_order
+from equidyn.data._download import download
+from equidyn.data._files import files_in
+from equidyn.data._series import Part, choose
+from equidyn.errors import InputError, check_choice
+from equidyn.symmetry import FieldType
+
+_HUB = "https://huggingface.co/datasets/dl2-g32/smokeplume/resolve/main"
+_SIDE = 64
+VELOCITY = FieldType("c4", ["vector"])
+
+
+def check_source(source: str, resolution: int) -> None:
+    check_choice("data.source", source, ("simulated", "published"))
+    if source == "published" and _SIDE % resolution:
+        raise InputError(
+            f"The published files are {_SIDE} cells wide. Set data.resolution to a divisor of {_SIDE}."
+        )
+
+
+def read_published(
+    data_dir: Path, archive: str, names: Sequence[str], frames: int, mirror: str | None
+) -> tuple[list[Tensor], Path]:
+    """The first `frames` frames of the files `names` in the hub's `archive`, as stored; and where that is."""
+    place = _locate(data_dir, archive, mirror)
+    files = files_in([place])
+    plumes = []
+    for name in names:
+        # The generator saves some as data_<n>.pt, which the study's reader opens as raw_data_<n>.pt.
+        found = [file for file in files if file.name.match(name) or file.name.match(name.replace("raw_", ""))]
+        if len(found) != 1:
+            cause = f"has {name} twice, as {found[0].name} and {found[1].name}" if found else f"lacks {name}"
+            raise InputError(f"{place} {cause}. Put a whole copy of {archive} there, with each file once.")
+        ((array,),) = choose(arrays_in(found[0], data_dir), None, found[0].name, 2)
+        part = Part(array, evident_order(array, 2, 2))
+        if part.size("n") != 1 or part.size("t") < frames or part.space != (_SIDE, _SIDE):
+            raise InputError(
+                f"{array.name} has the shape {array.shape}, and this run needs ({frames} or more, 2, "
+                f"{_SIDE}, {_SIDE}). Use the published file, or read this one with data=fields."
+            )
+        plumes.append(torch.from_numpy(part.read(slice(frames), [slice(None)] * 2)).contiguous())
+    return plumes, place
+
+
+def at_centres(plume: Tensor) -> Tensor:
+    """Cell-centred velocities, if `plume` is staggered as published, and else `plume` itself.
+
+    There each value lies on the lower face of its cell. So the first faces are the wall's and hold zeros,
+    which no centred plume does, and the last wall is left out.
+    """
+    walls = torch.cat([plume[:, 0, :, 0], plume[:, 1, 0, :]])
+    if walls.abs().max() > 1e-4 * plume.abs().max():  # the study's turns leave a little rounding
+        return plume
+    along_x, along_y = torch.nn.functional.pad(plume, (0, 1, 0, 1)).unbind(1)
+    return (
+        torch.stack(
+            [along_x[:, :-1, :-1] + along_x[:, :-1, 1:], along_y[:, :-1, :-1] + along_y[:, 1:, :-1]], 1
+        )
+        / 2
+    )
+
+
+def upright(plume: Tensor, model: Tensor, name: str) -> Tensor:
+    """`plume`, turned and signed so that it starts like the upward plume `model`.
+
+    The study's generator turns the pixels one way and the vectors the other. That negates the flow of
+    directions 1 and 3, and swaps their places. Comparing undoes this, and is right for files without it too.
+    """
+    turned = torch.cat([VELOCITY.transform(plume[:1], turns) for turns in range(4)])
+    likeness = torch.cosine_similarity(turned.flatten(1), model[:1].flatten(1))
+    turns = int(likeness.abs().argmax())
+    if likeness[turns].abs() < 0.6:
+        raise InputError(f"{name} is no turned plume like that of direction 0. Use the published files.")
+    return likeness[turns].sign() * VELOCITY.transform(plume, turns)
+
+
+def coarsened(plume: Tensor, resolution: int) -> Tensor:
+    return torch.nn.functional.avg_pool2d(plume, _SIDE // resolution)
+
+
+def _locate(data_dir: Path, archive: str, mirror: str | None) -> Path:
+    """The unpacked folder or the zip, at most two folders below `data_dir`; else a download."""
+    stem = Path(archive).stem
+    if data_dir.resolve().name == stem:
+        return data_dir
+    for name in (stem, f"{stem}.zip"):
+        for depth in range(3):
+            if found := sorted(data_dir.glob("*/" * depth + name)):
+                return found[0]
+    return download(
+        f"{(mirror or _HUB).rstrip('/')}/{archive}",
+        data_dir / "smoke" / "published" / f"{stem}.zip",
+        _check_zip,
+        f"Put {stem}.zip, or the folder {stem}, in data_dir; or set data.source=simulated.",
+    )
+
+
+def _check_zip(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            whole = archive.testzip() is None
+    except Exception:  # zipfile and zlib have many types for a broken file
+        whole = False
+    if not whole:
+        raise ValueError("what arrived is no whole zip archive")
