@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,10 +56,15 @@ def test_a_new_probe_joins_the_run_and_other_settings_get_a_line_of_their_own(fo
     assert [list(line.get_xdata()) for line in lines] == [[0, 4, 6], [6]]
 
 
-def test_a_loose_checkpoint_gets_a_run_of_its_own(folder, tmp_path):
-    loose = shutil.copy(folder / "checkpoints" / "step_4.ckpt", tmp_path)
-    assert measure(loose, *CHEAP) == 0
-    runs = load_runs("runs")
+@pytest.mark.parametrize("typed", ["r/epoch=1-step=8.ckpt", "a,b/[é] ${x}/last:v3"])
+def test_a_path_is_taken_as_typed_and_each_checkpoint_is_read_once(folder, typed, monkeypatch):
+    Path(typed).parent.mkdir(parents=True)
+    shutil.copy(folder / "checkpoints" / "step_4.ckpt", typed)
+    read, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda path, **options: read.append(path) or load(path, **options))
+    assert measure(typed, *CHEAP) == 0
+    assert read == [Path(typed)]
+    runs = load_runs("runs")  # a loose checkpoint gets a run of its own
     assert set(runs["step"]) == {4} and set(runs["model"]) == {"group"}
     assert set(load_runs(folder)["measurement"]) == {0}
 
@@ -87,6 +93,7 @@ def test_a_failed_probe_is_recorded_and_fails_the_command(folder):
         (["callbacks.hesian.k=3"], "Did you mean 'callbacks.hessian.k'?"),
         (["batch_size=0"], "batch_size is 0"),
         (["ckpt_path=nowhere"], "does not exist"),
+        (["trainer.accelerator=cpu", "trainer.devices=2"], "measure uses one device"),
         (["ckpt_path=."], "has no checkpoints"),
     ],
 )

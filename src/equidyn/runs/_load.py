@@ -13,7 +13,7 @@ from equidyn.errors import InputError
 from equidyn.runs._journal import METRICS
 from equidyn.runs._lines import Columns, parse_lines, read_columns, read_metrics
 from equidyn.runs._measurement import record_path
-from equidyn.runs._sameness import IMPLIED
+from equidyn.runs._sameness import completed
 from equidyn.runs._settings import flatten, read_mapping, read_settings
 
 if TYPE_CHECKING:
@@ -65,9 +65,9 @@ def _settings_row(
     folder: Path, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
 ) -> dict[str, Any]:
     record = read_mapping(record_path(folder, number)) if number else meta
-    flat = flatten({**config, "callbacks": record["callbacks"]} if number else config)
-    if "model.name" in flat:  # so that runs from before a key was added compare with newer ones
-        flat |= {key: value for key, value in IMPLIED.items() if key not in flat}
+    config = {**config, "callbacks": record["callbacks"]} if number else config
+    # So that a run from before a key was added compares with newer ones.
+    flat = completed(config) if "model" in config else flatten(config)
     return flat | {
         "run": folder.as_posix(),
         "status": meta.get("status"),

@@ -9,6 +9,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.models import build_network
 from equidyn.targets import bind
 from equidyn.training._checkpoints import Checkpoints
+from equidyn.training._loggers import check_logger
 from equidyn.training._measuring import plan_probes
 from equidyn.training._scores import ScoreKeeper
 from equidyn.training._sizes import BoundedTensors, check_settings, check_weights
@@ -30,6 +31,7 @@ class Parts:
         bind(config["data"], "data")
         self.checkpoints = Checkpoints(config["checkpoint_every_n_steps"])
         check_settings(config)
+        check_logger(config["logger"])
         self.trainer = build_trainer(
             config["trainer"], [self.checkpoints], config["model"]["name"], elsewhere
         )

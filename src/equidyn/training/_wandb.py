@@ -6,6 +6,7 @@ import secrets
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,18 @@ class WandbMirror(Mirror):
         mode = wandb.setup().settings.mode
         if mode in ("offline", "dryrun", "disabled") or self.settings["offline"]:
             return wandb.init(**arguments, mode="disabled" if mode == "disabled" else "offline")
+        has_key = False
         try:
-            if _log_in():
+            if has_key := _log_in():
                 return wandb.init(**arguments)
             cause = "No W&B key was found"
         except Exception as error:  # no network, a refused key, no right to the project...
             cause = f"W&B cannot be reached or refuses the run ({_gist(error)})"
-        runs = shlex.quote(str(self.run_dir / "wandb"))
-        print(f"{cause}, so W&B logs offline. Upload later with: wandb sync {runs}/*run-*-*", file=sys.stderr)
+        if has_key:  # the client's service holds on to the id of a run that failed to start
+            with suppress(SystemExit):  # which is how it reports that the service ended badly
+                wandb.teardown()
+        sync = f"wandb sync {shlex.quote(str(self.run_dir / 'wandb'))}/offline-run-*"
+        print(f"{cause}, so W&B logs offline. Upload later with: {sync}", file=sys.stderr)
         return wandb.init(**arguments, mode="offline")
 
     def _write(self, step: int, metrics: Mapping[str, float], spectra: Histograms) -> None:
@@ -106,7 +111,7 @@ class WandbMirror(Mirror):
         import wandb
 
         by_step: dict[int, list[Path]] = {}
-        for file in sorted(self.run_dir.absolute().glob("checkpoints/[!.]*.ckpt")):
+        for file in sorted(self.run_dir.absolute().glob("checkpoints/*.ckpt")):
             by_step.setdefault(read_checkpoint(file, lazy=True)["global_step"], []).append(file)
         for step, files in sorted(by_step.items()):
             artifact = wandb.Artifact(f"model-{run.id}", "model", metadata={"step": step})
