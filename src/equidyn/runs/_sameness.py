@@ -6,7 +6,7 @@ from typing import Any
 
 from equidyn.runs._settings import flatten
 
-DATA_PLACES = ("data_dir", "data.path", "data.mirror")
+DATA_PLACES = ("data_dir", "data.path", "data.labels", "data.mirror")
 """Where the data is. The fingerprint says whether it is the same."""
 
 # These change no result. The number of processes does, and is compared as such: devices=[1] may become [3].
@@ -33,6 +33,7 @@ IMPLIED = {
     "train_fraction": 1.0,
     "subset_seed": 0,
     "model.init": "default",
+    "model.separable": "auto",
     "optimizer.name": "adam",
     "optimizer.decay": 0.9,
     "optimizer.decay_every_n_epochs": 1,
@@ -46,9 +47,19 @@ def is_incidental(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)
 
 
+def completed(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat, and with one spelling for what configs of different ages say in different ways."""
+    flat = IMPLIED | flatten(config)
+    if flat.get("data._target_") == "equidyn.data.smoke_plumes":
+        flat.setdefault("data.source", "simulated")
+    if flat.get("model.norm") == "auto" and flat.get("task.dimensions", 2) == 2:
+        flat["model.norm"] = "none"
+    return flat
+
+
 def differences(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
     """A phrase for each key that makes `config` another run than `stored`."""
-    old, new = (IMPLIED | flatten(settings) for settings in (stored, config))
+    old, new = completed(stored), completed(config)
     return [
         f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"
         for key in new | old

@@ -7,6 +7,8 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from equidyn.errors import InputError
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -15,7 +17,7 @@ class Seat:
     node: int = 0
     local_rank: int = 0
     starts_others: bool = False
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     port: int | None = None
 
 
@@ -44,9 +46,7 @@ def find_seat(devices: int, nodes: int) -> Seat:
             f"{wanted}, and {tasks} process(es) run on {used} node(s). "
             f"Start it with: srun --nodes={nodes} --ntasks-per-node={devices} ..."
         )
-    first = (
-        "127.0.0.1" if nodes == 1 else SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"])
-    )
+    first = LOOPBACK if nodes == 1 else SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"])
     # Below the ports that Linux hands out, and apart from those of other jobs and steps on the node.
     port = 15000 + (int(env["SLURM_JOB_ID"]) * 101 + int(env.get("SLURM_STEP_ID", 0))) % 15000
     return Seat(

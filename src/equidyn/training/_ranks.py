@@ -24,7 +24,7 @@ from lightning.fabric.utilities.data import suggested_max_num_workers
 from lightning.pytorch.utilities import rank_zero_only
 
 from equidyn.errors import InputError, MeasurementError
-from equidyn.training._launch import find_seat
+from equidyn.training._launch import LOOPBACK, find_seat
 from equidyn.training._signals import Interrupted
 from equidyn.training._task import Diverged
 from equidyn.training._trainer import take_seat
@@ -63,17 +63,19 @@ class Ranks:
         self._common: BaseException | None = None
         self._children: list[subprocess.Popen[bytes]] = []
         self._undo, self._left = ExitStack(), threading.Event()
+        self._undo.callback(self._left.set)  # last, since NCCL can hang while it closes too
 
     def __enter__(self) -> "Ranks":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        self._left.set()
+        self.on_stuck = lambda cause: None  # the run has its final status
         with self._undo, suppress(dist.DistError):
-            if self._store is not None and self.rank == 0:
+            if self._store is None or self._cause() is not None:
+                self._end_others()
+            elif self.rank == 0:
                 self._store.set("over", "")
-            elif self._store is not None and self._cause() is None:
-                # srun may end all tasks as soon as one has left with a status other than 0.
+            else:  # srun may end all tasks as soon as one has left with a status other than 0
                 self._wait(lambda: self._store.check(["over"]), _LAST_WORDS)
 
     def first(self, work: Callable[[], T]) -> T:
@@ -149,26 +151,20 @@ class Ranks:
             return
         seat, device = self._seat, self._trainer.strategy.root_device
         self._share_machine()
-        if seat.port is None:
-            with socket.create_server((seat.address, 0)) as listener:  # no other machine needs to reach it
-                port, descriptor = listener.getsockname()[1], listener.detach()
-            store = dist.TCPStore(
-                seat.address,
-                port,
-                self.size,
-                True,
-                _TIMEOUT,
-                wait_for_workers=False,
-                master_listen_fd=descriptor,
-            )
-            self._start_others(port)
-        else:
-            if seat.starts_others:
-                self._start_others(seat.port)
-            url = f"tcp://{f'[{seat.address}]' if ':' in seat.address else seat.address}:{seat.port}"
-            store = next(dist.rendezvous(url, self.rank, self.size, timeout=_TIMEOUT))[0]
         # torchrun's store outlives a run, and even its processes.
         is_kept = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        store: Any = None
+        port = seat.port or 0
+        if self.rank == 0 and seat.address == LOOPBACK and not is_kept:
+            with socket.create_server((LOOPBACK, port)) as listener:  # torch would listen to all the world
+                port, descriptor = listener.getsockname()[1], listener.detach()
+            options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": descriptor}
+            store = dist.TCPStore(LOOPBACK, port, self.size, True, _TIMEOUT, **options)
+        if seat.starts_others:
+            self._start_others(port)
+        if store is None:
+            url = f"tcp://{f'[{seat.address}]' if ':' in seat.address else seat.address}:{port}"
+            store = next(dist.rendezvous(url, self.rank, self.size, timeout=_TIMEOUT))[0]
         meeting = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}.{next(_meetings)}" if is_kept else ""
         self._store = dist.PrefixStore(f"equidyn{meeting}", store)
         self._store.add("arrived", 1)
@@ -180,7 +176,6 @@ class Ranks:
             backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
         self._undo.callback(dist.destroy_process_group)
-        self._undo.callback(self._end_others)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _share_machine(self) -> None:

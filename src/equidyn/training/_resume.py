@@ -44,7 +44,7 @@ def with_own_run(config: Mapping[str, Any]) -> dict[str, Any]:
                 stored, meta = read_settings(path)
             except InputError:  # whatever that is, it is not this job's run
                 continue
-            if meta.get("slurm_job") == _slurm.job() and not differences(stored, config):
+            if meta.get("slurm_job") == _slurm.job() and _is_as_typed(stored, config):
                 return {**config, "resume": True, "run_dir": str(path)}
     return dict(config)
 
@@ -86,8 +86,8 @@ def find_earlier(config: Mapping[str, Any], processes: int, is_locked: bool = Fa
             f"{path} holds another run, which was left as it is: {'; '.join(changed[:8])}{more}. To go on "
             "with that run, give only run_dir and resume=true. For a new one, choose another run_dir."
         )
-    earlier, old, new = Earlier(path, stored, meta), flatten(stored), flatten(config)
-    if all(old.get(key) == new.get(key) for key in DATA_PLACES):  # or else the data must be compared first
+    earlier = Earlier(path, stored, meta)
+    if _is_as_typed(stored, config):  # or else the data must be compared first
         _check_not_over(earlier)
     return earlier
 
@@ -116,6 +116,12 @@ def reopen(earlier: Earlier, circumstances: Mapping[str, Any]) -> tuple[RunFolde
     meta |= {"resumes": [*resumes, resume], "slurm_job": _slurm.job()}
     mark = checkpoint[STATE]["mark"] if checkpoint else START
     return RunFolder.reopen(path, meta, mark, path / _ASIDE / "lines.txt"), checkpoint
+
+
+def _is_as_typed(stored: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    """Whether `config` is that run, with its data in the same place."""
+    old, new = flatten(stored), flatten(config)
+    return not differences(stored, config) and all(old.get(key) == new.get(key) for key in DATA_PLACES)
 
 
 def _check_not_over(earlier: Earlier) -> None:

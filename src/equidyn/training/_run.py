@@ -62,8 +62,9 @@ def train(config: Mapping[str, Any]) -> Path:
         except BaseException as error:
             raise run.stopped_by(error) from error.__cause__
         run.finished()
-    if signals.received:  # during the test. The run is whole, but whoever called is to stop
-        raise Interrupted(signals.received)
+        if signals.received:  # during the test. The run is whole, but the job may have more to do
+            run.requeue()
+            raise Interrupted(signals.received)
     return run.path
 
 
@@ -144,7 +145,7 @@ class _Run:
                     f"Cannot write into {self.path}: {error.strerror}. Make room, and {how}"
                 )
         if isinstance(error, Interrupted):
-            self._requeue()
+            self.requeue()
         return error
 
     def say(self, message: str) -> None:
@@ -177,7 +178,7 @@ class _Run:
         self._start = time.monotonic() - (earlier.meta.get("seconds", 0) if earlier else 0)
         trainer.loggers = [FolderLogger(self._folder), *([self._mirror] if self._mirror else [])]
 
-        size, ranks = sum(parameter.numel() for parameter in parts.task.parameters()), trainer.world_size
+        size, ranks = parts.task.network.describe()["parameters"], trainer.world_size
         self.say(
             f"Training {config['model']['name']} ({size:,} parameters) on {len(splits.train):,} examples "
             f"from {splits.facts.get('source', config['data_dir'])}, into {path}"
@@ -210,9 +211,9 @@ class _Run:
         """The process may be killed before it can save. It then goes on from the checkpoint before."""
         with suppress(OSError):
             self._record(status="interrupted")
-        self._requeue()
+        self.requeue()
 
-    def _requeue(self) -> None:
+    def requeue(self) -> None:
         if self._is_first and not self._is_requeued:
             self._is_requeued = True
             has_trained = self._parts is not None and self._parts.checkpoints.saved_step > self._first_step
@@ -232,10 +233,7 @@ def _meta(parts: Parts, splits: Splits, fingerprint: str) -> dict[str, Any]:
     sizes = {name: len(split) for name, split in named_splits(splits).items()}
     return {
         "data": {"fingerprint": fingerprint, "examples": sizes, **splits.facts},
-        "model": {
-            "parameters": sum(parameter.numel() for parameter in parts.task.parameters()),
-            "hidden_channels": [layer.out_type.size for layer in parts.task.network.convolutions[:-1]],
-        },
+        "model": parts.task.network.describe(),
         "processes": parts.trainer.world_size,
         "slurm_job": _slurm.job(),
         "resumes": [],

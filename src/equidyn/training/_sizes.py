@@ -32,7 +32,7 @@ def check_settings(config: Mapping[str, Any]) -> None:
     model = config["model"]
     names = ("width", "depth", "kernel_size") if model.get("parameters") is None else ("parameters", "depth")
     sizes = {name: model.get(name) for name in names}
-    if "_target_" in model or not all(isinstance(size, int) and size > 0 for size in sizes.values()):
+    if model.get("_target_") or not all(isinstance(size, int) and size > 0 for size in sizes.values()):
         return
     sizes = {name: min(size, 10**30) for name, size in sizes.items()}
     if (weights := sizes.get("parameters")) is None:

@@ -1,0 +1,69 @@
+"""What cannot run is refused before it is allocated, and before a folder is made."""
+
+import pytest
+import torch
+
+from equidyn import InputError
+from equidyn.data import _memory
+from equidyn.training import _sizes, check, train
+
+from .attempts import configured
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.width": 10**6, "model.depth": 5}, r"model.width=1000000.* needs about [\d,.]+ GiB"),
+        ({"model.width": 10**6, "model.depth": 5, "model.match": "width"}, "needs about"),
+        ({"model.width": 10**400}, "needs about"),
+        ({"model.depth": 10**10}, "needs about"),
+        ({"model.kernel_size": 10**6 + 1}, "needs about"),
+        ({"model.parameters": 10**13}, "needs about"),
+        ({"trainer.devices": 10**6}, "Each device has a process"),
+        ({"trainer.devices": 0}, "trainer"),
+        ({"trainer.num_nodes": 0}, "at least 1"),
+        ({"trainer.devices": 2, "trainer.strategy": "ddp_spawn"}, "trainer.strategy"),
+        ({"trainer.gradient_clip_val": -1}, "at least 0"),
+        ({"trainer.check_val_every_n_epoch": 0}, "at least 1"),
+        ({"batch_size": 0}, "batch_size is 0"),
+        ({"resume": "last.ckpt"}, "true or false"),
+    ],
+)
+def test_an_impossible_config_is_refused_without_its_data(changes, message, tmp_path):
+    config = configured(tmp_path / "run", changes)
+    for attempt in (check, train, lambda config: check(config, elsewhere=True)):
+        with pytest.raises(InputError, match=message):
+            attempt(config)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_users_module_is_refused_before_its_huge_tensor_exists(own_code):
+    with pytest.raises(InputError, match=r"shape \(1000000000000, 4, 3, 3\)"):
+        check(
+            configured(None, {"model._target_": f"{own_code}.Net", "model.hidden": 10**12, "task.frames": 2})
+        )
+
+
+def test_a_check_for_another_machine_asks_nothing_of_this_ones_devices():
+    state = torch.get_rng_state()
+    check(
+        configured(None, {"trainer.accelerator": "cuda", "trainer.devices": 8, "trainer.num_nodes": 2}),
+        elsewhere=True,
+    )
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_batch_is_sized_by_what_autograd_keeps(tmp_path, monkeypatch):
+    # An example keeps the input and the result of one activation, 1,024 channels of 4x4 floats each.
+    changes = {"model.width": 1024, "model.norm": "none", "model.dropout": 0, "batch_size": 10**6}
+    sizes = []
+    monkeypatch.setattr(_sizes, "_PROCESS_BYTES", 0)
+    monkeypatch.setattr(_memory, "memory_limit", lambda: 2 * 2**20)
+    monkeypatch.setattr(
+        _sizes, "check_fits", lambda size, *rest: (sizes.append(size), _memory.check_fits(size, *rest))
+    )
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"A training step on 18 examples needs .* Lower batch_size"):
+        train(configured(None, changes | {"resume": False}))
+    assert (sizes[-1] - sizes[-2]) / 18 == pytest.approx(2 * 1024 * 16 * 4, rel=0.01)
+    assert not list(tmp_path.iterdir())
