@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
+from equidyn.probes._uncertainty import degrees_of_freedom, of_size, of_square
 
 noise = probes.GradientNoise()
 
@@ -42,17 +43,21 @@ def test_with_a_population_the_gradient_is_that_of_the_training_set():
 def test_standard_errors_are_the_jackknife_done_by_hand(weight_fn):
     batches = list(torch.randn(15, 4, dtype=torch.float64).add(1).split([1, 2, 3, 4, 5]))
     metrics = noise_of(batches, weight_fn=weight_fn)
-    for name in ("noise/grad_sq", "noise/trace"):
+    weights = [float(len(batch) if weight_fn is None else weight_fn(batch)) for batch in batches]
+    freedom = degrees_of_freedom([weight / sum(weights) for weight in weights])
+    for name, stated in (("noise/grad_sq", of_square), ("noise/trace", of_size)):
         left_out = [noise_of(batches[:i] + batches[i + 1 :], weight_fn=weight_fn)[name] for i in range(5)]
-        assert metrics[f"{name}_stderr"] == pytest.approx((4 * statistics.pvariance(left_out)) ** 0.5)
+        error = (4 * statistics.pvariance(left_out)) ** 0.5
+        assert metrics[f"{name}_stderr"] == pytest.approx(stated(metrics[name], error, freedom))
 
 
-def test_two_standard_errors_cover_the_truth():
-    truth = {"noise/grad_sq": 4.0, "noise/trace": 16.0, "noise/scale": 4.0}
-    draws = [noise_of((torch.randn(64, 16, dtype=torch.float64) + 0.5).split(4)) for _ in range(1000)]
+def test_two_standard_errors_cover_the_truth_when_one_direction_carries_the_noise():
+    spread = torch.tensor([4.0, 1, 1, 1], dtype=torch.float64)
+    truth = {"noise/grad_sq": 64.0, "noise/trace": 19.0, "noise/scale": 19 / 64}
+    draws = [noise_of((spread * torch.randn(32, 4) + 4).split(4)) for _ in range(600)]
     for name, value in truth.items():
         covered = statistics.fmean(abs(d[name] - value) < 2 * d[f"{name}_stderr"] for d in draws)
-        assert 0.91 < covered < 0.97, name  # Student's t for 16 batches gives 0.936
+        assert 0.92 < covered < 0.98, name
 
 
 def test_a_gradient_lost_in_noise_gives_a_bound_and_no_scale():

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
+from equidyn.probes._uncertainty import student
 
 
 def objective_of(function, weights):
@@ -79,7 +80,9 @@ def test_the_worst_rise_has_the_standard_error_of_the_batches_rises():
     model, x = nn.Linear(1, 1, bias=False).double(), torch.rand(8, 1, dtype=torch.float64)
     metrics = probes.Sharpness(radius=0.5)(Objective(model, lambda m, x: m(x).mean(), x.split(1)))
     assert metrics["sharpness/worst"] == pytest.approx(0.5 * x.mean().item())
-    assert metrics["sharpness/worst_stderr"] == pytest.approx(0.5 * x.std().item() / math.sqrt(8))
+    assert metrics["sharpness/worst_stderr"] == pytest.approx(
+        0.5 * x.std().item() / math.sqrt(8) * student(7) / 2
+    )
 
 
 def test_half_precision_weights_are_refused():

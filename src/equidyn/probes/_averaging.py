@@ -13,6 +13,7 @@ from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import named_modules, own_types
 from equidyn.probes._on_inputs import gap_metrics
 from equidyn.probes._overrides import overridden
+from equidyn.probes._uncertainty import of_mean
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -67,12 +68,12 @@ class NonEquivariantLoss:
         if loss:
             relative, floor_relative = gain / abs(loss), floor / abs(loss)
             linearised = [(d - gain / loss * a) / loss for d, a in zip(gains, own, strict=True)]
-            relative_stderr = objective.standard_error(linearised)
-        stderr = objective.standard_error(gains)
+            relative_stderr = of_mean(objective, linearised)
+        stderr = of_mean(objective, gains)
         gap = EquivarianceGap(gain, relative, stderr, relative_stderr, floor, floor_relative)
         return gap_metrics("equivariance/loss", gap) | {
             "equivariance/averaged_loss": mean(averaged),
-            "equivariance/averaged_loss_stderr": objective.standard_error(averaged),
+            "equivariance/averaged_loss_stderr": of_mean(objective, averaged),
         }
 
     def _predictor(self, objective: Objective) -> nn.Module:

@@ -10,6 +10,7 @@ from equidyn.linalg import inner, length
 from equidyn.objective import Objective, standard_error, world_size
 from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import degrees_of_freedom, of_normal
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class BatchSharpness:
         shares = [weight / sum(weights) for weight in weights]
         return {
             "sharpness/batch": sum(s * v for s, v in zip(shares, values, strict=True)) if values else None,
-            "sharpness/batch_stderr": standard_error(shares, values),
+            "sharpness/batch_stderr": of_normal(
+                standard_error(shares, values), degrees_of_freedom(shares or [1])
+            ),
             "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
         }
 

@@ -7,6 +7,7 @@ from equidyn.linalg import check_density, spectral_density
 from equidyn.objective import Objective
 from equidyn.probes._matrix import OfMatrix
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import of_size
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ class SpectralDensity(OfMatrix):
             "matvecs": density.matvecs,
             "converged": int(density.converged),
         }
-        for i in range(self.points):
-            metrics[f"value_{i}"] = density.values[i].item()
-            metrics[f"value_{i}_stderr"] = density.stderrs[i].item()
+        for i, (value, error) in enumerate(
+            zip(density.values.tolist(), density.stderrs.tolist(), strict=True)
+        ):
+            metrics[f"value_{i}"], metrics[f"value_{i}_stderr"] = (
+                value,
+                of_size(value, error, self.vectors - 1),
+            )
         return {f"{self._area}_density/{name}": value for name, value in metrics.items()}

@@ -10,6 +10,7 @@ from equidyn.errors import check_integer, check_number
 from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, top_eigenpairs
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import of_mean
 
 
 @dataclass(frozen=True)
@@ -69,5 +70,5 @@ def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective 
         metrics[name] = pairs.values[i].item()
         metrics[f"{name}_residual"] = pairs.residuals[i].item()
         if objective is not None and pairs.batch_values is not None:
-            metrics[f"{name}_stderr"] = objective.standard_error(pairs.batch_values[:, i].tolist())
+            metrics[f"{name}_stderr"] = of_mean(objective, pairs.batch_values[:, i].tolist())
     return metrics

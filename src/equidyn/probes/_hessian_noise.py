@@ -61,7 +61,7 @@ class HessianNoise:
 
         weights = [sum(objective.weights[i] for i in indices) for indices in members]
         estimates = _estimates(table, weights, [sum(view.sizes) for view in views], objective.population)
-        metrics = scale_metrics("noise/hessian_", objective, *estimates)
+        metrics = scale_metrics("noise/hessian_", objective, weights, *estimates)
         grad_sq, stderr = metrics["noise/hessian_grad_sq"] or 0, metrics["noise/hessian_grad_sq_stderr"] or 0
         if (metrics["noise/hessian_trace"] or 0) < 0 or grad_sq < -2 * stderr:
             metrics |= {f"noise/hessian_scale{end}": None for end in ("", "_stderr", "_lower_bound")}

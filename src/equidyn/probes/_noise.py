@@ -11,6 +11,7 @@ from equidyn.curvature import effective_sizes
 from equidyn.errors import MeasurementError
 from equidyn.objective import Objective, kept_gradients
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import degrees_of_freedom, of_size, of_square
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class GradientNoise:
         noise/grad_sq = ||g||^2 - (1 / N - 1 / population) * trace
 
     Both have a `_stderr`, by the jackknife over batches (at least 3). `noise/scale` is trace / grad_sq.
-    Where grad_sq is not two standard errors above zero the scale is None, and
+    Where grad_sq is not two `_stderr` above zero the scale is None, and
     `noise/scale_lower_bound` is trace / (max(grad_sq, 0) + 2 stderr).
     """
 
@@ -31,23 +32,29 @@ class GradientNoise:
 
     def __call__(self, objective: Objective) -> Metrics:
         whole, left_out = noise_terms(objective)
-        return scale_metrics("noise/", objective, whole[:, 0], None if left_out is None else left_out[:, 0])
+        left_out = None if left_out is None else left_out[:, 0]
+        return scale_metrics("noise/", objective, objective.weights, whole[:, 0], left_out)
 
 
-def scale_metrics(prefix: str, objective: Objective, whole: Tensor, left_out: Tensor | None) -> Metrics:
-    """The metrics of a noise scale, from (grad_sq, trace) `[2]` and their leave-one-out values `[2, m]`."""
+def scale_metrics(
+    prefix: str, objective: Objective, weights: Sequence[float], whole: Tensor, left_out: Tensor | None
+) -> Metrics:
+    """From (grad_sq, trace) `[2]`, and the same `[2, m]` without each of m parts of these `weights`."""
     refuse_infinite(whole)
     grad_sq, trace = whole.tolist()
     grad_sq_stderr = trace_stderr = scale = scale_stderr = lower_bound = None
     if left_out is not None:
         # Sampling error vanishes from grad_sq as the set nears the population. The trace keeps
         # the error that comes from how the examples fell into batches.
-        shrink = math.sqrt(1 - objective.sampled_fraction)
+        shrink, freedom = math.sqrt(1 - objective.sampled_fraction), degrees_of_freedom(weights)
         grad_sq_shifts = (left_out[0] - left_out[0].mean()) * shrink
-        grad_sq_stderr, trace_stderr = jackknife(grad_sq_shifts), jackknife(left_out[1])
+        grad_sq_stderr = of_square(grad_sq, jackknife(grad_sq_shifts), freedom)
+        trace_stderr = of_size(trace, jackknife(left_out[1]), freedom)
         if grad_sq > 2 * grad_sq_stderr:
             scale = trace / grad_sq
-            scale_stderr = jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq)
+            scale_stderr = of_size(
+                scale, jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq), freedom
+            )
         elif grad_sq_stderr > 0:
             lower_bound = trace / (max(grad_sq, 0) + 2 * grad_sq_stderr)
     elif grad_sq > 0:

@@ -12,6 +12,7 @@ from equidyn.linalg import inner
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._noise import jackknife, refuse_infinite
+from equidyn.probes._uncertainty import of_square
 
 _FOLDS = 8
 
@@ -25,8 +26,8 @@ class NoiseSpectrum:
     - `noise/eig_i_held_out` is the variance along that direction in batches that had no part in finding
       it, by 8-fold cross-validation. It is biased downwards, since the direction is not the best one.
 
-    Each has a `_stderr` over batches, which does not cover the bias. Where the two are far apart, use more
-    and smaller batches.
+    Each has a `_stderr`, which is about its own mean over measuring sets and so leaves out the bias. Where
+    the two are far apart, use more and smaller batches.
     """
 
     k: int = 3
@@ -69,11 +70,15 @@ class NoiseSpectrum:
         metrics: Metrics = {}
         for i in range(self.k):
             name, rank = f"noise/eig_{i + 1}", i + 1
-            metrics[name] = fitted[:, i].mean().item()
-            metrics[f"{name}_stderr"] = fitted[:, i].std().item() / m**0.5 if m > 2 else None
-            metrics[f"{name}_held_out"] = validated[i].item() if rank < (folds > 0).sum() else None
-            known = rank < (folds > 1).sum()
-            metrics[f"{name}_held_out_stderr"] = jackknife(torch.stack(left_out)[:, i]) if known else None
+            above, below = fitted[:, i].mean().item(), validated[i].item()
+            metrics[name], metrics[f"{name}_stderr"] = above, None
+            metrics[f"{name}_held_out"] = below if rank < (folds > 0).sum() else None
+            metrics[f"{name}_held_out_stderr"] = None
+            if m > 2:
+                metrics[f"{name}_stderr"] = of_square(above, fitted[:, i].std().item() / m**0.5, m - 1)
+            if rank < (folds > 1).sum():
+                error = jackknife(torch.stack(left_out)[:, i])
+                metrics[f"{name}_held_out_stderr"] = of_square(below, error, len(left_out) - 1)
         return metrics
 
 

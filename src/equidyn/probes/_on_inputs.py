@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -14,6 +14,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
+from equidyn.probes._uncertainty import of_normal
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -135,7 +136,7 @@ class OnInputs:
         for name in dict.fromkeys(name for found in by_batch for name in found):
             every = [found[name] for found in by_batch if name in found]
             known = [gaps for gaps in every if gaps is not None]
-            metrics |= gap_metrics(name, mean_gap(known) if len(known) == len(every) else None)
+            metrics |= gap_metrics(name, _stated_gap(known) if len(known) == len(every) else None)
         return metrics
 
     def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
@@ -147,6 +148,12 @@ class OnInputs:
                 "No layer has in_type and out_type. Pass them, as in layers={'conv1': ('vector', 'scalar')}."
             )
         return found
+
+
+def _stated_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
+    gap, freedom = mean_gap(batches), sum(len(gaps.error) for gaps in batches) - 1
+    stderr, relative = (of_normal(error, freedom) for error in (gap.stderr, gap.relative_stderr))
+    return replace(gap, stderr=stderr, relative_stderr=relative)
 
 
 def _first_item(batch: Any) -> Tensor:

@@ -12,6 +12,7 @@ from equidyn.errors import InputError, check_integer, check_number
 from equidyn.linalg import length
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import of_mean, of_size
 from equidyn.seeds import private_generator
 
 
@@ -61,8 +62,9 @@ class Sharpness:
 
             base, gradient = objective.loss_and_gradient()
             changes = [self._mean_change(objective, direction(), base) for _ in range(self.directions)]
-            stderr = statistics.stdev(changes) / math.sqrt(len(changes)) if len(changes) > 1 else None
-            metrics = {"sharpness/random": statistics.fmean(changes), "sharpness/random_stderr": stderr}
+            mean, count = statistics.fmean(changes), len(changes)
+            stderr = of_size(mean, statistics.stdev(changes) / count**0.5, count - 1) if count > 1 else None
+            metrics = {"sharpness/random": mean, "sharpness/random_stderr": stderr}
 
             nudge, before = direction(), objective.batch_losses()
             balls = {
@@ -74,7 +76,7 @@ class Sharpness:
                 with objective.displaced(axes * point):
                     rises = [b - a for a, b in zip(before, objective.batch_losses(), strict=True)]
                 metrics[f"sharpness/{name}"] = max(highest - base, 0.0)
-                metrics[f"sharpness/{name}_stderr"] = objective.standard_error(rises)
+                metrics[f"sharpness/{name}_stderr"] = of_mean(objective, rises)
         return metrics
 
     def _mean_change(self, objective: Objective, direction: Tensor, base: float) -> float:

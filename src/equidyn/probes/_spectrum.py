@@ -10,6 +10,7 @@ from equidyn.objective import Objective
 from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
 from equidyn.probes._matrix import OfMatrix
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import of_normal
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class BatchSpectra(OfMatrix):
             name, std = f"{area}/eig_{i}", statistics.stdev(values) if len(values) > 1 else None
             metrics |= {f"{name}_{index}": value for index, value in enumerate(values)}
             metrics[f"{name}_mean"], metrics[f"{name}_std"] = statistics.fmean(values), std
-            metrics[f"{name}_mean_stderr"] = None if std is None else std / len(values) ** 0.5
+            metrics[f"{name}_mean_stderr"] = of_normal(std and std / len(values) ** 0.5, len(values) - 1)
         return metrics | {f"{area}/matvecs": sum(matvecs), f"{area}/converged": int(all(converged))}
 
 

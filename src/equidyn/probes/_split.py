@@ -1,6 +1,7 @@
 """The split of filter space into the equivariant subspace and its symmetry-breaking complement."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError
-from equidyn.linalg import length
+from equidyn.linalg import Eigenpairs, length, top_eigenpairs
 from equidyn.objective import Objective
 from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
 from equidyn.probes._filter_space import (
@@ -34,6 +35,7 @@ from equidyn.symmetry import (
 )
 
 _PARTS = ("equivariant", "breaking")
+_GROUPS = 4  # of batches, in the jackknife of the eigenvectors: each costs a solve
 
 
 @dataclass(frozen=True)
@@ -167,10 +169,38 @@ class SymmetrySplit(WarmStarted):
                         matvecs += 1
         if self.curvature:
             top = solve("whole", hessian(view), self.k)
-            found = shares.of_vectors("eigenvector_share", top.vectors)
-            metrics |= found | {f"{name}_converged": int(top.converged) for name in found}
             matvecs += top.matvecs
+
+            def left_out() -> Iterator[tuple[float, Tensor]]:
+                nonlocal matvecs
+                for weight, others in self._without_each_group(view, top):
+                    matvecs += others.matvecs
+                    if not others.converged:
+                        return
+                    yield weight, others.vectors
+
+            found = shares.of_eigenvectors(top.vectors, left_out(), math.sqrt(1 - view.sampled_fraction))
+            names = [name for name in found if not name.endswith("_stderr")]
+            metrics |= found | {f"{name}_converged": int(top.converged) for name in names}
         return metrics | {"matvecs": matvecs}
+
+    def _without_each_group(self, view: Objective, top: Eigenpairs) -> Iterator[tuple[float, Eigenpairs]]:
+        """A group's weight, and the others' eigenpairs. No first-order formula would be cheaper."""
+        batches = range(len(view.batches))
+        count = min(len(batches), _GROUPS) if len(batches) > 2 and top.converged else 0
+        for group in range(count):
+            hessian = Hessian(
+                view.on_batches(i for i in batches if i % count != group), self.finite_difference
+            )
+            pairs = top_eigenpairs(
+                hessian,
+                self.k,
+                self.tol,
+                max_matvecs=self.max_matvecs,
+                seed=self.seed,
+                start=top.next_start(),
+            )
+            yield sum(view.weights[group::count]), pairs
 
 
 def _change(split: FilterSplit, scale: float, equivariant: Tensor, breaking: Tensor) -> Tensor:

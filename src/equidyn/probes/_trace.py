@@ -11,6 +11,7 @@ from equidyn.linalg import FEWEST_TRACE_MATVECS, estimate_trace
 from equidyn.objective import Objective
 from equidyn.probes._matrix import OfMatrix
 from equidyn.probes._metrics import Metrics
+from equidyn.probes._uncertainty import degrees_of_freedom, of_normal
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class HessianTrace(OfMatrix):
             )
         metrics: Metrics = {}
         for i, area in enumerate(blocks):
-            solver, data = trace.stderrs[i].item(), _error_over_data(view, trace.batch_samples[:, :, i])
+            samples = trace.batch_samples[:, :, i]
+            solver = of_normal(trace.stderrs[i].item(), max(len(samples) - 1, 1)) or 0.0
+            data = of_normal(_error_over_data(view, samples), degrees_of_freedom(view.weights))
             metrics[f"{area}/trace"] = trace.values[i].item()
             metrics[f"{area}/trace_stderr"] = math.hypot(solver, data or 0)
             metrics[f"{area}/trace_solver_stderr"], metrics[f"{area}/trace_data_stderr"] = solver, data

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from equidyn import FieldType, InputError, Objective, probes
+from equidyn.probes._uncertainty import student
 
 
 def turn(v, k):
@@ -40,7 +41,7 @@ def test_a_rollout_rolls_out_the_averaged_predictor(model, frames, split):
     ).detach()
     expected = {
         "loss": gains.mean(),
-        "loss_stderr": gains.std() / 3**0.5,
+        "loss_stderr": gains.std() / 3**0.5 * student(2) / 2,
         "loss_relative": gains.mean() / rollout(model, frames),
         "averaged_loss": rollout(averaged, frames),
         "loss_floor": torch.zeros(()),

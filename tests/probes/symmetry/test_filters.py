@@ -9,6 +9,7 @@ from torch.nn.functional import conv2d, silu
 from torch.utils.checkpoint import checkpoint
 
 from equidyn import FieldType, InputError, Objective, ops, probes
+from equidyn.probes._uncertainty import of_square, student
 
 VECTOR = FieldType("c4", ["vector"])
 SIZE = 72  # of each of the two filters
@@ -287,10 +288,28 @@ def test_the_shares_standard_errors_are_their_scatter_over_measuring_sets(small_
         for _ in range(30)
     ]
     for name in ("gradient_share", "gradient_share_debiased", "noise_share"):
+        known = [d for d in draws if d[f"split/{name}"] is not None]
         values, errors = (
-            torch.tensor([d[f"split/{key}"] for d in draws]) for key in (name, f"{name}_stderr")
+            torch.tensor([d[f"split/{key}"] for d in known]) for key in (name, f"{name}_stderr")
         )
-        assert 0.7 < errors.square().mean().sqrt() / values.std() < 1.5
+        assert 0.7 < errors.square().mean().sqrt() / values.std() / (student(4) / 2) < 1.5
+
+
+def test_the_eigenvectors_share_has_the_jackknifes_error():
+    model = nn.Sequential(nn.Conv2d(1, 1, 3, bias=False)).double()
+    x = torch.randn(4, 6, 1, 3, 3, dtype=torch.float64) + torch.arange(9).view(3, 3) / 9
+
+    def share(batches):
+        patches = batches.reshape(-1, 9)
+        top = torch.linalg.eigh(patches.T @ patches).eigenvectors[:, -1].view(3, 3)
+        return 1 - (sum(top.rot90(k) for k in range(4)) / 4).square().sum().item()
+
+    probe = probes.SymmetrySplit(k=1, tol=1e-9, types={"0": ("scalar", "scalar")})
+    found = probe(Objective(model, lambda m, x: m(x).square().mean(), list(x)))
+    left_out = torch.tensor([share(torch.cat([x[:i], x[i + 1 :]])) for i in range(4)], dtype=torch.float64)
+    expected = of_square(min(share(x), 1 - share(x)), (3 * left_out.var(correction=0)).sqrt().item(), 3)
+    assert found["split/eigenvector_share"] == pytest.approx(share(x))
+    assert found["split/eigenvector_share_stderr"] == pytest.approx(expected)
 
 
 def test_a_users_3d_network_is_split_by_declared_types(mse):
