@@ -49,6 +49,9 @@ def refused(capsys, tmp_path, monkeypatch):
         ("trainer.check_val_every_n_epoch=1 trainer.val_check_interval=50", "exceeds an epoch's 15"),
         ("smoke", "Write key=value"),
         ("seed=0,1", "Give each key one value, or add -m"),
+        ("hydra/launcher=submitit_slurm", "Add -m"),  # Hydra would train on the login node
+        ("ckpt_path=last.ckpt", "resume=true"),
+        ("data=turbulence data.frames=5", "Set task.frames=... instead"),
         ("seed=(", "Cannot read the value"),
         ("seed=one", "seed is 'one'"),
         ("data.level=10", "from 0 to 9"),

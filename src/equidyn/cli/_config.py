@@ -84,13 +84,13 @@ class Composer:
         return copy.deepcopy(self._composed[chosen])
 
     def _check_own_files(self, config: dict[str, Any], options: Mapping[str, str]) -> None:
-        from equidyn.cli._keys import check_composed_key, check_labels
+        from equidyn.cli._keys import check_composed_key, check_model_name
 
         composed = dict(entries(config))
         try:
             for key in composed:
                 check_composed_key(key, composed)
-            check_labels(composed, options)
+            check_model_name(composed, options["model"])
         except InputError as error:
             names = ["train", *(f"{group}/{name}" for group, name in options.items())]
             files = [file for name in names if (file := find_file(self.folders, name))]
@@ -100,7 +100,7 @@ class Composer:
 
 def _implied(typed: Mapping[str, str]) -> dict[str, str]:
     """What a typed key means for others, unless they are typed too."""
-    implied = {}
+    implied: dict[str, str] = {}
     if typed.keys() & _LENGTH_KEYS:  # or the experiment's own limit would cut the run short
         implied |= dict.fromkeys(_LENGTH_KEYS, "-1")
     if "model.width" in typed:  # or the experiment's budget would pick another

@@ -86,17 +86,25 @@ def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
     names_sections = isinstance(content.get(group), dict) or (group == "data" and "task" in content)
     if package is None and (group in ("experiment", "scale") or names_sections):
         package = "_global_"
-    if not file.is_relative_to(config_dir()):  # or its runs would bear the name of the file that it extends
-        if group in ("experiment", "scale") and package == "_global_":
-            content.setdefault(group, file.stem)
-        model = content.setdefault("model", {}) if group == "model" and package == "_global_" else content
-        if group == "model" and isinstance(model, dict):
-            model.setdefault("name", file.stem)
-        if isinstance(content.get("defaults"), list) and "_self_" not in content["defaults"]:
-            overrides = [item for item in content["defaults"] if str(item).startswith("{'override ")]
-            others = [item for item in content["defaults"] if item not in overrides]
-            content["defaults"] = [*others, "_self_", *overrides]  # Hydra's own order, without its warning
+    if not file.is_relative_to(config_dir()):
+        _complete(content, file, group, package == "_global_")
     return package, content
+
+
+def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) -> None:
+    """Give a user's file its own name, or its runs would bear that of the file that it extends."""
+    if group in ("experiment", "scale") and is_global:
+        content.setdefault(group, file.stem)
+    model = content.setdefault("model", {}) if group == "model" and is_global else content
+    if group == "model" and isinstance(model, dict):
+        model.setdefault("name", file.stem)
+    chooses_scale = content.get("scale", "laptop") != "laptop" or "override /scale" in str(
+        content.get("defaults")
+    )
+    if group == "experiment" and chooses_scale:
+        raise InputError(
+            f"{file} chooses a scale, but scales come after experiments. Type scale=... instead."
+        )
 
 
 def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
@@ -113,18 +121,18 @@ def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
 def compose(folders: Sequence[Path], selection: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The config of these options of groups, with its `${...}` unresolved, and the option of every group."""
     overrides = [f"{group}={json.dumps(name, ensure_ascii=False)}" for group, name in selection.items()]
+    files = ", ".join(f"{group}/{name}" for group, name in selection.items()) or "train"
     try:
         composed = _loader(folders).load_configuration(
             "train", [*overrides, "hydra.job.name=equidyn"], RunMode.RUN
         )
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
-        hint = nearest(name, choices(folders).get(group, [])) or " Check that file's defaults list."
-        raise InputError(f"{_cause(error)}.{hint}") from None
+        hint = nearest(name, choices(folders).get(group, [])) or " Check the defaults lists."
+        raise InputError(f"Cannot compose {files}: there is no {error.missing_cfg_file}.{hint}") from None
     except InputError:
         raise
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        files = ", ".join(f"{group}/{name}" for group, name in selection.items()) or "train"
         raise InputError(f"Cannot compose {files}: {_cause(error)}. Check the keys and defaults.") from None
     config: Any = OmegaConf.to_container(composed)
     return config, config.pop("hydra")["runtime"]["choices"]
@@ -158,7 +166,7 @@ def expand(key: str, text: str, folders: Sequence[Path]) -> list[str]:
     """The values that Hydra's sweeper would give `key`: of `a,b`, `range(5)`, `glob(*)` and the like."""
     override = parse(text)
     if override is None:  # its grammar has no accents, and few signs
-        return [text] if text.startswith(("'", '"', "[")) or "(" in text else text.split(",")
+        return [text] if re.match(r"""['"[{]|\w+\(""", text) else text.split(",")
     if not override.is_sweep_override():
         return [text]
     if not override.is_discrete_sweep():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from equidyn.cli._folders import choices, config_dir, groups
+from equidyn.cli._folders import config_dir, groups
 from equidyn.cli._hydra import read_config
 from equidyn.cli._yaml import entries
 from equidyn.errors import InputError, nearest
@@ -16,6 +16,13 @@ _DERIVED_KEYS = {
     "task.name": "experiment",
     "model.layer.kernel_size": "model.kernel_size",
     "data.data_dir": "data_dir",
+}
+# Keys that other programs built on Hydra have.
+_ELSEWHERE = {
+    "ckpt_path": "To go on with a run, type run_dir=<its folder> resume=true",
+    "config_dir": "Type --config-dir DIR",
+    "hydra.searchpath": "Type --config-dir DIR",
+    "hydra.run.dir": "Set run_dir",
 }
 _OWN_MODEL = ("model._target_", "model.layer._target_")
 
@@ -46,9 +53,10 @@ def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, s
     if isinstance(default, Mapping):
         inside = ", ".join(f"{key}.{name}" for name in default if name != "_target_")
         raise InputError(f"{key} is a section, not a value. Set one of: {inside}.")
+    if key in _ELSEWHERE:
+        raise InputError(f"train has no key {key!r}. {_ELSEWHERE[key]}.")
     if key.startswith(("hydra.", "hydra/")):
-        fix = "Set run_dir instead" if key == "hydra.run.dir" else "Add -m, also for a single run"
-        raise InputError(f"{key} has no meaning outside a sweep. {fix}.")
+        raise InputError(f"{key} has no meaning outside a sweep. Add -m, also for a single run.")
     if key in defaults or _is_argument(key, {**defaults, **typed}):
         return
     if not key.startswith("task."):
@@ -106,12 +114,10 @@ def check_type(key: str, value: object, default: object) -> None:
         raise InputError(f"{key} is {value!r}. Set it to a list, such as '{key}=[{value}]'.")
 
 
-def check_labels(composed: Mapping[str, Any], options: Mapping[str, str]) -> None:
-    """The name of a scale or a model in a file would change what runs are called, and nothing else."""
-    if composed["scale"] != options["scale"] and composed["scale"] in choices([config_dir()])["scale"]:
-        raise InputError(f"scale is only a label. Write `defaults: [override /scale: {composed['scale']}]`.")
+def check_model_name(composed: Mapping[str, Any], chosen: str) -> None:
+    """Another model's name in a file would change what the runs are called, and nothing else."""
     name, shipped = composed["model.name"], config_dir() / "model" / f"{composed['model.name']}.yaml"
-    if name != options["model"] and shipped.is_file():
+    if name != chosen and shipped.is_file():
         layer = read_config(shipped, "model")[1].get("layer", {}).get("_target_")
         if composed.get("model._target_") or composed.get("model.layer._target_") != layer:
             raise InputError(

@@ -1,6 +1,7 @@
 """YAML files as people save them, and dotted keys."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import yaml
 
 from equidyn.errors import InputError
+
+_KEY = re.compile(r"[^\W\d][\w/-]*(\.[^\W\d][\w-]*)*")
 
 
 def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
@@ -30,9 +33,9 @@ def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
         ) from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
-    if not isinstance(mapping, dict | None):
+    if not isinstance(mapping, dict):
         raise InputError(f"{path} does not hold keys. Write `key: value` on each line, with the space.")
-    return text, mapping or {}
+    return text, mapping
 
 
 def entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -46,11 +49,18 @@ def entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def leaves(config: Mapping[str, Any], source: Path) -> dict[str, Any]:
     """The values of a file by dotted key, whether it nests its keys or writes them with dots."""
     found: dict[str, Any] = {}
-    for key, value in entries(config):
-        if not isinstance(value, Mapping) or not value:
-            if key in found:
+
+    def walk(section: Mapping[Any, Any], prefix: str) -> None:
+        for name, value in section.items():
+            # A mapping with other keys, such as {0: a}, is somebody's argument, and stays as it is.
+            if isinstance(value, Mapping) and value and all(_KEY.fullmatch(str(inner)) for inner in value):
+                walk(value, f"{prefix}{name}.")
+            elif (key := f"{prefix}{name}") in found:
                 raise InputError(f"{source} sets {key} twice. Keep one.")
-            found[key] = value
+            else:
+                found[key] = value
+
+    walk(config, "")
     return found
 
 

@@ -45,7 +45,7 @@ def sweep(arguments: Sequence[str], own_folders: Sequence[Path], dry_run: bool) 
             _slurm.submit(todo, launcher)
 
     done = [job for job, state, _ in states if state in (FINISHED, DIVERGED)]
-    queued = [job for job, state, _ in states if state == QUEUED]
+    queued = [job for job, state, _ in states if state in (QUEUED, RUNNING) and job.slurm_id]
 
     def ended(job: Job) -> None:
         done.append(job)
@@ -68,13 +68,11 @@ def sweep(arguments: Sequence[str], own_folders: Sequence[Path], dry_run: bool) 
 
 def _states(jobs: Sequence[Job]) -> States:
     """SLURM is asked between two looks at the files, so that a job which ends meanwhile is seen to have."""
-    open_jobs = [job for job in jobs if job.meta().get("status") != FINISHED]
-    queued = {job.folder for job in _slurm.still_queued(open_jobs)}
-    states = [(job, *job.state()) for job in jobs]
-    return [
-        (job, QUEUED, "") if job.folder in queued and state not in (FINISHED, DIVERGED) else (job, state, why)
-        for job, state, why in states
+    open_jobs = [
+        job for job in jobs if not ((meta := job.meta()).get("status") == FINISHED or meta.get("diverged"))
     ]
+    queue = _slurm.in_queue(open_jobs)
+    return [(job, queue[job.folder], "") if job.folder in queue else (job, *job.state()) for job in jobs]
 
 
 def _unfinished(states: States) -> list[Job]:
@@ -141,10 +139,16 @@ def _relay_warnings(jobs: Collection[Job], most: int = 10) -> None:
 def _summarise(states: States, folder: Path, with_metrics: bool) -> None:
     finished = [job.folder for job, state, _ in states if state == FINISHED]
     if finished and with_metrics:
-        from equidyn.plots import final_metrics, text_table
-        from equidyn.runs import load_runs
+        from equidyn.plots._comparison import Comparison
+        from equidyn.plots._report import report_text
+        from equidyn.runs._load import read_runs
 
-        print(f"\n{text_table(final_metrics(load_runs(finished)))}")
+        # With the runs that went wrong, so that a mean says how many it leaves out.
+        begun = [job.folder for job, _, _ in states if job.meta()]
+        try:
+            print(f"\n{report_text(Comparison(read_runs(begun, keep_empty=True)))}")
+        except InputError as error:
+            warnings.warn(f"There is no table. {error}", stacklevel=1)
     if bad := [entry for entry in states if entry[1] in (DIVERGED, FAILED)]:
         print(f"\n{_lines(bad)}\nTheir logs are in {folder / LOGS}.")
     print(f"\n{_counts(states)}.")

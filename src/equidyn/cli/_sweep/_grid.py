@@ -47,8 +47,8 @@ def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
     stored, given = _take_launcher(written), _take_launcher(typed)
     if given.get("hydra/launcher", chosen := stored.get("hydra/launcher")) != chosen and chosen:
         stored = {}  # they are the settings of the other launcher
-    folder = _take_folder(typed) or _take_folder(written)
-    written.pop("run_dir", None), written.pop("hydra.sweep.dir", None)
+    stored_folder = _take_folder(written)
+    folder = _take_folder(typed) or stored_folder
 
     file_axes, typed_axes = _axes(written, folders), _axes(typed, folders)
     cases = _cases(when, file_axes, file, folders) if file else []
@@ -63,7 +63,7 @@ def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
 
 
 def _is_file(word: str) -> bool:
-    return word.endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
+    return word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
 
 
 def _take_launcher(values: dict[str, Any]) -> dict[str, str]:
@@ -133,10 +133,10 @@ def _cases(when: object, grid: Axes, file: Path, folders: Sequence[Path]) -> lis
             for value in values:
                 if not _among(value, grid[key]):
                     raise InputError(f"In {file}, no run has {key}={value}.{nearest(value, grid[key])}")
-        values = leaves(settings, file)
-        if _take_launcher(values) or _take_folder(values):
+        written = leaves(settings, file)
+        if _take_launcher(written) or _take_folder(written):
             raise InputError(f"In {file}, `when` sets the launcher or the folder. All runs share these.")
-        cases.append((condition, _axes(values, folders)))
+        cases.append((condition, _axes(written, folders)))
     return cases
 
 

@@ -1,12 +1,13 @@
 """One run of a sweep: its files, its state, and the process that trains it."""
 
-import json
 import os
 import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError
@@ -17,11 +18,15 @@ from equidyn.runs._settings import read_mapping
 TICKETS, LOGS = ".sweep", "logs"
 FINISHED, DIVERGED, FAILED, INTERRUPTED = "finished", "diverged", "failed", "interrupted"
 RUNNING, QUEUED, NOT_STARTED = "running", "queued", "not started"
+_LOADER, _DUMPER = (
+    getattr(yaml, "CSafeLoader", yaml.SafeLoader),
+    getattr(yaml, "CSafeDumper", yaml.SafeDumper),
+)
 
 
 @dataclass
 class Job:
-    """Its ticket, a JSON file, keeps its name for it, and tells its process what to do."""
+    """Its ticket, a YAML file, keeps its name for it, and tells its process what to do."""
 
     config: dict[str, Any]
     slurm_id: str | None = None
@@ -32,7 +37,7 @@ class Job:
 
     @property
     def ticket(self) -> Path:
-        return self.folder.parent / TICKETS / f"{self.folder.name}.json"
+        return self.folder.parent / TICKETS / f"{self.folder.name}.yaml"
 
     @property
     def log(self) -> Path:
@@ -51,7 +56,7 @@ class Job:
             "cwd": str(Path.cwd()),
         }
         with replacing(self.ticket) as scratch:
-            scratch.write_text(json.dumps(content), "utf-8")
+            scratch.write_text(yaml.dump(content, Dumper=_DUMPER, sort_keys=False), "utf-8")
 
     def set_failure(self, reason: str | None) -> None:
         if reason is None:
@@ -81,9 +86,13 @@ class Job:
         return INTERRUPTED if meta else NOT_STARTED, ""
 
 
+def read_ticket(path: Path) -> dict[str, Any]:
+    return read_mapping(path, partial(yaml.load, Loader=_LOADER))
+
+
 def run(ticket: Path) -> int:
     """Train in this process, which is the job's own."""
-    content = read_mapping(ticket)
+    content = read_ticket(ticket)
     os.chdir(content["cwd"])
     os.environ.update(thread_variables(content["threads"]))
     return exit_status(partial(_train, Job(content["config"]), content["threads"]))

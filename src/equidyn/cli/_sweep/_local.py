@@ -6,8 +6,9 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerContext
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from submitit.core.utils import environment_variables
 from equidyn.cli._sweep import _job
 from equidyn.cli._sweep._job import DIVERGED, FAILED, FINISHED, RUNNING, Job
 from equidyn.cli._sweep._launcher import Launcher
-from equidyn.cli._sweep._signals import caught_signals
+from equidyn.cli._sweep._signals import STOPPING, caught_signals
 
 # Jobs are forked from a server that has imported these, which saves seconds a job. It has run nothing, so
 # unlike this process it has no threads, CUDA context or caches to hand down.
@@ -50,14 +51,13 @@ def _visible_gpus() -> list[str]:
 
 def run_here(jobs: Sequence[Job], launcher: Launcher, ended: Callable[[Job], None]) -> int | None:
     """Returns when no job is left running, with the signal that stopped them if one did."""
+    from equidyn.training import _slurm as allocation
+
     free = plan_slots([job.config["trainer"] for job in jobs], launcher, _visible_gpus())[: len(jobs)]
     threads = f"{launcher.threads} thread{'s' * (launcher.threads > 1)}"
     print(f"Running {len(free)} at a time, on {threads} each; logs in {jobs[0].log.parent}", file=sys.stderr)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    with environment_variables(**_job.thread_variables(launcher.threads)):
-        forkserver.ensure_running()
-    # Inside an allocation, each job would take itself for the SLURM job, and requeue it.
+    context = _start_server(launcher.threads)
+    # Inside an allocation, each job would take itself for the SLURM job, and requeue it. We do, once.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
 
     waiting, active = deque(jobs), dict[BaseProcess, tuple[Job, dict[str, str]]]()
@@ -88,7 +88,23 @@ def run_here(jobs: Sequence[Job], launcher: Launcher, ended: Callable[[Job], Non
         finally:
             for running in active:  # after an error of ours, leave no job behind unsaved
                 running.terminate()
+    if caught and caught[0] != signal.SIGHUP and allocation.is_first_task():
+        allocation.requeue(caught[0], has_trained=True)
     return caught[0] if caught else None
+
+
+def _start_server(threads: int) -> ForkServerContext:
+    """The server tells how jobs ended, so it must outlive a signal that reaches every process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    resource_tracker.ensure_running()  # now, because it unblocks signals as it starts
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        with environment_variables(**_job.thread_variables(threads)):
+            forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return context
 
 
 def _note_exit(job: Job, code: int | None, was_told_to: bool) -> None:
@@ -100,8 +116,8 @@ def _note_exit(job: Job, code: int | None, was_told_to: bool) -> None:
 
 def _enter(ticket: Path, log: Path, variables: Mapping[str, str]) -> None:
     os.setsid()  # or Ctrl-C would come twice, from the terminal and from the sweep
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)  # until training listens, there is nothing to save
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training listens, there is nothing to save
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
     os.environ.clear()
     os.environ.update(variables)
     if log.is_symlink():  # to SLURM's log of an earlier attempt

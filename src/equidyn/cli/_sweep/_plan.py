@@ -9,11 +9,10 @@ from typing import Any
 
 from equidyn.cli._config import Composer
 from equidyn.cli._sweep._grid import Grid, digest
-from equidyn.cli._sweep._job import TICKETS, Job
+from equidyn.cli._sweep._job import TICKETS, Job, read_ticket
 from equidyn.errors import InputError
 from equidyn.runs import META, flatten, is_incidental, read_settings
 from equidyn.runs._sameness import IMPLIED
-from equidyn.runs._settings import read_mapping
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and scratch files add to it
 
@@ -77,8 +76,8 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
 def _earlier_jobs(folder: Path) -> dict[str, Job]:
     """By name. A job that waits in the queue has only its ticket, and a run that was copied here has none."""
     jobs = {}
-    for ticket in sorted((folder / TICKETS).glob("*.json")):
-        content = read_mapping(ticket)
+    for ticket in sorted((folder / TICKETS).glob("*.yaml")):
+        content = read_ticket(ticket)
         jobs[ticket.stem] = Job(content["config"], content["slurm_id"])
     for meta in sorted(folder.glob(f"*/{META}")):
         with suppress(InputError):  # a damaged run keeps its name, and training says what is wrong

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def caught_signals() -> Iterator[list[int]]:
     in_main = threading.current_thread() is threading.main_thread()
     before = {
         number: signal.signal(number, lambda number, _: caught.append(number))
-        for number in _STOPPING
+        for number in STOPPING
         if in_main and signal.getsignal(number) != signal.SIG_IGN
     }
     try:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import FailedJobError, FailedSubmissionError, environment_variables
 
 from equidyn.cli._sweep import _job
-from equidyn.cli._sweep._job import DIVERGED, FAILED, FINISHED, Job
+from equidyn.cli._sweep._job import DIVERGED, FAILED, FINISHED, QUEUED, RUNNING, Job
 from equidyn.cli._sweep._launcher import SLURM, Launcher
 from equidyn.cli._sweep._signals import caught_signals
 from equidyn.errors import InputError
@@ -26,6 +26,8 @@ _LARGEST_ARRAY = 1000  # SLURM's default MaxArraySize is 1001
 _LONGEST_PAUSE = 30.0  # seconds between two questions to the controller
 _FAILURES = ("FAILED", "OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "TIMEOUT")
 _ENDS = (*_FAILURES, "COMPLETED", "CANCELLED", "PREEMPTED")
+# submitit drops these along with the variables of a job that we may be in.
+_OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _RENAMED = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
 
 
@@ -41,12 +43,17 @@ def slurm_states() -> dict[str, str]:
     return {words[0]: words[1] for words in map(str.split, done.stdout.splitlines()) if len(words) == 2}
 
 
-def still_queued(jobs: Collection[Job]) -> list[Job]:
-    """Those that wait or run under SLURM."""
+def in_queue(jobs: Collection[Job]) -> dict[Path, str]:
+    """QUEUED or RUNNING, by folder, for those that SLURM still has."""
     if not any(job.slurm_id for job in jobs) or shutil.which("squeue") is None:
-        return []
+        return {}
     states = slurm_states()
-    return [job for job in jobs if states.get(str(job.slurm_id), "COMPLETED") not in _ENDS]
+    found = {job.folder: states.get(str(job.slurm_id), "COMPLETED") for job in jobs}
+    return {
+        folder: RUNNING if state in ("RUNNING", "COMPLETING") else QUEUED
+        for folder, state in found.items()
+        if state not in _ENDS
+    }
 
 
 def check_submission(jobs: Sequence[Job], launcher: Launcher) -> None:
@@ -90,12 +97,16 @@ def submit(jobs: Sequence[Job], launcher: Launcher) -> None:
 
 def _submit_array(jobs: Sequence[Job], launcher: Launcher, nodes: int, tasks: int) -> None:
     executor = submitit.SlurmExecutor(jobs[0].log.parent / "slurm")
-    executor.update_parameters(**sbatch_parameters(launcher, jobs[0].config["sweep"], nodes, tasks))
+    parameters = _sbatch_parameters(launcher, jobs[0].config["sweep"], nodes, tasks)
+    executor.update_parameters(**parameters)
     # The job replaces submitit's process, and with it submitit's signal handlers: they would requeue a
     # second time, and without saving.
     commands = [[sys.executable, "-u", "-m", _job.__name__, str(job.ticket.absolute())] for job in jobs]
+    # sbatch prefers its variables to the script's lines, and a typed key should win.
+    outranked = [f"SBATCH_{'TIMELIMIT' if key == 'time' else key.upper()}" for key in (*parameters, "signal")]
+    site = {k: v for k, v in os.environ.items() if k.startswith(_OF_THE_SITE) and k not in outranked}
     try:
-        with submitit.helpers.clean_env():
+        with submitit.helpers.clean_env(), environment_variables(**site):
             submitted = executor.map_array(os.execv, [sys.executable] * len(jobs), commands)
     except (FailedJobError, FailedSubmissionError) as error:
         cause = " ".join(str(error).split())
@@ -111,8 +122,8 @@ def _submit_array(jobs: Sequence[Job], launcher: Launcher, nodes: int, tasks: in
     print(f"Submitted {len(jobs)} as job {_arrays(jobs)[0]}; logs in {jobs[0].log.parent}", file=sys.stderr)
 
 
-def sbatch_parameters(launcher: Launcher, name: str, nodes: int, tasks: int) -> dict[str, Any]:
-    settings = {"name": name, "nodes": nodes, "tasks_per_node": tasks} | launcher.settings
+def _sbatch_parameters(launcher: Launcher, name: str, nodes: int, tasks: int) -> dict[str, Any]:
+    settings: dict[str, Any] = {"name": name, "nodes": nodes, "tasks_per_node": tasks, **launcher.settings}
     del settings["wait"]
     if "cpus_per_gpu" not in settings:
         settings["cpus_per_task"] = launcher.threads

@@ -1,0 +1,121 @@
+from pathlib import Path
+
+import pytest
+
+from equidyn.cli._sweep._grid import read_grid
+from equidyn.cli._sweep._job import TICKETS
+from equidyn.cli._sweep._plan import compose_runs, plan_jobs
+from equidyn.errors import InputError
+
+FILE = """
+experiment: smoke
+model: [cnn, relaxed_group]
+seed: range(2)
+optimizer: {lr: 1e-3}
+model.pool_after: [[]]
+hydra/launcher: submitit_slurm
+hydra: {launcher: {partition: gpu}}
+when:
+  model=relaxed_group: {optimizer.lr: 1e-2, model.alpha: [0, 1e-3]}
+  model=relaxed_group optimizer.lr=0.001 seed=1: {batch_size: 4}
+"""
+
+
+def plan(*arguments):
+    grid = read_grid(arguments, [])
+    return {job.folder.name: job for job in plan_jobs(compose_runs(grid), grid.folder)}
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("argument", "values"),
+    [
+        ("seed=range(1,7,2)", ["1", "3", "5"]),
+        ("model=glob(*steerable)", ["relaxed_steerable", "steerable"]),
+        ("model.pool_after=[1,2],[]", ["[1,2]", "[]"]),
+        ("logger.project=é,'b'", ["é", "'b'"]),
+        ("data.path=a (1)/é.npy,b.npy", ["a (1)/é.npy", "b.npy"]),
+        ("data_dir=r/epoch=1,step=8", ["r/epoch=1,step=8"]),
+    ],
+)
+def test_values_follow_hydras_grammar_and_paths_are_taken_as_typed(argument, values):
+    assert [value for run in read_grid([argument], []).runs for value in run.values()] == values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_gives_each_model_its_own_settings(encoding):
+    Path("sweep.yaml").write_text(FILE, encoding, newline="\r\n")
+    found = [
+        (c["model"]["name"], c["seed"], c["optimizer"]["lr"], c["model"]["alpha"], c["batch_size"])
+        for c in (job.config for job in plan("sweep.yaml").values())
+    ]
+    assert found == [
+        *(("cnn", seed, 1e-3, 1e-3, 8) for seed in (0, 1)),
+        *(("relaxed_group", seed, 1e-2, alpha, 8 - 4 * seed) for seed in (0, 1) for alpha in (0, 1e-3)),
+    ]
+
+
+def test_typed_keys_replace_the_files():
+    Path("rates.yaml").write_text(FILE)
+    jobs = plan("rates.yaml", "model=relaxed_group", "seed=5", "model.alpha=0.5")
+    assert [(job.config["optimizer"]["lr"], job.config["model"]["alpha"]) for job in jobs.values()] == [
+        (1e-2, 0.5)
+    ]
+    assert read_grid(["rates.yaml"], []).launcher["hydra.launcher.partition"] == "gpu"
+    assert read_grid(["rates.yaml", "hydra/launcher=local"], []).launcher == {"hydra/launcher": "local"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: cnn,group\nwhen: {model=grup: {seed: 1}}", "no run has model=grup. Did you mean 'group'?"),
+        ("model: cnn,group\nwhen: {modle=group: {seed: 1}}", "Did you mean 'model'?"),
+        ("model: cnn,group\nwhen: {model=group: {optimizer.rl: 1}}", "Did you mean 'optimizer.lr'?"),
+        ("", "does not hold keys"),
+        ("when: [model=cnn]", "needs entries such as"),
+        ("seed: 0\nseed: 1", "Line 2 of .* duplicate key seed"),
+        ("seed: []", "has no values"),
+        ("seed: range(0)", "has no values"),
+        ("seed: interval(0,1)", "no list of values"),
+        ("seed: range(1000000000)", "over 100,000 runs"),
+        ("run_dir: [a, b]", "one folder"),
+        ("resume: false", "always resumes"),
+        ("model=cnn,group seed=0,1", "does not hold keys"),
+    ],
+)
+def test_a_slip_in_a_sweep_file_is_refused(text, message):
+    Path("sweep.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        plan("sweep.yaml")
+
+
+def test_the_default_folder_stays_as_a_sweep_grows_and_changes_with_its_fixed_values():
+    def folder(arguments):
+        return read_grid(arguments.split(), []).folder
+
+    first = folder("model=cnn data.level=0,5 batch_size=4")
+    assert folder("batch_size=4 model=cnn,group data.level=0,5,9 seed=0,1 hydra/launcher=basic") == first
+    assert folder("model=cnn data.level=0,5 batch_size=16") != first
+    assert folder("model=cnn,group seed=0,1,2") == Path("runs/sweep-quick")
+
+
+def test_a_run_keeps_its_folder_and_no_other_config_gets_it():
+    Path("s", TICKETS).mkdir(parents=True)
+    for job in plan("run_dir=s", "seed=0,1").values():
+        job.write_ticket(1)
+    grown = plan("run_dir=s", "seed=1", "optimizer.lr=3e-3,1e-2", "logger=tensorboard")
+    assert list(grown) == ["model=cnn,seed=1", "model=cnn,optimizer.lr=0.01,seed=1"]
+    assert list(plan("run_dir=s", "seed=1", "batch_size=4")) == ["model=cnn,seed=1,batch_size=4"]
+    assert list(plan("run_dir=s", "seed=1", "trainer.devices=2")) == ["model=cnn,seed=1,trainer.devices=2"]
+
+
+def test_only_equal_configs_are_one_run():
+    with pytest.warns(UserWarning, match="1 of the runs repeat another"):
+        assert len(plan("optimizer.lr=1e-3,0.001")) == 1
+    assert len(plan("data=fields", "experiment=custom", "data.path=a/b.npy,a_b.npy")) == 2
+    names = plan("logger=wandb", f"logger.project={'x' * 300}1,{'x' * 300}2")
+    assert len(names) == 2 and max(map(len, names)) < 200
