@@ -6,7 +6,7 @@ data:
   axes: null # one letter an axis, such as txyc; null: as the shape shows, if it is unambiguous
   channels: null # which channels make up task.inputs, in order
   labels: null # to classify: the array or the file with the class indices
-  split: time # or simulation
+  split: time # or simulation; or name, for files or keys that say train, val and test
   val_fraction: 0.15
   test_fraction: 0.15
   rollout: 1

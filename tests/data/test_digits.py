@@ -1,15 +1,13 @@
 import dataclasses
 import gzip
 import hashlib
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+import struct
 
 import pytest
 import torch
 
 from equidyn import InputError
-from equidyn.data import _digits, idx_images
+from equidyn.data import _digits, idx_images, rotated_images
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -59,16 +57,12 @@ def test_labels_of_another_split_are_refused(tmp_path, write_idx):
 
 
 @pytest.fixture
-def mirror(tmp_path, write_idx, monkeypatch):
+def mirror(served, write_idx, monkeypatch):
     """A loopback server of a small set that stands in for MNIST: its URL and its folder."""
-    served = tmp_path / "served"
+    url, served = served
     md5s = tuple(hashlib.md5((served / f"{name}.gz").read_bytes()).hexdigest() for name in write_idx(served))
     monkeypatch.setitem(_digits._SOURCES, "mnist", dataclasses.replace(_digits._SOURCES["mnist"], md5s=md5s))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", served
-        server.shutdown()
+    return url, served
 
 
 def test_absent_files_are_downloaded_once(tmp_path, mirror):
@@ -94,3 +88,39 @@ def test_an_incomplete_set_is_not_filled_up_from_another(tmp_path, mirror, write
     (tmp_path / "data" / "t10k-labels-idx1-ubyte.gz").unlink()
     with pytest.raises(InputError, match="t10k-labels-idx1-ubyte is missing"):
         idx_images(tmp_path / "data", mirror=mirror[0])
+
+
+def _write_images(folder, image, counts=(300, 100)):
+    """Copies of one image, whose labels count up."""
+    for split, count in zip(("train", "t10k"), counts, strict=True):
+        arrays = {"images-idx3": image.expand(count, -1, -1), "labels-idx1": torch.arange(count) % 10}
+        for name, array in arrays.items():
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            (folder / f"{split}-{name}-ubyte").write_bytes(header + array.byte().numpy().tobytes())
+
+
+def test_rotated_images_are_turned_about_the_centre_by_uniform_seeded_angles(tmp_path, assert_no_leak):
+    y, x = torch.meshgrid(torch.arange(28) - 13.5, torch.arange(28) - 13.5, indexing="ij")
+
+    def spot(angle):
+        return (-((x - 7 * angle.cos()) ** 2 + (y - 7 * angle.sin()) ** 2) / 12).exp()
+
+    _write_images(tmp_path, (255 * spot(torch.tensor(0.0))).round())
+    splits = rotated_images(tmp_path, fallback=None)
+    images = torch.cat([split.tensors[0][:, 0] for split in (splits.train, splits.val, splits.test)])
+    angles = torch.atan2((images * y).sum((1, 2)), (images * x).sum((1, 2)))
+    assert (images - spot(angles[:, None, None])).abs().max() < 0.01
+    assert (angles.sort().values / (2 * torch.pi) - torch.linspace(-0.5, 0.5, 400)).abs().max() < 0.08
+    assert splits.test.tensors[1].tolist() == [i % 10 for i in range(100)]
+    assert_no_leak(splits)
+
+    assert rotated_images(tmp_path, fallback=None).fingerprint() == splits.fingerprint()
+    assert rotated_images(tmp_path, fallback=None, seed=1).fingerprint() != splits.fingerprint()
+    upright = rotated_images(tmp_path, fallback=None, upright_training=True)
+    assert torch.equal(upright.train.tensors[0], idx_images(tmp_path, fallback=None).train.tensors[0])
+    assert torch.equal(upright.test.tensors[0], splits.test.tensors[0])
+
+
+def test_no_image_is_in_two_splits(tmp_path, write_idx, assert_no_leak):
+    write_idx(tmp_path)
+    assert_no_leak(idx_images(tmp_path, fallback=None))

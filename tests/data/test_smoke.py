@@ -1,3 +1,6 @@
+import io
+from contextlib import redirect_stderr
+
 import numpy as np
 import pytest
 import torch
@@ -19,12 +22,19 @@ def stored(data_dir):
     return stored
 
 
-def test_plumes_rise_mirror_symmetric_and_divergence_free(capsys):
-    velocity = simulate_plumes([0.01, 0.02], resolution=16, steps=6)
-    assert "6/6" in capsys.readouterr().err
+@pytest.fixture(scope="module")
+def rising():
+    with redirect_stderr(io.StringIO()) as progress:
+        velocity = simulate_plumes([0.01, 0.02], resolution=12, steps=13)
+    assert "13/13" in progress.getvalue()
+    return velocity
+
+
+def test_plumes_rise_mirror_symmetric_and_divergence_free(rising):
+    velocity = rising[:, :6]
     along_x, along_y = velocity.unbind(2)
     scale = velocity.abs().max()
-    assert (along_y[:, :, 1, 7:9] > 0).all()
+    assert (along_y[:, :, 1, 5:7] > 0).all()
     torch.testing.assert_close(velocity[1, 0], 2 * velocity[0, 0], rtol=0, atol=1e-3 * scale)
     # Staggered values stored as if centred would fail both of these by a large part of the scale.
     assert (along_x + along_x.flip(-1)).abs().max() < 1e-3 * scale
@@ -90,3 +100,12 @@ def test_a_damaged_cache_is_named_and_kept(data_dir, stored, tmp_path, damage):
     with pytest.raises(InputError, match=rf"{path.name} is damaged .* Delete it"):
         smoke_plumes(tmp_path, resolution=12)
     assert path.read_bytes() == content
+
+
+def test_the_direct_pressure_solve_agrees_with_phiflows_own(stored, rising):
+    direct, iterative = rising[0, 10:], torch.from_numpy(stored(0)["velocity"][0, :3])
+    assert (direct - iterative).abs().max() < 1e-4 * iterative.abs().max()
+
+
+def test_no_frame_is_a_target_in_two_splits(data_dir, assert_no_leak):
+    assert_no_leak(smoke_plumes(data_dir, 9, resolution=12, train_rollout=3))

@@ -55,7 +55,7 @@ class Array:
 
 def arrays_in(file: File, data_dir: Path) -> dict[str, Array]:
     """A file's arrays by key, which is "" if the file is just one array. Its content says what it is."""
-    path = file.on_disk(data_dir)
+    path = file.on_disk(data_dir).absolute()
     with reading(file.name):
         with path.open("rb") as stream:
             start = stream.read(32)
@@ -66,7 +66,7 @@ def arrays_in(file: File, data_dir: Path) -> dict[str, Array]:
             check_archive(path)
             with zipfile.ZipFile(path) as archive:
                 is_torch = any(name.endswith("/data.pkl") for name in archive.namelist())
-            reader = _in_pt if is_torch else partial(_in_npz, name=file.name, data_dir=data_dir)
+            reader = _in_pt if is_torch else partial(_in_npz, name=file.name, data_dir=data_dir.absolute())
         elif start.startswith(b"\x80"):  # a pickle, as torch wrote before version 1.6
             reader = _in_whole_pt
         elif start.startswith(b"version https://git-lfs"):
@@ -109,7 +109,7 @@ class _Layout:
 
     def read(self, path: Path | Callable[[], Path], index: Index) -> NDArray[Any]:
         content = np.memmap(path() if callable(path) else path, mode="r")
-        values = np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)[index]
+        values: NDArray[Any] = np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)[index]
         return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
 
@@ -145,7 +145,7 @@ def _in_npz(path: Path, name: Path, data_dir: Path) -> Iterator[_Entry]:
                 )  # the lengths of the two fields that end the entry's header
                 source, start = path, entry.header_offset + 30 + sum(struct.unpack("<2H", raw.read(4)))
             else:
-                source, start = partial(File(name, path, entry.filename).on_disk, data_dir), 0
+                source, start = partial(_unpacked, path, entry.filename, name, data_dir), 0
             with archive.open(entry) as stream:
                 layout = _npy_layout(stream, entry.file_size, start)
             yield (
@@ -154,6 +154,11 @@ def _in_npz(path: Path, name: Path, data_dir: Path) -> Iterator[_Entry]:
                 layout.dtype,
                 partial(layout.read, source),
             )
+
+
+def _unpacked(path: Path, member: str, name: Path, data_dir: Path) -> Path:
+    with zipfile.ZipFile(path) as archive:
+        return File(name, archive, member).on_disk(data_dir)
 
 
 def _in_pt(path: Path) -> Iterator[_Entry]:

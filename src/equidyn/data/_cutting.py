@@ -7,6 +7,7 @@ from typing import Any
 
 from equidyn.data._axes import warn_if_misoriented
 from equidyn.data._memory import check_fits
+from equidyn.data._roles import named_splits
 from equidyn.data._series import StoredSeries, in_memory_if_small
 from equidyn.data._splits import Splits
 from equidyn.data._windows import (
@@ -21,6 +22,7 @@ from equidyn.data._windows import (
 )
 from equidyn.errors import InputError, check_choice, check_integer
 
+SPLITS = ("time", "simulation", "name")
 _NAMES = ("training", "validation", "test")
 
 
@@ -65,7 +67,7 @@ class Cutting:
 
     def __post_init__(self) -> None:
         check_choice("task.name", self.task["name"], ("forecast", "super_resolve"))
-        check_choice("data.split", self.split, ("time", "simulation"))
+        check_choice("data.split", self.split, SPLITS)
         check_fractions(self.val_fraction, self.test_fraction)
         check_patches(self.patch, self.stride, self.task.get("periodic", False))
         check_integer("task.frames", self._frames)
@@ -105,13 +107,16 @@ class Cutting:
     def _times(self, stored: Sequence[StoredSeries], steps: Sequence[int]) -> list[dict[int, range]]:
         """For each split, the frames that it has of each series."""
         fractions = self.val_fraction, self.test_fraction
+        named = named_splits([series.name for series in stored], self.split)
         if self.split == "time":
             thirds = [three_ranges(series.shape[0], *fractions) for series in stored]
             times = [dict(enumerate(spans)) for spans in zip(*thirds, strict=True)]
         else:
-            times = [
-                {i: range(stored[i].shape[0]) for i in part} for part in three_ranges(len(stored), *fractions)
-            ]
+            parts = named or three_ranges(len(stored), *fractions)
+            times = [{i: range(stored[i].shape[0]) for i in part} for part in parts]
+        if named and not times[1]:
+            for i in times[0]:
+                times[0][i], times[1][i], _ = three_ranges(stored[i].shape[0], self.val_fraction, 0)
         for name, spans, count in zip(_NAMES, times, steps, strict=True):
             if not spans:
                 raise InputError(

@@ -8,7 +8,7 @@ from equidyn.data._axes import check_order
 from equidyn.data._cutting import Cutting, check_series, field_sizes
 from equidyn.data._files import files_in, matches
 from equidyn.data._labelled import labelled_sets, read_labels
-from equidyn.data._series import find_series, in_memory_if_small
+from equidyn.data._series import find_series
 from equidyn.data._splits import Splits
 from equidyn.data._staged import Load, staged
 from equidyn.data._windows import check_fractions
@@ -38,13 +38,14 @@ def fields(
     """
     check_choice("task.name", task["name"], ("forecast", "super_resolve", "classify"))
     sizes, dimensions = field_sizes(task), task.get("dimensions", 2)
+    successive = task["name"] == "forecast" or task.get("frames", 1) != 1
     keys = None if key is None else [*map(str, key)] if isinstance(key, list | tuple) else [str(key)]
     if keys == []:
         raise InputError("data.key is an empty list. Name the arrays, or set it to null.")
     if axes is not None:
         check_order(axes, dimensions)
         if "n" in axes and "t" not in axes:
-            if task["name"] == "forecast" or task.get("frames", 1) != 1:
+            if successive:
                 raise InputError(
                     f"data.axes={axes} has no time axis t, and the task needs successive frames."
                 )
@@ -64,10 +65,9 @@ def fields(
             raise InputError(
                 "data.labels is not set. Name the array, or the file, that has the class indices."
             )
-        if patch is not None or split != "time":
-            raise InputError(
-                "Classes belong to whole examples, split at random. Unset data.patch and data.split."
-            )
+        check_choice("data.split", split, ("time", "name"))
+        if patch is not None:
+            raise InputError("A class belongs to a whole example. Set data.patch=null.")
     elif labels is not None:
         raise InputError(f"task.name={task['name']} takes no data.labels. Set task.name=classify.")
     else:
@@ -75,18 +75,19 @@ def fields(
     paths = matches(path)
 
     def load() -> Splits:
-        files = [
-            file for file in files_in(paths) if not labels or file.name.resolve() != Path(labels).resolve()
-        ]
+        own = labels and Path(str(labels)).expanduser().resolve()
+        files = [file for file in files_in(paths) if not own or file.name.resolve() != own]
         if not files:
             raise InputError(f"data.path={path} has only the labels. Name the fields with it.")
-        stored = find_series(files, data_dir, keys, axes, channels and list(channels), sizes, dimensions)
+        stored = find_series(
+            files, data_dir, keys, axes, channels and list(channels), sizes, dimensions, successive
+        )
         facts = {"source": str(path), "axes": stored[0].axes, "simulations": len(stored)}
         if labels is None:
             return cutting.splits(stored, facts)
         check_series(stored, task)
         classes = read_labels(str(labels), files, data_dir, task["classes"])
-        train, val, test = labelled_sets(in_memory_if_small(stored), classes, val_fraction, test_fraction)
+        train, val, test = labelled_sets(stored, classes, split, val_fraction, test_fraction)
         return Splits(train, val, test, {"source": str(path)})
 
     return load

@@ -23,22 +23,23 @@ class File:
     """A file called `name`, which may be the `member` of a zip `archive`."""
 
     name: Path
-    archive: Path | None = None
+    archive: zipfile.ZipFile | None = None
     member: str = ""
 
     def on_disk(self, data_dir: Path) -> Path:
         """Where it can be read. A member is unpacked once, under a name that changes with its content."""
         if self.archive is None:
             return self.name
-        with reading(self.name), zipfile.ZipFile(self.archive) as archive:
-            entry = archive.getinfo(self.member)
+        archive, entry = self.archive, self.archive.getinfo(self.member)
 
-            def unpack(scratch: Path) -> None:
-                with archive.open(entry) as source, scratch.open("wb") as target:  # checks the CRC
-                    shutil.copyfileobj(source, target)
+        def unpack(scratch: Path) -> None:
+            with archive.open(entry) as source, scratch.open("wb") as target:  # checks the CRC
+                shutil.copyfileobj(source, target)
 
-            identity = f"{self.archive.name} {self.member} {entry.CRC} {entry.file_size}"
-            return made_once(data_dir / ".unpacked" / hashlib.sha256(identity.encode()).hexdigest(), unpack)
+        identity = f"{Path(str(archive.filename)).name} {self.member} {entry.CRC} {entry.file_size}"
+        digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+        with reading(self.name):
+            return made_once(data_dir / ".unpacked" / digest[:2] / digest[2:], unpack)
 
 
 @contextmanager
@@ -70,13 +71,15 @@ def files_in(paths: Sequence[Path]) -> list[File]:
     files = set()
     for path in paths:
         if path.is_dir():
-            inside = [one for one in path.rglob("*") if _is_data(one.relative_to(path)) and not one.is_dir()]
-            files |= {*map(File, inside)}
+            files |= {File(one) for one in _below(path) if _is_data(one.relative_to(path))}
         elif path.suffix.lower() == ".zip":
-            with reading(path), zipfile.ZipFile(path) as archive:
-                # Some Windows archivers write backslashes.
-                members = {member: PurePath(member.replace("\\", "/")) for member in archive.namelist()}
-            files |= {File(path / name, path, member) for member, name in members.items() if _is_data(name)}
+            with reading(path):
+                archive = zipfile.ZipFile(path)  # closed with the last of its files
+            # Some Windows archivers write backslashes.
+            members = {member: PurePath(member.replace("\\", "/")) for member in archive.namelist()}
+            files |= {
+                File(path / name, archive, member) for member, name in members.items() if _is_data(name)
+            }
         else:
             files.add(File(path))
     if not files:
@@ -99,14 +102,27 @@ def check_consecutive(names: Sequence[str]) -> None:
                 "Choose one series with a pattern, such as data.path='flow/velocity_*.npy'."
             )
     counters = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
-    if len(counters) == 1:
-        steps = [float(b) - float(a) for a, b in pairwise(counters[0])]
-        if max(steps) > 1.5 * min(steps):  # leaves room for times that were rounded
-            gap = steps.index(max(steps))
+    for steps in ([float(b) - float(a) for a, b in pairwise(column)] for column in counters):
+        if min(steps) <= 0:
+            at = steps.index(min(steps))
             raise InputError(
-                f"Frames are missing between {names[gap]} and {names[gap + 1]}: elsewhere the numbers are "
+                f"{names[at]} and {names[at + 1]} may belong to different simulations: the names hold more "
+                "than one counter. Give each simulation a folder of its own, with frames that count up."
+            )
+        if max(steps) > 1.5 * min(steps):  # leaves room for times that were rounded
+            at = steps.index(max(steps))
+            raise InputError(
+                f"Frames are missing between {names[at]} and {names[at + 1]}: elsewhere the numbers are "
                 f"{min(steps):g} apart. Add the frames, or renumber them if they are evenly spaced in time."
             )
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links and passes over no folder that it cannot read."""
+    with reading(folder):
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    for entry in entries:
+        yield from _below(entry) if entry.is_dir() else [entry]
 
 
 def _is_data(name: PurePath) -> bool:

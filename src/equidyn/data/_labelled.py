@@ -11,7 +11,8 @@ from torch.utils.data import Dataset
 
 from equidyn.data._arrays import arrays_in
 from equidyn.data._files import File
-from equidyn.data._series import choose
+from equidyn.data._roles import named_splits
+from equidyn.data._series import StoredSeries, choose, in_memory_if_small
 from equidyn.data._windows import Series, three_ranges
 from equidyn.errors import InputError
 from equidyn.seeds import private_generator
@@ -54,18 +55,24 @@ def read_labels(labels: str, files: Sequence[File], data_dir: Path, classes: int
 
 
 def labelled_sets(
-    series: Sequence[Series], labels: Tensor, val_fraction: float, test_fraction: float
+    stored: Sequence[StoredSeries], labels: Tensor, split: str, val_fraction: float, test_fraction: float
 ) -> list[_Labelled]:
-    """Training, validation and test sets, from one fixed shuffle: files are often sorted by class."""
-    count = sum(one.shape[0] for one in series)
-    if count != len(labels):
+    """Training, validation and test sets, by name or by one fixed shuffle: files are often sorted."""
+    ends = [0, *accumulate(series.shape[0] for series in stored)]
+    if ends[-1] != len(labels):
         raise InputError(
-            f"data.path has {count} examples, and data.labels has {len(labels)}. Use a matching pair."
+            f"data.path has {ends[-1]} examples, and data.labels has {len(labels)}. Use a matching pair."
         )
-    parts = three_ranges(count, val_fraction, test_fraction)
-    if not all(parts):
+    named = named_splits([series.name for series in stored], split) or [list(range(len(stored))), [], []]
+    pool, val, test = ([j for i in part for j in range(ends[i], ends[i + 1])] for part in named)
+    order = torch.randperm(len(pool), generator=private_generator(0, "split"), device="cpu").tolist()
+    parts = three_ranges(len(pool), 0 if val else val_fraction, 0 if test else test_fraction)
+    sets = [
+        own + sorted(pool[order[i]] for i in part) for own, part in zip(([], val, test), parts, strict=True)
+    ]
+    if not all(sets):
         raise InputError(
-            f"{count} examples leave a split empty. Change data.val_fraction and data.test_fraction."
+            f"{ends[-1]} examples leave a split empty. Change data.val_fraction and data.test_fraction."
         )
-    order = torch.randperm(count, generator=private_generator(0, "split"), device="cpu")
-    return [_Labelled(series, labels, sorted(order[part.start : part.stop].tolist())) for part in parts]
+    series = in_memory_if_small(stored)
+    return [_Labelled(series, labels, indices) for indices in sets]

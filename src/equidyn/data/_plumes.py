@@ -60,8 +60,7 @@ def simulate_plumes(
         x, y, radius = map(each, zip(*inflows, strict=True)) if inflows else Inflow()
         inflow = flow.resample(flow.Sphere(x=x, y=y, radius=radius), to=smoke, soft=True)
         if right_half != 1:
-            right = flow.resample(flow.Box(x=(_BOX / 2, None), y=None), to=smoke, soft=True)
-            buoyancy = buoyancy * (1 + (right_half - 1) * right.values)
+            buoyancy = buoyancy * flow.math.where(smoke.points.vector["x"] > _BOX / 2, right_half, 1.0)
 
         def project(velocity: Any) -> Any:
             if not direct:

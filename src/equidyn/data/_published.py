@@ -83,7 +83,7 @@ def upright(plume: Tensor, model: Tensor, name: str) -> Tensor:
     turned = torch.cat([VELOCITY.transform(plume[:1], turns) for turns in range(4)])
     likeness = torch.cosine_similarity(turned.flatten(1), model[:1].flatten(1))
     turns = int(likeness.abs().argmax())
-    if likeness[turns].abs() < 0.6:
+    if likeness[turns].abs() < 0.5:  # the most unequal pair, at level 9, has about 0.8
         raise InputError(f"{name} is no turned plume like that of direction 0. Use the published files.")
     return likeness[turns].sign() * VELOCITY.transform(plume, turns)
 

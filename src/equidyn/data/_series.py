@@ -73,7 +73,7 @@ class StoredSeries:
 
     def __getitem__(self, index: Any, /) -> Tensor:
         """Takes slices without steps, and all channels."""
-        times, _, *region = (*index, *[slice(None)] * (len(self.shape) - len(index)))
+        times, _, *region = list(index) + [slice(None)] * (len(self.shape) - len(index))
         blocks = self._blocks if "t" in self.axes else self._blocks[times]
         values = np.concatenate([np.concatenate([part.read(times, region) for part in b], 1) for b in blocks])
         return torch.from_numpy(np.ascontiguousarray(values[:, self._channels] if self._channels else values))
@@ -93,11 +93,13 @@ def find_series(
     channels: Sequence[int] | None,
     sizes: Sequence[int],
     dimensions: int,
+    successive: bool,
 ) -> list[StoredSeries]:
     """The simulations in `files`, whose fields have `sizes` channels.
 
     An array with a time axis is a simulation, or one for each index along n. Arrays without one are the
-    frames of their file's simulation if a key matches several, and else of their folder's.
+    frames of their file's simulation if a key matches several, and else of their folder's. Their names must
+    count up if the task needs `successive` frames.
     """
     found: list[StoredSeries] = []
     frames: dict[Path, list[Block]] = defaultdict(list)
@@ -118,7 +120,8 @@ def find_series(
             "Choose one kind with data.path or data.key."
         )
     for place, blocks in frames.items():
-        check_consecutive([block[0].array.name for block in blocks])
+        if successive:
+            check_consecutive([block[0].array.name for block in blocks])
         found.append(StoredSeries(str(place), blocks, channels))
     return found
 

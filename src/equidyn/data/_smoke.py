@@ -39,7 +39,7 @@ def smoke_plumes(
     check_integer("data.rollout", rollout, most=_FRAMES - _TEST_START)
     check_integer("data.train_rollout", train_rollout, most=_VAL_START - 1)
     check_source(source, resolution)
-    check_plumes_fit(4, resolution, _DROPPED + _FRAMES * train_rollout)
+    check_plumes_fit(4, resolution, _DROPPED + _FRAMES)
 
     def load() -> Splits:
         facts = {}

@@ -76,12 +76,12 @@ def turbulence(
             (length, 3, resolution, resolution, resolution),
             lambda: {"velocity": simulate_turbulence(resolution, length, anisotropy, seed).numpy()},
         )
-        variances = sum(frame.double().square().mean((1, 2, 3)) for frame in velocity[: train.stop])
+        variances = torch.stack([velocity[t].double().square().mean((1, 2, 3)) for t in train]).mean(0)
         return Splits(
             Refinements([(velocity, train)], frames, factor, patch, stride),
             Refinements([(velocity, val)], frames, factor, patch),
             Refinements([(velocity, test)], frames, factor, patch),
-            {"energy_shares": [float(part / sum(variances)) for part in variances]},
+            {"energy_shares": (variances / variances.sum()).tolist()},
         )
 
     return load
