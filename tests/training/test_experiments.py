@@ -19,11 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:model.parameters is")
 
 MODELS = {name: read_yaml(config_dir() / "model" / f"{name}.yaml")[1] for name in choices()["model"]}
 FAMILY = "data.resolution=8 data.length=8 data.rollout=1"
+CUBE = "data.resolution=8 data.length=12 data.val_fraction=0.25 data.test_fraction=0.25 data.patch=8"
 TINY_DATA = {
     "smoke_rotation": FAMILY,
     "smoke_translation": FAMILY,
     "smoke_scale": FAMILY,
-    "turbulence": "data.resolution=8 data.length=12 data.val_fraction=0.25 data.test_fraction=0.25 data.patch=8",
+    "turbulence": CUBE,
     "mnist": "",
     "rotated_mnist": "",
 }

@@ -132,3 +132,12 @@ def test_training_fractions_are_nested_and_follow_their_own_seed(task, tiny):
 def test_data_that_does_not_fit_the_task_is_refused(task, overrides, inputs, targets, message):
     with pytest.raises(InputError, match=message):
         task(*overrides).adapt_to(same(inputs, targets))
+
+
+def test_images_may_be_bytes_and_only_early_stopping_needs_a_validation_split(task):
+    images = torch.randint(256, (4, 1, 8, 8), dtype=torch.uint8)
+    splits, classify = replace(same(images, torch.arange(4)), val=[]), task("experiment=mnist")
+    classify.adapt_to(splits)
+    assert classify.network.mean.item() == pytest.approx(images.double().mean().item())
+    with pytest.raises(InputError, match="needs validation"):
+        task("experiment=mnist", "early_stopping.patience=3").adapt_to(splits)

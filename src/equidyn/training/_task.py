@@ -75,16 +75,20 @@ class Task(LightningModule):
 
     def adapt_to(self, splits: Splits) -> None:
         """Check that the data fits the network, and take the network's scales from the training split."""
+        if self._stopping and (not len(splits.val) or self.config["trainer"].get("limit_val_batches") == 0):
+            raise InputError(
+                "Early stopping needs validation. Allow some, or set early_stopping.patience=null."
+            )
         for name, split in named_splits(splits).items():
-            if not len(split):
-                raise InputError(f"The {name} split has no examples. Check the data and how it is split.")
+            if not len(split):  # Lightning warns and skips it; an empty training split is refused below
+                continue
             example = default_collate([split[0]])
             if not isinstance(example, Sequence) or len(example) != 2:
                 raise InputError(f"An example of the {name} split is no pair. Give (input, target).")
             self._check_inputs(example[0], name)
             self.check_targets(example[0], example[1], name)
-        self.check_values(splits)
         inputs, targets = splits.sample()
+        self.check_values(splits)
         if self.augment and len(set(inputs.shape[2:])) > 1:
             raise InputError(
                 f"A turn changes the shape of a {tuple(inputs.shape[2:])} grid, so turned examples cannot "
@@ -112,7 +116,7 @@ class Task(LightningModule):
                 f"The data has {inputs.shape[1]} channels, and task.inputs={list(task['inputs'])}{frames} "
                 f"describes {self.in_type.size}. Correct task.inputs."
             )
-        if inputs.dtype not in (torch.float32, self.dtype):
+        if inputs.is_floating_point() and inputs.dtype not in (torch.float32, self.dtype):
             raise InputError(f"The {split} split's inputs are {inputs.dtype}. Convert them with .float().")
 
     def test_sets(self, splits: Splits) -> list[Any]:

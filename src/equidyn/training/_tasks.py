@@ -114,7 +114,8 @@ class Classification(Task):
             )
 
     def check_values(self, splits: Splits) -> None:
-        labels = torch.cat([replace(splits, train=s).sample()[1] for s in named_splits(splits).values()])
+        sets = filter(len, named_splits(splits).values())
+        labels = torch.cat([replace(splits, train=examples).sample()[1] for examples in sets])
         if labels.min() < 0:
             raise InputError(f"The data has the label {int(labels.min())}. Number the classes from 0.")
         if (highest := int(labels.max())) >= self.out_type.size:
