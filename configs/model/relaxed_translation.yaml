@@ -2,4 +2,4 @@ name: relaxed_translation
 layer:
   _target_: equidyn.models.RelaxedTranslationConv
   banks: 3
-  grid: 16 # cells an axis, each with its own mixture of the banks
+  grid: 8 # cells an axis, each with its own mixture of the banks

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from equidyn import FieldType, InputError
+from equidyn import FieldType, InputError, Objective, probes
 from equidyn.models import RelaxedScaleGroupConv, RelaxedTranslationConv, ScaleGroupConv
 
 
@@ -14,7 +14,9 @@ def scalars(count):
 
 def test_each_pixel_has_its_own_mixture_of_the_banks(shake):
     layer, x = shake(RelaxedTranslationConv(scalars(2), scalars(4), grid=5)), torch.randn(2, 2, 5, 5)
-    banks = zip(layer.mixing, layer.banks.weight.split(4), layer.banks.bias.split(4), strict=True)
+    banks = zip(
+        layer.mixing.view(3, 5, 5), layer.banks.weight.split(4), layer.banks.bias.split(4), strict=True
+    )
     expected = sum(mixing * functional.conv2d(x, filter, bias, padding=1) for mixing, filter, bias in banks)
     torch.testing.assert_close(layer(x), expected)
 
@@ -24,8 +26,10 @@ def test_a_relaxed_translation_network_starts_strict_at_any_size(build):
     x = torch.randn(1, 2, 7, 20)
     torch.testing.assert_close(model(x.roll(3, -1)), model(x).roll(3, -1))
     assert model.penalty("l1") == 0
-    model.layers.conv1.mixing.data[..., 8:] += 2  # in 1 of the 30 pairs that a row and a column have
-    assert model.penalty("l2").item() == pytest.approx(4 / 30)
+    model.layers.conv1.mixing.data.view(3, 8, 8)[..., 4:] += (
+        2  # in 1 of the 14 pairs that a row and a column have
+    )
+    assert model.penalty("l2").item() == pytest.approx(4 / 14)
     assert not torch.allclose(model(x.roll(3, -1)), model(x).roll(3, -1), atol=0.01)
 
 
@@ -69,6 +73,14 @@ def test_a_relaxed_scale_filter_mixes_its_banks_per_scale(shake):
         strict.weight.data = bank
         expected = expected + strict.dense_filter() * mixing.repeat_interleave(3).view(6, 1, 1, 1)
     torch.testing.assert_close(layer.dense_filter(), expected)
+
+
+@pytest.mark.parametrize("name", ["relaxed_translation", "relaxed_scale_group"])
+def test_they_have_filter_coordinates_and_no_split(build, mse, name):
+    model, x = build(name, "c4", "forecast", width=3), torch.randn(2, 2, 4, 4)
+    assert probes.FilterSpectrum(k=1)(Objective(model, mse, [(x, x)]))["filter/eig_1"] > 0
+    with pytest.raises(InputError, match="needs a group action"):
+        probes.SymmetrySplit().check(model)
 
 
 def test_a_norm_is_shared_between_scales_and_no_rotation_starts_them(build):

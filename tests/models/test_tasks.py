@@ -72,6 +72,13 @@ def test_the_3d_norm_is_per_example_and_shared_within_a_field(build, shake):
     assert has_norm == [False, True]
 
 
+@pytest.mark.parametrize(("name", "fields"), [("cnn", 24), ("group", 1)])
+def test_batch_norm_in_3d_standardises_each_field(build, name, fields):
+    hidden = build(name, task="forecast", norm="batch").layers[:2](torch.randn(2, 3, 2, 3, 4) + 1)
+    variance, mean = torch.var_mean(hidden.reshape(2, fields, -1), dim=(0, 2), correction=0)
+    torch.testing.assert_close((variance, mean), (torch.ones(fields), torch.zeros(fields)), atol=1e-4, rtol=0)
+
+
 def test_the_studys_architecture_has_the_studys_sizes(build):
     def count(name, width):
         return build(name, task_keys={"factor": 4}, depth=10, width=width).describe()["parameters"]

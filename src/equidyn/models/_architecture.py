@@ -14,7 +14,7 @@ from equidyn.models._group import GroupConv, RelaxedGroupConv
 from equidyn.models._networks import count_parameters, outermost_layers
 from equidyn.models._scale import RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._separable import Separable
-from equidyn.models._sizing import nearest_size, warn_if_missed
+from equidyn.models._sizing import nearest_size
 from equidyn.models._skeleton import chain, check_units, pyramid
 from equidyn.models._steerable import SteerableConv
 from equidyn.symmetry import FieldType
@@ -58,8 +58,6 @@ def own_layers(
         with torch.no_grad():
             for own, twin in zip(outermost_layers(layers), outermost_layers(strict), strict=True):
                 _start_from(own, twin)
-    if model["match"] == "parameters":
-        warn_if_missed(layers, model["parameters"])
     return layers
 
 
@@ -109,7 +107,8 @@ class _Skeleton:
             if budget is None:
                 with torch.random.fork_rng(devices=[]):
                     budget = count_parameters(self.filled(plain, ["scalar"], self.slots * width))
-            return nearest_size(partial(self.filled, layer, unit), budget, least=self.slots)
+            is_given = self.model["parameters"] is not None
+            return nearest_size(partial(self.filled, layer, unit), budget, self.slots, warn=is_given)
         if budget is not None:  # in whole regular fields, so that every model gets the same width
             field = ["scalar"] * len(self.in_type.group)
             width = len(field) * nearest_size(lambda n: self.filled(plain, field, self.slots * n), budget)

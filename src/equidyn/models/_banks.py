@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from equidyn.errors import check_integer
 
 
-def equal_mixing(banks: int, *elements: int) -> nn.Parameter:
-    """`[banks, *elements]`. Independent banks that are mixed so have the variance of one."""
+def equal_mixing(banks: int, elements: int) -> nn.Parameter:
+    """`[banks, elements]`. Independent banks that are mixed so have the variance of one."""
     check_integer("banks", banks)
-    return nn.Parameter(torch.full((banks, *elements), banks**-0.5))
+    return nn.Parameter(torch.full((banks, elements), banks**-0.5))
 
 
 def set_mixture(banks: Tensor, target: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from equidyn.errors import InputError
-from equidyn.models._sizing import nearest_size, warn_if_missed
+from equidyn.models._sizing import nearest_size
 from equidyn.targets import bind
 
 # Every config has these. The module gets those of the second list that its signature names, and no others.
@@ -47,6 +47,4 @@ def foreign_module(model: Mapping[str, Any]) -> nn.Module:
             f"model.parameters picks a width, and {model['_target_']} has no argument of that name. "
             "Give it one, or set model.parameters=null."
         )
-    sized = module(width=nearest_size(lambda width: module(width=width), model["parameters"]))
-    warn_if_missed(sized, model["parameters"])
-    return sized
+    return module(width=nearest_size(lambda width: module(width=width), model["parameters"]))

@@ -12,7 +12,7 @@ from equidyn.errors import InputError
 from equidyn.models._networks import count_parameters
 
 
-def nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1) -> int:
+def nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1, warn: bool = True) -> int:
     """The n >= least at which `build(n)`, which grows with n, is nearest to `budget` parameters."""
 
     @cache
@@ -26,14 +26,11 @@ def nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1)
             raise InputError("The model does not grow with its width. Set model.parameters=null.")
         most *= 2
     above = bisect_left(range(most), budget, lo=max(least, most // 2), key=count)
-    return min(max(above - 1, least), above, key=lambda n: abs(count(n) - budget))
-
-
-def warn_if_missed(module: nn.Module, budget: int | None) -> None:
-    count = count_parameters(module)
-    if budget is not None and abs(count - budget) > 0.1 * budget:
+    size = min(max(above - 1, least), above, key=lambda n: abs(count(n) - budget))
+    if warn and abs(count(size) - budget) > 0.1 * budget:
         warnings.warn(
-            f"model.parameters is {budget:,}, but the nearest width gives this model {count:,}. "
+            f"model.parameters is {budget:,}, but the nearest width gives {count(size):,}. "
             "Widths come in whole fields, so a larger budget is met more closely.",
             stacklevel=2,
         )
+    return size

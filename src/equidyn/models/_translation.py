@@ -1,5 +1,7 @@
 """Convolution with relaxed translation equivariance (Wang, Walters and Yu 2022)."""
 
+import math
+
 from torch import Tensor
 
 from equidyn.errors import check_integer
@@ -19,19 +21,20 @@ class RelaxedTranslationConv(Layer):
     hidden_field = "scalar"
 
     def __init__(
-        self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, banks: int = 3, grid: int = 16
+        self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, banks: int = 3, grid: int = 8
     ) -> None:
         super().__init__(in_type, out_type)
         check_integer("grid", grid, least=2)
-        self.mixing = equal_mixing(banks, *[grid] * in_type.group.dim)
+        self.cells = (grid,) * in_type.group.dim
+        self.mixing = equal_mixing(banks, math.prod(self.cells))  # flat, or probes would take it for a filter
         self.banks = PlainConv(in_type, FieldType(out_type.group, out_type.fields * banks), kernel_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        mixing = resize(self.mixing[None], x.shape[2:])[0]
+        mixing = resize(self.mixing.view(1, -1, *self.cells), x.shape[2:])[0]
         return (self.banks(x).unflatten(1, (len(mixing), -1)) * mixing[:, None]).sum(1)
 
     def differences(self) -> Tensor:
-        return neighbour_differences(self.mixing, self.in_type.group.dim)
+        return neighbour_differences(self.mixing.view(-1, *self.cells), len(self.cells))
 
     def start_from(self, strict: Convolution) -> None:
         """Only the mixture is equivariant, so no group acts on the banks' channels."""

@@ -39,6 +39,7 @@ class Turning(nn.Module):
         self.register_buffer("source", entries.abs() - 1, persistent=False)
         self.register_buffer("sign", entries.sign().to(dtype), persistent=False)
         self.has_signs = "vector" in channels.fields
+        self.to(torch.get_default_device())  # geometry is worked out on the CPU
 
     def forward(self, free: Tensor) -> Tensor:
         copies = free.flatten(-self.dim).unsqueeze(-3)  # [..., representatives, channels, taps]
@@ -70,7 +71,7 @@ class _Resampling(nn.Module):
         matrices = torch.stack([group.matrix(r) for r in elements])
         grid = (taps @ matrices * (2 / kernel_size)).view(1, -1, *self.kernel[1:], group.dim)
         from_moments = torch.linalg.pinv(_monomials(taps))
-        kept = torch.eye(len(taps), dtype=torch.float64) - _monomials(taps) @ from_moments
+        kept = torch.eye(len(taps), dtype=torch.float64, device="cpu") - _monomials(taps) @ from_moments
         wanted = _monomials(taps @ matrices.mT) @ from_moments
         for name, values in (("grid", grid), ("kept", kept), ("wanted", wanted.transpose(0, 1).flatten(1))):
             self.register_buffer(name, values.to(dtype), persistent=False)
