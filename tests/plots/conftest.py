@@ -1,7 +1,13 @@
 import pytest
 
 from equidyn import load_runs
+from equidyn.plots._style import RC
 from equidyn.runs import RunFolder
+
+
+@pytest.fixture(autouse=True)
+def _coarse_images(monkeypatch):
+    monkeypatch.setitem(RC, "savefig.dpi", 50)
 
 
 @pytest.fixture

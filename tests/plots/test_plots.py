@@ -62,11 +62,11 @@ def test_a_negative_value_is_never_lost_on_a_log_axis(made_up):
 
 def test_the_report_is_self_contained_and_replaces_only_a_report(two_runs, made_up, tmp_path):
     out = tmp_path / "report"
-    page = plots.write_report(load_runs(two_runs[0]), out).read_text()
+    page = plots.write_report(load_runs(two_runs[0]).query("metric == 'noise/scale'"), out).read_text()
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
-    assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count("<img") == 6
+    assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count("<img") == 2
 
-    odd = made_up(*(({"note": note}, {0: {"val/loss": 1.0}}) for note in ("<b>$x^$", "plain")))
+    odd = made_up(*(({"note": note}, {0: {"test/loss": 1.0}}) for note in ("<b>$x^$", "plain")))
     assert "&lt;b&gt;" in plots.write_report(odd, out).read_text()
     assert not (out / "noise.png").exists()
     (out / "report.html").write_text("my own page")

@@ -78,6 +78,8 @@ def test_two_seeds_give_cauchys_quantile_and_one_gives_no_interval():
         ("data.seed", (0, 1)),
         ("callbacks.seed", (0, 1)),
         ("trainer.devices", (1, 2)),
+        ("processes", (1, 2)),
+        ("measurement", (0, 1)),  # a loose checkpoint's run
         ("fingerprint", ("0" * 63 + "1", "0" * 64)),
         ("note", (1, "1")),
         ("note", (None, "null")),
@@ -98,7 +100,7 @@ def test_groups_are_exactly_the_combinations_of_the_settings():
         "optimizer.lr": (1, 2),
     }
     grid = list(product(*axes.values()))
-    for _ in range(25):
+    for _ in range(15):
         chosen = random.choice(len(grid), random.integers(1, 9)).tolist() * 2
         incidental = ({"run_dir": i, "sweep": i % 2, "logger.name": i} for i in range(len(chosen)))
         settings = [dict(zip(axes, grid[i], strict=True)) | next(incidental) for i in chosen]

@@ -7,6 +7,7 @@ import yaml
 
 from equidyn import InputError, load_runs
 from equidyn.runs import RunFolder, read_settings
+from equidyn.runs._lock import LOCK
 
 
 @pytest.fixture
@@ -72,6 +73,13 @@ def test_a_sweeps_bookkeeping_and_a_mirrors_files_are_not_runs(folder):
         inside.mkdir(parents=True)
         (inside / "metrics.jsonl").write_text("not ours")
     assert set(load_runs(folder.parent)["run"]) == {str(folder)}
+
+
+def test_a_run_that_was_killed_while_making_its_folder_hides_no_other(folder):
+    stub = RunFolder(folder.parent / "b", {}, {}).path
+    (stub / "meta.json").rename(stub / LOCK)
+    with pytest.warns(UserWarning, match="has not begun"):
+        assert set(load_runs(folder.parent)["run"]) == {str(folder)}
 
 
 def test_lines_of_other_writers_are_read_and_odd_ones_are_named(folder):

@@ -1,6 +1,6 @@
 """Runs in groups that differ only in their seeds, and which of them count."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from equidyn.plots._record import Record
 from equidyn.plots._series import as_series
 
 FAILED = ("failed", "diverged")
+REASONS = (*FAILED, "unfinished", "repeated")  # why a run does not count
 _COMPLETE = ("finished", "-")  # a table of the user's own has no status
 
 
@@ -58,9 +59,14 @@ class Comparison:
         return [run for run in runs if chosen.get(self.seed[run]) == run]
 
     def left_out(self, label: str) -> dict[str, str]:
-        """The group's runs that do not count, each with "failed", "diverged", "unfinished" or "repeated"."""
+        """The group's runs that do not count, each with its reason."""
         counted = set(self.counted(label))
         return {run: self.reason(run) for run in self.groups[label] if run not in counted}
+
+    def losses(self, label: str) -> str:
+        """Such as "1 diverged, 2 unfinished", or nothing."""
+        counts = Counter(self.left_out(label).values())
+        return ", ".join(f"{counts[reason]} {reason}" for reason in REASONS if counts[reason])
 
     def reason(self, run: str) -> str:
         """Why `run` is left out, if it is."""

@@ -74,7 +74,7 @@ def as_latex(text: str) -> str:
 
 
 def _latex_cell(cell: str) -> str:
-    if not (number := _NUMBER.match(cell)):
+    if not (number := _NUMBER.match(cell)) or (number[0].isdigit() and number[0] != cell):
         return "--" if cell == "-" else as_latex(cell)
     formula = re.sub(r"e([+-]\d+)", lambda power: rf"\times 10^{{{int(power[1])}}}", number[0])
     return "$" + formula.replace("±", r"\pm") + "$" + as_latex(cell[number.end() :])

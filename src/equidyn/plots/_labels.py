@@ -18,8 +18,8 @@ _NOT_A_SETTING = re.compile(
     r"run|step|epoch|metric|value|measurement|status|diverged|seed|run_dir|data_dir|resume|trust|sweep"
     rf"|logger\..*|checkpoint_every_n_steps|trainer\.(enable_.*|profiler)|{CHANGES_NO_VALUE.pattern}"
 )
-# The model's name and the data's keys usually say these already.
-_IMPLIED = ("model", "model.name", "model._target_", "model.layer._target_", "fingerprint")
+# Other keys usually say these already.
+_IMPLIED = ("model", "model.name", "model._target_", "model.layer._target_", "fingerprint", "processes")
 
 
 def describe_runs(series: Mapping[str, Settings]) -> pd.DataFrame:

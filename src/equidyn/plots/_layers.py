@@ -40,9 +40,9 @@ def layers(runs: Runs, *metrics: str) -> Figure:
                 Line(label, name, {"color": colours[layer], "marker": "."})
                 for layer, name in curves.get((label, metric), {}).items()
             ]
-            draw_lines(
-                sheet, axes, Panel(metric, as_title(label), as_text(metric), "share" not in metric), lines
-            )
+            draw_lines(sheet, axes, Panel(metric, "", as_text(metric), "share" not in metric), lines)
+            axes.set_title(as_title(sheet.with_count(label)))
+            sheet.seeds.clear()
     return sheet.figure
 
 

@@ -20,11 +20,16 @@ def mean_of(curves: Sequence[Curve]) -> Curve:
         for name in ("values", "bound", "doubtful", "reference")
     )
     n, mean = len(curves), values.mean(0)
-    spread = (
-        stdtrit(n - 1, 0.975) * values.std(0, ddof=1) / np.sqrt(n) if n > 1 else np.full_like(mean, np.nan)
-    )
+    spread = np.full_like(mean, np.nan)
+    if n > 1:
+        spread = stdtrit(n - 1, 0.975) * deviation(values) / np.sqrt(n)
     bound = np.where(np.isnan(mean), np.where(np.isnan(values), bound, values).mean(0), np.nan)
     return Curve(curves[0].steps, mean, spread, bound, doubtful.mean(0), reference.mean(0))
+
+
+def deviation(values: np.ndarray) -> np.ndarray:
+    """The sample standard deviation along the first axis. The shift makes that of equal values exactly 0."""
+    return (values - values[0]).std(0, ddof=1)
 
 
 def mean_curve(curves: Sequence[Curve]) -> tuple[Curve, list[Curve]]:

@@ -109,6 +109,7 @@ def _save_figure(section: Section, runs: Comparison, out: Path) -> str:
     with mpl.rc_context(RC):
         figure = section.draw(runs)
         figure.savefig(out / f"{name}.png")
+        figure.set_layout_engine("none")  # laying it out is most of the work, and is done
         figure.savefig(out / f"{name}.pdf", metadata={"CreationDate": None})
     image = base64.b64encode((out / f"{name}.png").read_bytes()).decode()
     return (

@@ -4,7 +4,7 @@ import textwrap
 
 from matplotlib.figure import Figure
 
-from equidyn.plots._comparison import Runs
+from equidyn.plots._comparison import Comparison, Runs
 from equidyn.plots._means import mean_of
 from equidyn.plots._panels import BASELINES
 from equidyn.plots._sheet import Sheet, as_text
@@ -18,7 +18,7 @@ def scores(runs: Runs) -> Figure:
     sheet = Sheet(runs)
     splits = tested_splits(sheet.runs)
     shown = [(split, name) for name in _NAMES for split in splits if f"{split}/{name}" in sheet.runs.metrics]
-    labels = [textwrap.fill(label, 36) for label in sheet.runs.groups]
+    labels = [textwrap.fill(_with_losses(sheet.runs, label), 36) for label in sheet.runs.groups]
     height = 0.7 + len(labels) * (0.12 + 0.12 * max(label.count("\n") + 1 for label in labels))
     with sheet.panels(len(shown), min(len(shown), 2), height) as grid:
         for i, (axes, (split, name)) in enumerate(zip(grid, shown, strict=False)):
@@ -29,8 +29,8 @@ def scores(runs: Runs) -> Figure:
                     continue
                 baseline = next((b for b in BASELINES if f"{split}/{b}_{name}" in records[0].metrics), None)
                 points = [record.curve(metric, f"{split}/{baseline}_{name}")[-1:] for record in records]
-                mean, style = mean_of(points), sheet.styles[label] | {"linestyle": "none", "markersize": 4.5}
-                axes.errorbar(mean.values, [row], xerr=mean.spread, capsize=2, **style)
+                mean, style = mean_of(points), sheet.styles[label]
+                axes.errorbar(mean.values, [row], xerr=mean.spread, capsize=2, markersize=4.5, **style)
                 seeds = [point.values[0] for point in points], [row + 0.25] * len(points)
                 axes.plot(*seeds, color=style["color"], **sheet.mark("one seed"))
                 if baseline:
@@ -40,3 +40,7 @@ def scores(runs: Runs) -> Figure:
             axes.set(title=as_text(metric), xlabel=_NAMES[name], ylim=(len(labels) - 0.5, -0.5))
             axes.locator_params("x", nbins=4)
     return sheet.figure
+
+
+def _with_losses(runs: Comparison, label: str) -> str:
+    return f"{label} ({losses})" if (losses := runs.losses(label)) else label

@@ -34,13 +34,17 @@ def as_series(runs: pd.DataFrame) -> tuple[dict[str, Settings], np.ndarray]:
     by_run = defaultdict(list)
     for i, row in enumerate(firsts.where(firsts.notna(), None).to_dict("records")):
         defaults = {"model": row["run"], "fingerprint": "", "status": "-", "measurement": 0}
-        by_run[row["run"]].append((i, _in_use(defaults | row)))
+        row |= {key: value for key, value in defaults.items() if row.get(key) is None}
+        by_run[row["run"]].append((i, _in_use(row)))
 
     series: dict[str, Settings] = {}
     name_of_version = {}
     for run, versions in by_run.items():
         own: dict[str, Settings] = {}
-        for i, version in sorted(versions, key=lambda pair: pair[1]["measurement"]):
+        versions.sort(key=lambda pair: pair[1]["measurement"])
+        for i, version in versions:
+            # A loose checkpoint may be from any moment of any run, and must not pass for a finished seed.
+            version["checkpoints_only"] = versions[0][1]["measurement"] > 0
             fresh = f"{run} (measurement {version['measurement']})" if own else str(run)
             name = next((name for name, known in own.items() if _agree(version, known)), fresh)
             own[name], name_of_version[i] = version | own.get(name, {}), name

@@ -79,7 +79,8 @@ class Sheet:
     def _status_of(self, run: str) -> str:
         return "" if self.runs.is_finished(run) else f" ({self.runs.reason(run)})"
 
-    def _counted(self, name: str) -> str:
+    def with_count(self, name: str) -> str:
+        """`name`, with the number of seeds in its lines so far."""
         if not (counts := sorted(self.seeds[name])) or not self.runs.has_seeds:
             return name
         return f"{name} (n={counts[0]})" if len(counts) == 1 else f"{name} (n={counts[0]} to {counts[-1]})"
@@ -88,7 +89,7 @@ class Sheet:
         """Returns its number of rows."""
         order = {label: i for i, label in enumerate(self.styles)}
         names = sorted(self.key, key=lambda name: order.get(name, len(order)))
-        key = {textwrap.fill(self._counted(name), 110): self.key[name] for name in names}
+        key = {textwrap.fill(self.with_count(name), 110): self.key[name] for name in names}
         key |= {name: {"color": "#555555", **MARKS[name]} for name in sorted(self._marks)}
         if not key:
             return 0

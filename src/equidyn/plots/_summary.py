@@ -2,20 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from equidyn.plots._comparison import Comparison, Runs, compare
+from equidyn.plots._comparison import REASONS, Comparison, Runs, compare
 from equidyn.plots._labels import differing_settings, show
-from equidyn.plots._means import mean_of
+from equidyn.plots._means import deviation, mean_of
 from equidyn.plots._table import as_cell, failures, headlines, single_valued, times
 
 EXPLANATION = (
     "Means over the seeds of finished runs, each at its last measurement, "
     "± half the width of a 95% interval (Student's t)."
 )
-_REASONS = ("failed", "diverged", "unfinished", "repeated")
 _ESTIMATES = ("mean", "low", "high", "std", "lower_bound", "min_step", "max_step")
 
 
@@ -37,9 +37,9 @@ def summary(runs: Runs) -> pd.DataFrame:
         settings = {key: value for run in group for key, value in runs.settings[run].items() if key in keys}
         reasons = Counter(runs.left_out(label).values())
         start = {"group": label} | {key: settings.get(key) for key in keys}
-        end = {reason: reasons[reason] for reason in _REASONS}
+        end = {reason: reasons[reason] for reason in REASONS}
         rows += [start | {"metric": name} | _estimate(runs, label, name) | end for name in names]
-    columns = ["group", *keys, "metric", "n", *_ESTIMATES, "null", "not_converged", *_REASONS]
+    columns = ["group", *keys, "metric", "n", *_ESTIMATES, "null", "not_converged", *REASONS]
     return pd.DataFrame(rows, columns=list(dict.fromkeys(columns)))
 
 
@@ -47,10 +47,10 @@ def summary_table(runs: Comparison) -> pd.DataFrame:
     """A table of text: one column a group, one row a headline metric."""
     names, failed, columns = headlines(runs), failures(runs), {}
     for label, group in runs.groups.items():
-        counted, reasons = runs.counted(label), Counter(runs.left_out(label).values())
+        counted = runs.counted(label)
         columns[label] = [
             str(len(counted)),
-            ", ".join(f"{reasons[reason]} {reason}" for reason in _REASONS if reasons[reason]) or "-",
+            runs.losses(label) or "-",
             _span(runs.records[run].steps[-1] for run in counted),
             *(_cell(runs, label, name, len(counted)) for name in names),
             *(times(name, [runs.records[run] for run in group]) for name in failed),
@@ -78,7 +78,7 @@ def metric_columns(runs: Comparison) -> list[str]:
     return [name for name in single_valued(runs) if not name.startswith("failed/")]
 
 
-def _estimate(runs: Comparison, label: str, metric: str) -> dict[str, float]:
+def _estimate(runs: Comparison, label: str, metric: str) -> dict[str, Any]:
     points = [runs.records[run].final(metric) for run in runs.counted(label, metric)]
     values, steps = np.array([point.values[0] for point in points]), [point.steps[0] for point in points]
     doubtful = sum(bool(point.doubtful[0]) for point in points)
@@ -86,7 +86,7 @@ def _estimate(runs: Comparison, label: str, metric: str) -> dict[str, float]:
     if not points:
         return counts | dict.fromkeys(_ESTIMATES, np.nan)
     pooled = mean_of(points)
-    mean, half, std = pooled.values[0], pooled.spread[0], values.std(ddof=1) if len(points) > 1 else np.nan
+    mean, half, std = pooled.values[0], pooled.spread[0], deviation(values) if len(points) > 1 else np.nan
     estimates = mean, mean - half, mean + half, std, pooled.bound[0], min(steps), max(steps)
     return counts | dict(zip(_ESTIMATES, estimates, strict=True))
 

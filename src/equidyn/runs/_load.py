@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from equidyn.errors import InputError
+from equidyn.runs._folder import META, is_stub
 from equidyn.runs._journal import METRICS
 from equidyn.runs._lines import Columns, parse_lines, read_columns, read_metrics
 from equidyn.runs._measurement import record_path
@@ -32,9 +33,9 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
     """Every run in or below `paths`, one row a value. Folders whose names start with a dot are passed over.
 
     The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
-    `diverged`, `model` (its name), `fingerprint` (of the data), and the config under names such as
-    `data.level`. `measurement` is 0 for what training recorded, and n for the n-th `equidyn measure`; the
-    `callbacks.*` columns of those rows are that command's.
+    `diverged`, `processes` (that trained), `model` (its name), `fingerprint` (of the data), and the config
+    under names such as `data.level`. `measurement` is 0 for what training recorded, and n for the n-th
+    `equidyn measure`; the `callbacks.*` columns of those rows are that command's.
     """
     return read_runs(paths, keep_empty=False)
 
@@ -73,6 +74,7 @@ def _settings_row(
         "status": meta.get("status"),
         # The first release said so in the error alone.
         "diverged": bool(meta.get("diverged", "Training diverged" in str(meta.get("error")))),
+        "processes": meta.get("processes", 1),
         "model": flat.get("model.name"),
         "fingerprint": record.get("data", {}).get("fingerprint"),
     }
@@ -125,6 +127,9 @@ def _runs_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         is_folder = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
     if is_folder.get(METRICS) is False:
+        if META not in is_folder and is_stub(folder):
+            warnings.warn(f"The run in {folder} has not begun, and is left out.", stacklevel=1)
+            return
         yield folder
         is_folder |= dict.fromkeys(("checkpoints", "wandb", "tensorboard"), False)
     for name in sorted(is_folder):

@@ -90,7 +90,8 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
         check_unused(Path(config["run_dir"]))
     device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
     task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
-    plans = plan_probes(config["callbacks"], task, saved.contents[step].get("ranks", 1))
+    ranks = saved.contents[step].get("ranks", 1)
+    plans = plan_probes(config["callbacks"], task, ranks)
     if not plans:
         raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
     splits = load_splits(config)
@@ -113,7 +114,7 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     folder = saved.run_dir if config["run_dir"] is None else None
     epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
     if folder is None:
-        folder = _new_run(config, saved.config["trainer"], facts)
+        folder = _new_run(config, saved.config["trainer"], facts | {"processes": ranks})
     files = {str(step): str(file) for step, file in saved.files.items()}
     record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
     measurement = Measurement(folder, record)
