@@ -1,4 +1,4 @@
-"""Run a sweep, a requeue, a cancellation, a two-task job and a measurement under a real SLURM.
+"""Run a sweep, a requeue, a cancellation, a time limit, a two-task job and a measurement under a real SLURM.
 
     scripts/local_slurm.sh .venv/bin/python scripts/check_slurm.py [CHECK...]
 
@@ -8,6 +8,7 @@ It takes some minutes, and leaves its runs in a temporary folder only if a check
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -148,6 +149,24 @@ def cancel() -> str:
     return "the job was requeued near its time limit; Ctrl-C then cancelled it for good, and it saved"
 
 
+def time_limit() -> str:
+    command = [*SWEEP[:-1], *TINY, "trainer.max_steps=1000000"]
+    script = f"exec srun {shlex.join(command)}"
+    job = call("sbatch", "--parsable", "--requeue", "--time=60", f"--wrap={script}").strip()
+    wait_until("the run trains", lambda: any(has_trained(str(run)) for run in Path().glob("runs/*")))
+    [run] = map(str, Path().glob("runs/*"))
+    call("scontrol", "update", f"job={job}", "TimeLimit=1")
+    wait_until("the job stops", lambda: job_fact(job, "JobState") not in ("RUNNING", "COMPLETING"))
+    call("scontrol", "update", f"job={job}", "TimeLimit=60")
+    release(job, run)
+    wait_until("the run goes on", lambda: meta(run)["status"] == "running")
+    call("scancel", job)
+    wait_until("the queue empties", lambda: not queue())
+    facts = [job_fact(job, name) for name in ("JobState", "Restarts")]
+    expect(facts == ["CANCELLED", "1"] and len(list(Path().glob("runs/*"))) == 1, facts)
+    return "a plain job that met its limit unwarned was requeued once, and found its run again"
+
+
 def two_tasks() -> str:
     job = call(SCRIPTS / "multi_node.sh", *LONG, "run_dir=two tasks", TASKS="2").split()[-1]
     warn_and_release(job, "two tasks")
@@ -171,7 +190,7 @@ def main() -> None:
     config = Path(os.environ.get("SLURM_CONF", ""))
     if not (config.is_file() and (config.parent / "munge.key").exists()):
         sys.exit("Run this through scripts/local_slurm.sh. It is not meant for a shared cluster.")
-    checks = {check.__name__: check for check in (sweep, requeue, cancel, two_tasks)}
+    checks = {check.__name__: check for check in (sweep, requeue, cancel, time_limit, two_tasks)}
     expect(set(sys.argv[1:]) <= checks.keys(), f"the checks are {', '.join(checks)}")
     os.chdir(folder := tempfile.mkdtemp(prefix="equidyn-slurm-"))
     os.environ.update(PYTHON=sys.executable, PARTITION="local", ACCOUNT="", QOS="", CPUS="1", GPUS="0")

@@ -106,6 +106,11 @@ def test_paths_are_taken_as_typed(path):
     assert config["data"]["path"] == config["data_dir"] == path
 
 
+def test_data_that_serves_any_task_lets_it_be_chosen():
+    config = resolve_config(["experiment=custom", "data=fields", "task.name=classify"])
+    assert config["task"]["name"] == config["data"]["task"]["name"] == "classify"
+
+
 def test_a_typed_width_lifts_the_budget():
     assert resolve_config(["scale=paper", "model.width=8"])["model"]["parameters"] is None
     assert resolve_config(["model.parameters=900", "model.width=8"])["model"]["parameters"] == 900

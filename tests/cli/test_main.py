@@ -52,6 +52,8 @@ def refused(capsys, tmp_path, monkeypatch):
         ("hydra/launcher=submitit_slurm", "Add -m"),  # Hydra would train on the login node
         ("ckpt_path=last.ckpt", "resume=true"),
         ("data=turbulence data.frames=5", "Set task.frames=... instead"),
+        ("data=fields", "Add experiment=custom"),
+        ("task.name=classify", "Set experiment=... instead"),
         ("seed=(", "Cannot read the value"),
         ("seed=one", "seed is 'one'"),
         ("data.level=10", "from 0 to 9"),

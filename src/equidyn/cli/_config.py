@@ -12,7 +12,7 @@ from equidyn.errors import InputError, check_choice
 from equidyn.schedules import RULES
 
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
-_PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?")
+_PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels")
 _shipped: dict[frozenset[tuple[str, str]], dict[str, Any]] = {}  # by the typed options of groups
 
 
@@ -55,6 +55,8 @@ class Composer:
 
         typed = {key: text for key, text in overrides.items() if key not in self._options}
         config = self._compose({key: _unquoted(overrides[key]) for key in overrides if key not in typed})
+        if "data" in overrides and "experiment" not in overrides:
+            self._check_data_fits(config, _unquoted(overrides["data"]))
         defaults = dict(entries(config))
         for key in typed:
             check_typed_key(key, defaults, typed)
@@ -82,6 +84,14 @@ class Composer:
                 self._check_own_files(config, options)
             self._composed[chosen] = config
         return copy.deepcopy(self._composed[chosen])
+
+    def _check_data_fits(self, config: Mapping[str, Any], data: str) -> None:
+        for key in (
+            config["data"].keys() - self._compose({"data": data, "experiment": "custom"})["data"].keys()
+        ):
+            raise InputError(
+                f"The default experiment sets data.{key}, which data={data} lacks. Add experiment=custom."
+            )
 
     def _check_own_files(self, config: dict[str, Any], options: Mapping[str, str]) -> None:
         from equidyn.cli._keys import check_composed_key, check_model_name

@@ -46,6 +46,8 @@ def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, s
         raise InputError("A model of your own needs a name for the reports. Add model.name=<name>.")
     if key in _OWN_MODEL or (key == "model.name" and typed.keys() & _OWN_MODEL):
         return
+    if key == "task.name" and defaults.get("data.task") == "${task}":  # such data serves any task
+        return
     default = defaults.get(key)
     follows = default[2:-1] if isinstance(default, str) and default.startswith("${task.") else None
     if other := _DERIVED_KEYS.get(key, follows):

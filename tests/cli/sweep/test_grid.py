@@ -113,6 +113,14 @@ def test_a_run_keeps_its_folder_and_no_other_config_gets_it():
     assert list(plan("run_dir=s", "seed=1", "trainer.devices=2")) == ["model=cnn,seed=1,trainer.devices=2"]
 
 
+def test_a_part_of_a_sweep_over_data_folders_finds_its_own_run():
+    Path("sweep.yaml").write_text("run_dir: s\ndata_dir: [a, b]")
+    Path("s", TICKETS).mkdir(parents=True)
+    for job in plan("sweep.yaml").values():
+        job.write_ticket(1)
+    assert list(plan("sweep.yaml", "data_dir=b")) == ["model=cnn,data_dir=b,seed=0"]
+
+
 def test_only_equal_configs_are_one_run():
     with pytest.warns(UserWarning, match="1 of the runs repeat another"):
         assert len(plan("optimizer.lr=1e-3,0.001")) == 1

@@ -13,6 +13,16 @@ import torch
 from equidyn.cli._sweep._launcher import read_launcher
 from equidyn.cli._sweep._local import plan_slots
 
+LATE_DATA = """
+import os, warnings
+from equidyn.data import smoke_plumes
+
+def smoke(data_dir, **settings):
+    os.stat("has arrived")
+    warnings.warn("At last.")
+    return smoke_plumes(data_dir, **settings)
+"""
+
 
 def meta(run):
     return json.loads(Path(run, "meta.json").read_text())
@@ -73,20 +83,16 @@ def test_a_sweep_outlives_bad_runs_and_goes_on_with_what_is_left(sweep, monkeypa
     assert before == {path: path.stat().st_mtime_ns for path in before}
 
 
-def test_a_run_that_fails_before_it_has_a_folder_is_explained_and_tried_again(sweep, write_idx):
-    arguments = (
-        "experiment=mnist",
-        "data.fallback=null",
-        "data_dir=digits",
-        "run_dir=s",
-        "model.pool_after=[1]",
-    )
-    write_idx(Path("digits"))
-    Path("digits/train-labels-idx1-ubyte.gz").write_bytes(b"\x1f\x8b")
+def test_a_run_that_fails_before_it_has_a_folder_is_explained_and_tried_again(sweep, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("late_data.py").write_text(LATE_DATA)
+    arguments = ("data._target_=late_data.smoke", "run_dir=s")
     status, output = sweep(*arguments)
-    assert status == 1 and "failed       model=cnn,seed=0: " in output and "ubyte.gz is damaged" in output
-    write_idx(Path("digits"))
-    assert sweep(*arguments)[0] == 0
+    assert status == 1 and "failed       model=cnn,seed=0: FileNotFoundError: " in output
+    assert "Traceback" in Path("s/logs/model=cnn,seed=0.log").read_text()
+    Path("has arrived").touch()
+    status, output = sweep(*arguments)
+    assert status == 0 and "warning: In model=cnn,seed=0: At last." in output
 
 
 def test_ctrl_c_reaches_the_jobs_and_the_same_command_ends_with_the_same_bits(sweep):
@@ -124,6 +130,7 @@ def test_a_killed_job_is_reported_and_an_allocation_is_requeued_once(sweep, monk
     [
         ("model=cnn,grup", "In the run model=grup: Unknown model 'grup'. Did you mean 'group'?"),
         ("model=cnn,group model.match=width model.width=6", "In the run model=group,seed=0: "),
+        ("data.level=0,10", "from 0 to 9"),
         ("seed=0,1,-1", "seed is -1"),
         ("hydra/launcher=submitit_slrum", "Did you mean 'submitit_slurm'?"),
         ("hydra.launcher=submitit_slurm", "Did you mean 'hydra/launcher'?"),

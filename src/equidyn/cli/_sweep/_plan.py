@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from equidyn.cli._sweep._grid import Grid, digest
 from equidyn.cli._sweep._job import TICKETS, Job, read_ticket
 from equidyn.errors import InputError
 from equidyn.runs import META, flatten, is_incidental, read_settings
-from equidyn.runs._sameness import IMPLIED
+from equidyn.runs._sameness import completed
 
 _LONGEST_NAME = 120  # bytes; file systems allow 255, and scratch files add to it
 
@@ -33,6 +34,8 @@ def compose_runs(grid: Grid) -> list[tuple[str, dict[str, Any]]]:
             raise InputError(f"In the run {values}: {error}") from None
         if "resume" in run and not config["resume"]:
             raise InputError("A sweep always resumes. To start afresh, choose another run_dir.")
+        if config["run_dir"] is not None:
+            warnings.warn("A sweep ignores the run_dir of config files. Type its own.", stacklevel=1)
         shown = {"model": config["model"]["name"]} | {key: run[key] for key in swept if key in run}
         shown.pop("seed", None)
         runs.append((_label(shown | {"seed": config["seed"]}), config))
@@ -47,27 +50,40 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
     swept = {key for flat in flats for key in flat if flat[key] != flats[0].get(key)}
     earlier = _earlier_jobs(folder)
     taken = {name: _identity(job.config, swept) for name, job in earlier.items()}
-    names = {identity: name for name, identity in reversed(taken.items())}
+    alike = defaultdict(list)
+    for name, identity in taken.items():
+        alike[identity].append(name)
+    names = {}
 
     jobs: dict[str, Job] = {}
     for label, config in runs:
         identity = _identity(config, swept)
-        if identity not in names:
+        if identity in alike:  # several, if an earlier command swept a key that makes no other run here
+            items = flatten(config).items()
+            names[identity] = min(
+                alike[identity], key=lambda name: len(items - flatten(earlier[name].config).items())
+            )
+        elif identity not in names:
             names[identity] = _free_name(label, identity, taken, folder)
             taken[names[identity]] = identity
         name = names[identity]
-        placed = {"run_dir": str(folder / name), "resume": True, "sweep": config["sweep"] or folder.name}
+        placed = {
+            "run_dir": str(folder / name),
+            "resume": True,
+            "sweep": config["sweep"] or folder.resolve().name,
+        }
         jobs[name] = Job(config | placed, earlier[name].slurm_id if name in earlier else None)
 
     if len(jobs) < len(runs):
         warnings.warn(f"{len(runs) - len(jobs)} of the runs repeat another, and are left out.", stacklevel=1)
-    if others := [name for name in earlier if name not in jobs and (folder / name).is_dir()]:
+    begun = {name for name in earlier if (folder / name).is_dir()}
+    if others := sorted(begun - jobs.keys()):
         warnings.warn(
             f"{folder} also holds {len(others)} runs with other settings, such as {others[0]}. "
             "They are left as they are, and a report of the folder includes them.",
             stacklevel=1,
         )
-    for name in jobs.keys() & earlier.keys():
+    for name in jobs.keys() & earlier.keys() & begun:
         if (before := earlier[name].config.get("data_dir")) != jobs[name].config["data_dir"]:
             warnings.warn(f"Runs made with data_dir={before} are taken to have the same data.", stacklevel=1)
     return list(jobs.values())
@@ -88,12 +104,12 @@ def _earlier_jobs(folder: Path) -> dict[str, Job]:
 
 def _identity(config: Mapping[str, Any], swept: Collection[str]) -> frozenset[tuple[str, Any]]:
     """What a resumed run must keep, and what tells this sweep's runs apart."""
-    flat = IMPLIED | flatten(config)
+    flat = completed(config)
     if isinstance(devices := flat.get("trainer.devices"), tuple) and "trainer.devices" not in swept:
         flat["trainer.devices"] = len(devices)
     if flat.get("trainer.num_nodes") == 1:
         del flat["trainer.num_nodes"]
-    kept = {"data.path", "trainer.devices", "trainer.num_nodes", *swept}
+    kept = {"data.path", "data.labels", "trainer.devices", "trainer.num_nodes", *swept}
     return frozenset(
         (key, value)
         for key, value in flat.items()
