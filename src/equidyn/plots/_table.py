@@ -20,6 +20,7 @@ _MEASUREMENTS = (
     "sharpness/adaptive",
     "noise/scale",
     "equivariance/error_relative",
+    "equivariance/error_on_grid_relative",
     "equivariance/lie_relative",
     "split/weight_share",
 )

@@ -2,7 +2,8 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,24 +34,28 @@ def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
 
 def read_columns(folder: Path) -> Columns:
     path = folder / METRICS
-    lines = read_text(path).split("\n")
-    try:
-        return parse_lines(lines, orjson.loads)
-    except _DAMAGE:  # or only a NaN from another writer, which orjson refuses and json does not
-        pass
+    with suppress(OSError, *_DAMAGE):  # the usual file, in one call
+        content = path.read_bytes().rstrip()
+        rows = orjson.loads(b"[%b]" % content.replace(b"\n", b","))
+        if len(rows) == content.count(b"\n") + 1:
+            return as_columns(rows)
+    lines, rows = read_text(path).split("\n"), []
     for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
         try:
-            parse_lines([line])
+            row = json.loads(line)  # unlike orjson, this takes another writer's NaN
+            as_columns([row.copy()])
+            rows.append(row)
         except _DAMAGE:
             if number < len(lines):
                 raise InputError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
             warnings.warn(f"The last line of {path} is unfinished, and was left out.", stacklevel=4)
-            return parse_lines(lines[:-1])
-    return parse_lines(lines)
+    return as_columns(rows)
 
 
-def parse_lines(lines: list[str], loads: Callable[[str], Any] = json.loads) -> Columns:
-    rows = list(map(loads, filter(str.strip, lines)))
+def as_columns(rows: list[dict[str, Any]]) -> Columns:
+    """This changes the rows."""
     step = np.fromiter([row.pop("step") for row in rows], np.int64)
     epoch = np.fromiter([row.pop("epoch") for row in rows], np.int64)
     measurement = np.fromiter([row.pop("measurement", 0) for row in rows], np.int64)

@@ -12,7 +12,7 @@ import numpy as np
 from equidyn.errors import InputError
 from equidyn.runs._folder import META, is_stub
 from equidyn.runs._journal import METRICS
-from equidyn.runs._lines import Columns, parse_lines, read_columns, read_metrics
+from equidyn.runs._lines import Columns, as_columns, read_columns, read_metrics
 from equidyn.runs._measurement import record_path
 from equidyn.runs._sameness import completed
 from equidyn.runs._settings import flatten, read_mapping, read_settings
@@ -24,7 +24,6 @@ __all__ = ["flatten", "load_runs", "read_metrics", "read_runs", "read_settings"]
 
 Location = str | PathLike[str]
 
-_NO_METRICS = '{"step": 0, "epoch": 0, "": null}'
 _MOST_COPIED_CELLS = 20_000_000
 _shared: list["pd.DataFrame"] = []
 
@@ -49,7 +48,7 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
         config, meta = read_settings(folder)
         found = read_columns(folder)
         if not len(found.value) and keep_empty:
-            found = parse_lines([_NO_METRICS])
+            found = as_columns([{"step": 0, "epoch": 0, "": None}])
         elif not len(found.value):
             warnings.warn(f"{folder / METRICS} has no metrics yet, so its run has no rows.", stacklevel=3)
         numbers = np.union1d([0], found.measurement[found.measurement != 0])
