@@ -80,7 +80,7 @@ class Attempt:
             status = 1
             try:
                 torch.set_num_threads(1)  # the parent's pool did not survive the fork
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
                 prepare()
                 self._report.write(str(train(config)))
                 status = 0

@@ -138,6 +138,7 @@ def test_a_run_survives_a_kill_in_each_of_its_phases(unbroken, tmp_path):
             "trainer.accumulate_grad_batches": 1,
             "trainer.check_val_every_n_epoch": 1,
             "trainer.val_check_interval": 1.0,
+            "trainer.precision": "64-true",
             "batch_size": 9,
             "augment": True,
             "checkpoint_every_n_steps": 3,

@@ -19,6 +19,7 @@ from .attempts import configured
         ({"model.depth": 10**10}, "needs about"),
         ({"model.kernel_size": 10**6 + 1}, "needs about"),
         ({"model.parameters": 10**13}, "needs about"),
+        ({"task.frames": 10**12}, "needs about"),
         ({"trainer.devices": 10**6}, "Each device has a process"),
         ({"trainer.devices": 0}, "trainer"),
         ({"trainer.num_nodes": 0}, "at least 1"),

@@ -66,7 +66,9 @@ class Checkpoints(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_loss = state_dict["best_loss"]
 
-    def prepare(self, trainer: Trainer, checkpoint: dict[str, Any] | None) -> str | None:
+    def prepare(
+        self, trainer: Trainer, task: LightningModule, checkpoint: dict[str, Any] | None
+    ) -> str | None:
         """Get ready to fit, from `checkpoint` if there is one. Returns the `ckpt_path` to fit with."""
         trainer.strategy.checkpoint_io = self._memory
         if checkpoint is None:
@@ -75,6 +77,8 @@ class Checkpoints(Checkpoint):
         self._is_resuming, self._is_trained = True, checkpoint[STATE]["places"] is None
         if not self._is_trained:
             self.batches.go_to(checkpoint[STATE]["places"][self.ranks.rank])
+        # Lightning would convert it only after loading, and so round float64 weights to float32.
+        trainer.precision_plugin.convert_module(task)
         trainer.num_sanity_val_steps = 0  # step 0 has its line
         return "last.ckpt"
 

@@ -105,7 +105,7 @@ class _Run:
             vars(parts.checkpoints).update(
                 folder=self._folder, config=stored, batches=batches, ranks=ranks, signals=self._signals
             )
-            ckpt_path = parts.checkpoints.prepare(parts.trainer, checkpoint)
+            ckpt_path = parts.checkpoints.prepare(parts.trainer, parts.task, checkpoint)
             del checkpoint
             with self._signals.when_overdue(self._give_notice), warnings.catch_warnings():
                 for advice in _MISPLACED_ADVICE:

@@ -29,6 +29,9 @@ def check_settings(config: Mapping[str, Any]) -> None:
     if isinstance(devices := config["trainer"]["devices"], int):
         size = min(devices, 10**30) * _PROCESS_BYTES
         check_fits(size, f"trainer.devices={devices}", "Each device has a process. Use fewer.")
+    for key in ("frames", "classes"):  # each has a field, and at least one filter with its gradient
+        if isinstance(count := config["task"].get(key), int):
+            check_fits(64 * min(count, 10**30), f"task.{key}={count}", "Lower it.")
     model = config["model"]
     names = ("width", "depth", "kernel_size") if model.get("parameters") is None else ("parameters", "depth")
     sizes = {name: model.get(name) for name in names}

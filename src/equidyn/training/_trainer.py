@@ -61,7 +61,8 @@ def build_trainer(
             )
         # Without this DDP regroups the gradients after a process's first step. That changes the order in
         # which three or more ranks are summed, so a resumed run would round differently.
-        strategy._ddp_kwargs["find_unused_parameters"] = True
+        if trainer.world_size > 2:
+            strategy._ddp_kwargs["find_unused_parameters"] = True
     # Lightning's own SIGTERM handler exits with status 0, saves nothing, and under DDP can hang.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
