@@ -8,7 +8,7 @@ from typing import Any
 
 from equidyn.errors import InputError
 from equidyn.files import replacing
-from equidyn.runs._folder import append_metrics
+from equidyn.runs._journal import append_metrics
 
 
 def record_path(folder: Path, number: int) -> Path:
