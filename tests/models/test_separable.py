@@ -86,3 +86,15 @@ def test_each_factor_has_an_equivariance_error_of_its_own(build, mse):
     metrics = probes.Equivariance(layers=True)(objective)
     assert metrics["equivariance/layers.conv3.spatial/error_relative"] > 0.01
     assert metrics["equivariance/layers.conv3.pointwise/error_relative"] < 1e-5
+
+
+def test_an_input_too_small_to_interpolate_is_measured_under_the_exact_subgroup(build, shake, mse):
+    model, x = shake(build("relaxed_group", "icosahedral", depth=2)), torch.randn(1, 9, 2, 2, 2)
+    with pytest.warns(UserWarning, match="equivariance/error is null"):
+        metrics = probes.Equivariance()(Objective(model, mse, [(x, torch.randn(1, 3, 4, 4, 4))]))
+    source, target = model.in_type, model.out_type
+    gaps = [model(source.transform(x, g)) - target.transform(model(x), g) for g in source.group.grid_elements]
+    assert metrics["equivariance/error"] is None
+    assert metrics["equivariance/error_on_grid"] == pytest.approx(
+        sum(g.norm().item() for g in gaps) / 12, rel=1e-4
+    )
