@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from equidyn.seeds import private_generator
 from equidyn.symmetry import (
     FieldMap,
     Gaps,
+    Undefined,
     averaged,
     exact_tensor,
     group_gaps,
@@ -32,6 +34,9 @@ class Equivariance(OnInputs):
 
     It has a `_stderr` over inputs, a `_relative` with its `_relative_stderr`, and the `_floor` and
     `_floor_relative` that interpolation causes. `OnInputs` describes the other arguments.
+
+    If the types' own group leaves the grid, `error_on_grid` is the error under the subgroup that keeps it.
+    `error` is then None for inputs that are too small to be turned by interpolation.
 
     Args:
         group: By default that of the field types, or else the rotations of the grid.
@@ -50,9 +55,21 @@ class Equivariance(OnInputs):
 
     def __call__(self, objective: Objective) -> Metrics:
         def estimators(f: FieldMap, is_layer: bool) -> Estimators:
-            return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
+            if self.group or is_layer or f.group.keeps_grid:
+                return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
+            return {(self.name, f"{self.name}_on_grid"): lambda x, _: self._with_subgroup(f, x)}
 
         return self._measure(objective, estimators, named_group(self.group) if self.group else None)
+
+    def _with_subgroup(self, f: FieldMap, x: Tensor) -> list[Gaps | None]:
+        matrices = [f.group.matrix(g) for g in f.group.grid_elements]
+        on_grid = averaged(motion_gaps(f, x, matrices, self.margin, masked=False))
+        try:
+            return [group_gaps(f, x, self.margin), on_grid]
+        except Undefined as error:
+            name = f"equivariance/{self.name}"
+            warnings.warn(f"{name} is null; {name}_on_grid is measured. {error}", stacklevel=1)
+            return [None, on_grid]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
-from equidyn.probes._uncertainty import of_normal
+from equidyn.probes._uncertainty import of_size
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -29,7 +29,7 @@ from equidyn.symmetry import (
     plain_tensor,
 )
 
-Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps]]]
+Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps | None]]]
 """For the names of some quantities, the function that gives them on one batch of inputs. It is also told how
 many inputs came before."""
 
@@ -152,7 +152,8 @@ class OnInputs:
 
 def _stated_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
     gap, freedom = mean_gap(batches), sum(len(gaps.error) for gaps in batches) - 1
-    stderr, relative = (of_normal(error, freedom) for error in (gap.stderr, gap.relative_stderr))
+    stderr = gap.stderr and of_size(gap.absolute, gap.stderr, freedom)
+    relative = gap.relative_stderr and of_size(gap.relative or 0.0, gap.relative_stderr, freedom)
     return replace(gap, stderr=stderr, relative_stderr=relative)
 
 

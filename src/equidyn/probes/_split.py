@@ -112,7 +112,8 @@ class SymmetrySplit(WarmStarted):
             if name not in given and not has_action(layers[name]):
                 raise InputError(
                     "The split needs a group action on every layer's channels, and a plain network has one "
-                    "only if it starts equivariant. Train with model.init=equivariant, or use FilterSpectrum."
+                    "only if it starts equivariant. Train cnn or deformable with model.init=equivariant, or "
+                    "use FilterSpectrum."
                 )
             types = given.get(name) or own_types(layers[name])
             if types is None or any(isinstance(one, str) and one == "invariant" for one in types):

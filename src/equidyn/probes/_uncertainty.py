@@ -39,7 +39,7 @@ def of_mean(objective: Objective, values: Sequence[float]) -> float | None:
 
 
 def of_size(value: float, error: float, freedom: float) -> float:
-    """For a variance or a ratio, whose scatter is proportional to it: a low estimate has a low error too.
+    """For a variance, norm or ratio, whose scatter is proportional to it: a low estimate has a low error too.
 
     Its logarithm has the error s = error / value, and is too low by s^2 / 2 if the value is unbiased.
     """

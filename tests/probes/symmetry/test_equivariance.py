@@ -180,8 +180,8 @@ def test_standard_errors_cover_the_truth(measure):
     hits = []
     for _ in range(120):
         found = measure(probe, lambda x: x * wind(x), 1 + torch.rand(30, 1, 1, 1))
-        hits.append(abs(found["error"] - 1.5 * truth) < found["error_stderr"])
-    assert 0.58 < sum(hits) / len(hits) < 0.78
+        hits.append(abs(found["error"] - 1.5 * truth) < 2 * found["error_stderr"])
+    assert 0.91 < sum(hits) / len(hits) < 0.995
 
 
 def test_the_relative_standard_error_is_the_jackknifes():
