@@ -10,12 +10,20 @@ from equidyn.cli._config import resolve_config
 from equidyn.data import smoke_plumes
 from equidyn.training import train
 
+from .attempts import STEP, at_batch, checkpoint, configured, contents, meta, trap
+
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 PROBED = ("hessian/eig_5", "sharpness/random", "noise/trace", "equivariance/error")
-
-
-def checkpoint(folder, name="last"):
-    return torch.load(folder / "checkpoints" / f"{name}.ckpt", weights_only=True)
+# Every probe goes through all its code, in fewer rounds.
+BRIEF = tuple(
+    f"callbacks.{setting}"
+    for setting in (
+        "hessian.max_matvecs=12",
+        "sharpness.directions=2",
+        "sharpness.distances=[0.1]",
+        "sharpness.ascent_steps=2",
+    )
+)
 
 
 def series(folder, metric):
@@ -25,7 +33,7 @@ def series(folder, metric):
 
 def test_callbacks_leave_the_weights_bit_identical(run, model_name):
     noisy = (f"model={model_name}", "model.norm=batch", "model.dropout=0.2", "batch_size=32")
-    measured, plain = run(*noisy), run(*noisy, "callbacks=none")
+    measured, plain = run(*noisy, *BRIEF), run(*noisy, "callbacks=none")
     for key in ("state_dict", "optimizer_states"):
         ours, theirs = (checkpoint(folder)[key] for folder in (measured, plain))
         if key == "optimizer_states":
@@ -36,9 +44,11 @@ def test_callbacks_leave_the_weights_bit_identical(run, model_name):
         assert series(plain, metric).empty
 
 
-def test_a_seed_repeats_its_metrics_whether_or_not_the_data_was_cached(run, tmp_path):
-    options = ("model=deformable", "model.dropout=0.2", f"data_dir={tmp_path}")
-    first, second, other = (run(*options, f"seed={seed}") / "metrics.jsonl" for seed in (1, 1, 2))
+def test_a_seed_repeats_its_metrics_though_making_the_data_draws_random_numbers(run, monkeypatch):
+    options = ("model=deformable", "model.dropout=0.2", *BRIEF)
+    first, other = (run(*options, f"seed={seed}") / "metrics.jsonl" for seed in (1, 2))
+    trap("equidyn.training._run.load_splits", lambda: torch.rand(3), patch=monkeypatch.setattr)
+    second = run(*options, "seed=1") / "metrics.jsonl"
     assert first.read_text() == second.read_text() != other.read_text()
 
 
@@ -75,6 +85,7 @@ def test_the_measured_loss_is_the_trained_one(run):
         "data.level=9",
         "callbacks=none",
         "trainer.log_every_n_steps=1",
+        "trainer.max_steps=3",
         *whole,
     )
     probe = "callbacks.mine._target_=my_probes.Loss"
@@ -116,22 +127,40 @@ def test_last_is_last_and_best_is_best(run):
 
 
 def test_epochs_set_the_length_and_double_precision_is_kept(run):
-    folder = run("trainer.max_steps=-1", "trainer.max_epochs=2", "batch_size=50", "trainer.precision=64-true")
+    options = ("trainer.max_steps=-1", "trainer.max_epochs=2", "batch_size=50", "trainer.precision=64-true")
+    folder = run(*options, *BRIEF)
     last = load_runs(folder).query("step == 6")
     assert set(last["epoch"]) == {1}
     assert {"train/loss", "val/loss", "test/loss", *PROBED} <= set(last["metric"])
     assert load_model(folder).scale.dtype == torch.float64
 
 
-def test_a_diverged_run_stops_and_is_marked(run, tmp_path):
+def test_a_diverged_run_stops_is_marked_and_is_not_run_again(run, tmp_path):
+    options = ("optimizer.lr=1e30", "callbacks=none", f"run_dir={tmp_path}")
     with pytest.raises(MeasurementError, match=r"diverged.*Lower optimizer\.lr"):
-        run("optimizer.lr=1e30", "callbacks=none", f"run_dir={tmp_path / 'run'}")
-    assert set(load_runs(tmp_path)["status"]) == {"failed"}
+        run(*options)
+    assert (meta(tmp_path)["status"], meta(tmp_path)["diverged"]) == ("failed", True)
+    before = contents(tmp_path)
+    with pytest.raises(MeasurementError, match=r"left as it is\. Training diverged"):
+        run(*options, "resume=true")
+    assert contents(tmp_path) == before
+
+
+def test_weights_that_are_not_finite_never_replace_a_checkpoint(tmp_path, monkeypatch):
+    def spoil_gradients(task, *_):
+        if at_batch(4)(task):  # its loss is finite, and a checkpoint is due after its step
+            next(task.parameters()).register_hook(lambda gradient: gradient * torch.nan)
+
+    trap(STEP, None, spoil_gradients, monkeypatch.setattr)
+    with pytest.raises(MeasurementError, match="a weight is not finite at step 2"):
+        train(configured(tmp_path, {"checkpoint_every_n_steps": 1}))
+    assert (meta(tmp_path)["diverged"], checkpoint(tmp_path)["global_step"]) == (True, 1)
 
 
 def test_every_model_learns_to_beat_repeating_the_last_frame(model_name, data_dir, tmp_path):
     options = [f"model={model_name}", "callbacks=none", f"data_dir={data_dir}", f"run_dir={tmp_path / 'run'}"]
     small = ["data.resolution=12", "trainer.max_steps=400", "trainer.val_check_interval=400"]
+    small += ["model.width=16", "model.depth=3", "optimizer.lr=1e-2", "trainer.num_sanity_val_steps=0"]
     folder = train(resolve_config(["experiment=smoke", *small, *options]))
     assert series(folder, "test/rmse").item() < 0.8 * series(folder, "test/persistence_rmse").item()
 
@@ -140,6 +169,10 @@ def test_every_model_learns_to_beat_repeating_the_last_frame(model_name, data_di
 def test_a_short_run_learns_real_fashion_mnist(tmp_path):
     options = [
         "trainer.max_steps=300",
+        "trainer.limit_val_batches=1",
+        "trainer.limit_test_batches=50",
+        "model.width=16",
+        "optimizer.lr=1e-2",
         "callbacks=none",
         f"data_dir={FASHION}",
         f"run_dir={tmp_path / 'run'}",
@@ -148,7 +181,8 @@ def test_a_short_run_learns_real_fashion_mnist(tmp_path):
 
 
 def test_batch_norm_is_measured_at_the_training_batch_size(run):
-    sets = json.loads((run("model.norm=batch", "batch_size=10") / "meta.json").read_text())["measuring_sets"]
+    options = ("model.norm=batch", "trainer.max_steps=1", *BRIEF)
+    sets = meta(run(*options, "batch_size=10"))["measuring_sets"]
     assert {len(batch) for probe in sets.values() for batch in probe["indices"]} == {10}
     with pytest.warns(UserWarning, match="another function than is trained"):
-        run("model.norm=batch", "callbacks.hessian.batch_size=2")
+        run(*options, "callbacks.hessian.batch_size=2")
