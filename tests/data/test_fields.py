@@ -341,6 +341,11 @@ def test_a_scalar_series_whose_last_axis_looks_like_time_is_ambiguous():
         read(save("a.npy", np.ones((16, 16, 40))), {"inputs": ["scalar"]})
 
 
+def test_keys_in_another_order_than_the_fields_are_refused():
+    with pytest.raises(InputError, match=r"a.npz, data.key names fields of \[1, 2\] channels"):
+        read(save("a.npz", {"u": CLEAN[:, :2], "p": CLEAN[:, 2]}), key=["p", "u"], axes="tcyx")
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)

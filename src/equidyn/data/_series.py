@@ -73,7 +73,8 @@ class StoredSeries:
 
     def __getitem__(self, index: Any, /) -> Tensor:
         """Takes slices without steps, and all channels."""
-        times, _, *region = list(index) + [slice(None)] * (len(self.shape) - len(index))
+        slices: list[slice] = [*index] + [slice(None)] * (len(self.shape) - len(index))
+        times, _, *region = slices
         blocks = self._blocks if "t" in self.axes else self._blocks[times]
         values = np.concatenate([np.concatenate([part.read(times, region) for part in b], 1) for b in blocks])
         return torch.from_numpy(np.ascontiguousarray(values[:, self._channels] if self._channels else values))
@@ -107,6 +108,12 @@ def find_series(
         chosen = choose(arrays_in(file, data_dir), keys, file.name, dimensions)
         for arrays in chosen:
             block = _block(arrays, axes, sizes, dimensions)
+            counts = [part.size("c") for part in block]
+            if channels is None and counts != list(sizes) and sorted(counts) == sorted(sizes):
+                raise InputError(
+                    f"In {file.name}, data.key names fields of {counts} channels, and task.inputs has "
+                    f"{sizes}. List both in the same order."
+                )
             if "t" not in block[0].axes:
                 frames[file.name if len(chosen) > 1 else file.name.parent].append(block)
                 continue
