@@ -15,6 +15,7 @@ from .attempts import configured
     [
         ({"model.width": 10**6, "model.depth": 5}, r"model.width=1000000.* needs about [\d,.]+ GiB"),
         ({"model.width": 10**6, "model.depth": 5, "model.match": "width"}, "needs about"),
+        ({"model.width": 10**6, "model.depth": 2}, "needs about"),
         ({"model.width": 10**400}, "needs about"),
         ({"model.depth": 10**10}, "needs about"),
         ({"model.kernel_size": 10**6 + 1}, "needs about"),

@@ -20,7 +20,7 @@ from equidyn.training._task import Task
 
 _PROCESS_BYTES = 200 * 2**20  # Python with torch and Lightning
 _LAYER_BYTES = 5000  # a convolution's and an activation's Python objects
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.eye)
 _SMALLER_MODEL = "Lower model.width, model.depth, model.kernel_size or model.parameters."
 
 
@@ -48,15 +48,17 @@ def check_settings(config: Mapping[str, Any]) -> None:
 
 
 class BoundedTensors(TorchFunctionMode):
-    """Refuses any one tensor beyond memory. This serves where only the user's code knows the sizes."""
+    """Refuses any one tensor beyond memory. This serves where only the model's code knows the sizes."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func in _FACTORIES and args:
             shape = args[0] if isinstance(args[0], Sequence) else args
+            if func is torch.eye:
+                shape = (shape[0], shape[-1])
             if all(isinstance(size, int) for size in shape) and math.prod(shape) > 2**26:
-                what = f"The model's tensor of shape {tuple(shape)}, with its gradient,"
+                what = f"The model's tensor of shape {tuple(shape)}, with a gradient or a copy,"
                 check_fits(8 * math.prod(shape), what, "Make the model smaller.")
         return func(*args, **(kwargs or {}))
 
