@@ -5,3 +5,5 @@ defaults:
   - override /data: smoke_rotation
 
 experiment: smoke_rotation
+
+trainer: {val_check_interval: 250}

@@ -5,3 +5,5 @@ defaults:
   - override /data: smoke_scale
 
 experiment: smoke_scale
+
+trainer: {val_check_interval: 250}

@@ -5,3 +5,5 @@ defaults:
   - override /data: smoke_translation
 
 experiment: smoke_translation
+
+trainer: {val_check_interval: 250}
