@@ -5,7 +5,7 @@ VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 QUICKSTART_MODELS ?= cnn steerable relaxed_group
 
-.PHONY: quickstart setup test lint benchmark-overhead
+.PHONY: quickstart setup test lint benchmark-overhead benchmark-models benchmark-runs
 
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
@@ -31,5 +31,12 @@ lint: setup
 
 benchmark-overhead: setup
 	$(PYTHON) benchmarks/overhead.py
+
+benchmark-models: setup
+	$(PYTHON) benchmarks/models/speed.py
+	$(PYTHON) benchmarks/models/resampling.py
+
+benchmark-runs: setup
+	$(PYTHON) benchmarks/load_runs.py
 
 include kernels.mk benchmarks/curvature/curvature.mk
