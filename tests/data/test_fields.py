@@ -214,6 +214,23 @@ def test_users_own_test_examples_keep_their_labels():
     assert len(val) == 3 and sorted(train + val) + test == [(i, i % 7) for i in range(30)]
 
 
+def test_labels_stay_with_their_examples_however_the_names_sort():
+    task = {"name": "classify", "inputs": ["scalar"], "frames": 1, "classes": 7}
+    for i, name in enumerate(["a", "b", "m/a", "m/b", "m/c", "y", "z"]):
+        save(f"set/{name}.npz", {"x": np.full((4, 4), i), "y": i})
+    # The fields sort as a, ab, and their labels as ab, a.
+    arrays = {"a-x": np.zeros((5, 4, 4)), "ab-x": np.ones((5, 4, 4)), "ay": np.zeros(5), "aby": np.ones(5)}
+    for splits in (
+        read("set", task, key="x", labels="y"),
+        read("set", task, key="x", labels=save("labels.npy", np.arange(7))),
+        read(save("a.npz", arrays), task, key="*-x", labels="*y"),
+    ):
+        assert all(x[0, 0, 0] == y for part in (splits.train, splits.val, splits.test) for x, y in part)
+    arrays["devy"] = arrays.pop("aby")
+    with pytest.raises(InputError, match=r"a.npz:ab-x matches \*-x, and has no counterpart"):
+        read(save("a.npz", arrays), task, key="*-x", labels="*y")
+
+
 def test_each_folder_of_frames_is_a_simulation_even_behind_a_link():
     frames("elsewhere", clip=-CLEAN), frames("flow/a")
     Path("flow/b").symlink_to("../elsewhere")

@@ -86,7 +86,7 @@ def fields(
         if labels is None:
             return cutting.splits(stored, facts)
         check_series(stored, task)
-        classes = read_labels(str(labels), files, data_dir, task["classes"])
+        classes = read_labels(str(labels), files, keys, data_dir, task["classes"])
         train, val, test = labelled_sets(stored, classes, split, val_fraction, test_fraction)
         return Splits(train, val, test, {"source": str(path)})
 

@@ -34,12 +34,18 @@ class _Labelled(Dataset[tuple[Tensor, Tensor]]):
         return self._series[which][frame : frame + 1, :][0].clone(), self._labels[example]
 
 
-def read_labels(labels: str, files: Sequence[File], data_dir: Path, classes: int) -> Tensor:
-    """The class indices in the file `labels` if there is one, and else under that key in each of `files`."""
+def read_labels(
+    labels: str, files: Sequence[File], keys: Sequence[str] | None, data_dir: Path, classes: int
+) -> Tensor:
+    """The class indices in the file `labels` if there is one, and else under that key in each of `files`.
+
+    If both it and the fields' `keys` are patterns, they pair up by what the * stands for.
+    """
     own = Path(labels).expanduser()
-    parts = []
+    patterns = [key for key in keys or () if key.count("*") == labels.count("*") > 0]
+    wanted, parts = None if own.is_file() else [*patterns, labels], []
     for file in [File(own)] if own.is_file() else files:
-        for (array,) in choose(arrays_in(file, data_dir), None if own.is_file() else [labels], file.name, 1):
+        for *_, array in choose(arrays_in(file, data_dir), wanted, file.name, 1):
             values = torch.from_numpy(array.read((slice(None),) * len(array.shape)))
             if values.squeeze().ndim > 1 or (values != values.round()).any():
                 raise InputError(

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, permutations
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +103,7 @@ def find_series(
     count up if the task needs `successive` frames.
     """
     found: list[StoredSeries] = []
-    frames: dict[Path, list[Block]] = defaultdict(list)
+    frames: list[tuple[Path, Block]] = []
     for file in files:
         chosen = choose(arrays_in(file, data_dir), keys, file.name, dimensions)
         for arrays in chosen:
@@ -115,7 +115,7 @@ def find_series(
                     f"{sizes}. List both in the same order."
                 )
             if "t" not in block[0].axes:
-                frames[file.name if len(chosen) > 1 else file.name.parent].append(block)
+                frames.append((file.name if len(chosen) > 1 else file.name.parent, block))
                 continue
             for n in range(block[0].size("n")):
                 found.append(
@@ -123,10 +123,15 @@ def find_series(
                 )
     if found and frames:
         raise InputError(
-            f"{found[0].name} has a time axis, and {next(iter(frames.values()))[0][0].array.name} has none. "
+            f"{found[0].name} has a time axis, and {frames[0][1][0].array.name} has none. "
             "Choose one kind with data.path or data.key."
         )
-    for place, blocks in frames.items():
+    # A subfolder may sort between two of a folder's files. Single frames keep that order, as their labels do.
+    if successive:
+        places = {place: i for i, place in enumerate(dict(frames))}
+        frames.sort(key=lambda frame: places[frame[0]])
+    for place, group in groupby(frames, lambda frame: frame[0]):
+        blocks = [block for _, block in group]
         if successive:
             check_consecutive([block[0].array.name for block in blocks])
         found.append(StoredSeries(str(place), blocks, channels))
@@ -155,10 +160,13 @@ def choose(
                 f"{file} has no array {key!r}.{nearest(key, arrays)} It holds: {listing or 'none'}."
             )
         columns.append({hit.groups(): arrays[hit.string] for hit in hits})
-    if any(column.keys() != columns[0].keys() for column in columns):
-        raise InputError(
-            f"In {file}, the keys {', '.join(keys)} do not match the same frames. Correct data.key."
-        )
+    for (key, column), (other, rest) in permutations(zip(keys, columns, strict=True), 2):
+        for match in column:
+            if match not in rest:
+                raise InputError(
+                    f"{column[match].name} matches {key}, and has no counterpart that matches {other}. "
+                    "Correct the keys, or rename the arrays."
+                )
     return [tuple(column[match] for column in columns) for match in columns[0]]
 
 
