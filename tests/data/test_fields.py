@@ -353,9 +353,17 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(either_way, message)
         read(BAD[message]()).fingerprint()
 
 
-def test_a_scalar_series_whose_last_axis_looks_like_time_is_ambiguous():
-    with pytest.raises(InputError, match=r"data.axes=tyx or data.axes=yxt"):
-        read(save("a.npy", np.ones((16, 16, 40))), {"inputs": ["scalar"]})
+@pytest.mark.parametrize(
+    ("shape", "field", "orders"),
+    [
+        ((16, 16, 40), "scalar", "tyx or data.axes=yxt"),
+        ((16, 16, 40, 2), "vector", "tyxc or data.axes=yxtc"),
+        ((3, 16, 16, 40, 1), "scalar", "ntyxc or data.axes=nyxtc"),
+    ],
+)
+def test_a_series_whose_last_side_looks_like_time_is_ambiguous(shape, field, orders):
+    with pytest.raises(InputError, match=rf"data.axes={orders}\."):
+        read(save("a.npy", np.ones(shape)), {"inputs": [field]})
 
 
 def test_keys_in_another_order_than_the_fields_are_refused():

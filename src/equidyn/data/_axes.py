@@ -38,8 +38,11 @@ def evident_order(array: Array, channels: int, dimensions: int) -> str:
     orders = [order for order in usual if len(order) == len(shape) and shape[order.index("c")] == channels]
     if not orders and channels == 1:
         orders = [order for order in (space, "t" + space) if len(order) == len(shape)]
-        if orders and len(set(shape[:dimensions])) == 1 and shape[-1] != shape[0]:
-            orders.append(space + "t")  # the equal sides come first
+    for order in tuple(orders):
+        if (at := order.find("t" + space)) >= 0:
+            *sides, last = shape[at : at + dimensions + 1]
+            if len(set(sides)) == 1 and last != sides[0]:  # the equal sides come first, so time may be last
+                orders.append(order.replace("t" + space, space + "t"))
     if len(orders) > 1:
         raise InputError(
             f"{array.name} has the shape {shape}, which is ambiguous. "
