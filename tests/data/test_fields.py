@@ -306,7 +306,15 @@ def missing_netcdf():
     return "a.nc"
 
 
+def stopped_early(name, **options):
+    with h5py.File(name, "w") as file:
+        file.create_dataset("u", CLEAN.shape, "f4", **options)[:12] = CLEAN[:12]
+    return name
+
+
 BAD = {
+    r"a.h5:u is truncated.*2 of its chunks were never": lambda: stopped_early("a.h5", chunks=(1, 3, 6, 8)),
+    r"a.nc:u holds NaN at index \[1[23], 0, 0, 0\]": lambda: stopped_early("a.nc", fillvalue=15 * 2.0**119),
     r"a.npy holds NaN at index \[13, 4, 5, 2\]": lambda: save("a.npy", with_value(np.nan)),
     r"a.h5:u holds -inf.* \[13, 4, 5, 2\]": lambda: save("a.h5", {"u": with_value(-np.inf)}),
     r"a.npy holds 1e\+300, which is beyond float32": lambda: save("a.npy", with_value(1e300, np.float64)),
@@ -366,6 +374,13 @@ def test_a_series_whose_last_side_looks_like_time_is_ambiguous(shape, field, ord
         read(save("a.npy", np.ones(shape)), {"inputs": [field]})
 
 
+def test_frames_that_were_allotted_and_left_blank_get_a_warning(either_way):
+    with pytest.warns(UserWarning, match=r"last frame of a.h5:u is all zeros"):
+        read(stopped_early("a.h5"))
+    with warnings.catch_warnings(action="error"):
+        read(save("walled.npy", CLEAN * np.arange(6)[:, None] * np.arange(14)[:, None, None, None]))
+
+
 def test_keys_in_another_order_than_the_fields_are_refused():
     with pytest.raises(InputError, match=r"a.npz, data.key names fields of \[1, 2\] channels"):
         read(save("a.npz", {"u": CLEAN[:, :2], "p": CLEAN[:, 2]}), key=["p", "u"], axes="tcyx")
@@ -417,7 +432,7 @@ def test_large_data_is_never_in_memory_at_once_not_even_for_the_fingerprint(monk
         )
 
     def write(shape):
-        large = np.zeros(shape, np.float32)
+        large = np.ones(shape, np.float32)
         content = {"a.npy": large, "a.pt": torch.from_numpy(large)}.get(name, {"u": large})
         return save(name, content, **{"compressed": True} if name == "packed.npz" else {})
 

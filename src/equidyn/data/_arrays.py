@@ -25,6 +25,8 @@ from equidyn.files import check_archive
 
 Index = tuple[int | slice, ...]
 
+_NETCDF_FILL = 9.969209968386869e36  # marks missing floats where no attribute names another value
+
 
 @dataclass(frozen=True)
 class Array:
@@ -213,14 +215,26 @@ def _in_hdf5(path: Path) -> Iterator[_Entry]:
         file.visit(keys.append)
         for key in keys:
             if isinstance(dataset := file[key], _h5py().Dataset) and dataset.shape is not None:
-                yield key, dataset.shape, dataset.dtype, partial(_read_hdf5, path, key)
+                yield key, dataset.shape, dataset.dtype, partial(_read_hdf5, path, key, _unwritten(dataset))
 
 
-def _read_hdf5(path: Path, key: str, index: Index) -> NDArray[Any]:
+def _unwritten(dataset: Any) -> int:
+    """The number of chunks that are not in the file. HDF5 would read them as zeros."""
+    if dataset.chunks is None:
+        return 0
+    chunks = math.prod(-(-size // side) for size, side in zip(dataset.shape, dataset.chunks, strict=True))
+    return chunks - dataset.id.get_num_chunks()
+
+
+def _read_hdf5(path: Path, key: str, unwritten: int, index: Index) -> NDArray[Any]:
     """With netCDF's conventions for missing and packed values."""
+    if unwritten > 0:
+        raise ValueError(f"{unwritten:,} of its chunks were never written")
     with _h5py().File(path, "r") as file:
         dataset = file[key]
         values, notes = dataset[index], dataset.attrs
+        if float(dataset.fillvalue) == _NETCDF_FILL:
+            values = np.where(values == dataset.fillvalue, np.nan, values)
         for name in ("_FillValue", "missing_value"):
             if name in notes:
                 values = np.where(np.isin(values, notes[name]), np.nan, values)

@@ -1,6 +1,7 @@
 """From series of frames to the splits of the task that the config names."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from equidyn.data._splits import Splits
 from equidyn.data._windows import (
     Forecasts,
     Refinements,
+    Series,
     Span,
     check_fractions,
     check_grid,
@@ -50,6 +52,12 @@ def check_series(stored: Sequence[StoredSeries], task: Mapping[str, Any]) -> Non
                 f"{series.name} has the grid {series.shape[2:]}, and {first.name} has {first.shape[2:]}. "
                 "Use arrays of one size."
             )
+
+
+def _ends_blank(series: Series) -> bool:
+    """Row by row, since a whole frame may not fit in memory."""
+    frames, _, rows, *_ = series.shape
+    return not any(series[frames - 1 : frames, :, row : row + 1].any() for row in range(rows))
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,12 @@ class Cutting:
         times = self._times(stored, steps)
         series = in_memory_if_small(stored)
         warn_if_misoriented(series[0], stored[0].name, self.task["inputs"])
+        if blank := [one.name for one, values in zip(stored, series, strict=True) if _ends_blank(values)]:
+            warnings.warn(
+                f"The last frame of {blank[0]} is all zeros. If its writer stopped early, cut the blank "
+                "frames off: they would count in the scores.",
+                stacklevel=1,
+            )
 
         def examples(split: int, stride: int | None = None) -> Forecasts | Refinements:
             spans: list[Span] = [(series[i], span) for i, span in times[split].items()]
