@@ -94,6 +94,7 @@ VARIANTS = {
     "compressed npz": lambda: save("a.npz", {"u": CLEAN.astype(">f2")}, compressed=True),
     "pt": lambda: save("a.pt", torch.tensor(CLEAN)),
     "pt of a view": lambda: save("a.pt", torch.tensor(np.tile(LAST, (2, 1, 1, 1))).permute(0, 3, 1, 2)[14:]),
+    "pt of a negated view": lambda: save("a.pt", torch.tensor(-1j * CLEAN).conj().imag),
     "pt of bfloat16": lambda: save("a.pt", torch.tensor(LAST).bfloat16()),
     "pt of a dict": lambda: save(
         "a.pt", {"t": torch.ones(9), "run": {"u": torch.nn.Parameter(torch.tensor(CLEAN).double())}}

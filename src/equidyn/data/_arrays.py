@@ -176,6 +176,9 @@ def _in_pt(path: Path) -> Iterator[_Entry]:
 
     with FakeTensorMode(), path.open("rb") as stream:
         content = torch.load(stream, "cpu", weights_only=True)
+    if any(tensor.is_neg() for _, tensor in _tensors(content)):  # such a view stores the opposite numbers
+        yield from _in_whole_pt(path)
+        return
     for key, tensor in _tensors(content):
         width, bfloat16 = tensor.element_size(), tensor.dtype == torch.bfloat16
         dtype = np.dtype(np.uint16) if bfloat16 else torch.empty(0, dtype=tensor.dtype).numpy().dtype
