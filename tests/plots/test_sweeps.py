@@ -15,6 +15,7 @@ from scipy import stats
 from equidyn import InputError, plots
 from equidyn.cli import main
 from equidyn.cli._config import choices
+from equidyn.cli._sweep._job import TICKETS
 from equidyn.plots._comparison import Comparison
 from equidyn.plots._exports import as_latex, runs_csv, summary_csv, summary_latex
 from equidyn.plots._report import _tables
@@ -157,8 +158,13 @@ def test_the_command_marks_the_runs_that_did_not_finish_and_leaves_them_out(made
     assert figure.axes[0].get_ylim()[1] < 10
 
     out = tmp_path / "report"
+    (tickets := tmp_path / "runs" / TICKETS).mkdir()
+    for job in range(6):
+        (tickets / f"{job}.yaml").touch()
     assert main(["report", str(tmp_path / "runs"), "--out", str(out)]) == 0
-    for text in capsys.readouterr().out, *((out / n).read_text() for n in ("report.html", "summary.tex")):
+    printed = capsys.readouterr()
+    assert re.search("1 of the 6 jobs in .* have no run, such as 5", printed.err)
+    for text in printed.out, *((out / n).read_text() for n in ("report.html", "summary.tex")):
         assert "1 failed, 1 diverged, 1 unfinished" in text and "1.25 " in text
     (row,) = pd.read_csv(out / "summary.csv").to_dict("records")
     assert [row[name] for name in ("n", "mean", "failed", "diverged", "unfinished")] == [2, 1.25, 1, 1, 1]
