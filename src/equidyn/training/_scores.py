@@ -80,7 +80,7 @@ class ScoreKeeper(Callback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, Task)
-        metrics = {}
+        metrics: dict[str, float] = {}
         for loader, name in enumerate(pl_module.test_names):
             metrics |= self._evaluation(name, loader, trainer)
         publish(trainer, metrics)
