@@ -162,6 +162,7 @@ def assert_same_run(folder, unbroken):
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == names
     for name in names:
         ours, theirs = (checkpoint(run, name.removesuffix(".ckpt")) for run in (folder, unbroken))
+        assert ours["fingerprint"] == meta(folder)["data"]["fingerprint"]
         assert (ours["global_step"], ours["epoch"]) == (theirs["global_step"], theirs["epoch"])
         for part in (lambda c: c["state_dict"], lambda c: c["optimizer_states"][0]["state"]):
             torch.testing.assert_close(part(ours), part(theirs), rtol=0, atol=0)

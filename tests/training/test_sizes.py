@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from equidyn import InputError
+from equidyn.cli._config import resolve_config
 from equidyn.data import _memory
 from equidyn.training import _sizes, check, train
 
@@ -37,6 +38,18 @@ def test_an_impossible_config_is_refused_without_its_data(changes, message, tmp_
         with pytest.raises(InputError, match=message):
             attempt(config)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("key", ["trainer.limit_val_batches", "trainer.limit_test_batches"])
+def test_a_share_that_leaves_no_batch_is_refused_before_training(key, tmp_path):
+    with pytest.raises(InputError, match=f"{key}=0.4 leaves none"):
+        train(configured(tmp_path / "run", {key: 0.4}))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_check_covers_the_settings_of_the_data():
+    with pytest.raises(InputError, match="from 0 to 9"):
+        check(resolve_config(["data.level=10"]))
 
 
 def test_a_users_module_is_refused_before_its_huge_tensor_exists(own_code):

@@ -45,6 +45,7 @@ class Checkpoints(Checkpoint):
     # Set once the run has begun. Only rank 0 has a folder.
     folder: RunFolder | None
     config: Mapping[str, Any]
+    fingerprint: str  # of the data, for a checkpoint that is measured away from its folder
     batches: TrainingBatches
     ranks: Ranks
     signals: Signals
@@ -140,7 +141,8 @@ class Checkpoints(Checkpoint):
     def _gather(self, trainer: Trainer) -> dict[str, Any]:
         trainer.save_checkpoint("", weights_only=False)  # False: with the optimiser's state
         checkpoint, self._memory.content = self._memory.content, {}
-        return checkpoint | {"config": dict(self.config)}  # as in config.yaml, whatever a resume has changed
+        # The config as in config.yaml, whatever a resume has changed.
+        return checkpoint | {"config": dict(self.config), "fingerprint": self.fingerprint}
 
     def _write(self, checkpoint: dict[str, Any], names: list[str]) -> None:
         if self.folder is None:

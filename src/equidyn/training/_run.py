@@ -14,12 +14,13 @@ import torch
 from lightning import seed_everything
 
 from equidyn import provenance
-from equidyn.data import Splits
+from equidyn.data import Splits, check_settings
 from equidyn.errors import InputError, MeasurementError
 from equidyn.runs import RunFolder, differences, flatten, fresh_folder
 from equidyn.runs._folder import is_stub, remove_stub
 from equidyn.runs._lock import holding
 from equidyn.seeds import salted
+from equidyn.targets import bind
 from equidyn.training import _slurm
 from equidyn.training._batches import TrainingBatches, evaluation_batches
 from equidyn.training._checkpoints import PREVIOUS
@@ -31,7 +32,7 @@ from equidyn.training._resume import Earlier, check_data, find_earlier, reopen, 
 from equidyn.training._signals import Interrupted, Signals
 from equidyn.training._sizes import check_step
 from equidyn.training._task import Diverged, named_splits
-from equidyn.training._trainer import check_batches
+from equidyn.training._trainer import check_batches, check_shares
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Lightning's advice on what is taken care of here.
@@ -45,6 +46,7 @@ def check(config: Mapping[str, Any], *, elsewhere: bool = False) -> None:
     """
     with torch.random.fork_rng(devices=[]):
         Parts(config, elsewhere)
+    check_settings(bind(config["data"], "data"), Path(config["data_dir"]))
 
 
 def train(config: Mapping[str, Any]) -> Path:
@@ -97,13 +99,19 @@ class _Run:
             parts.task.adapt_to(splits)
             batches = TrainingBatches(splits.train, config["batch_size"], config["seed"], parts.trainer)
             check_batches(parts.trainer, len(batches))
+            check_shares(parts.trainer, splits, config["batch_size"])
             check_step(parts.task, splits.train, parts.trainer)
 
             self._signals.defer()
             self.path, stored, checkpoint = ranks.first(partial(self._open, parts, splits, fingerprint))
             self._first_step = checkpoint["global_step"] if checkpoint else 0
             vars(parts.checkpoints).update(
-                folder=self._folder, config=stored, batches=batches, ranks=ranks, signals=self._signals
+                folder=self._folder,
+                config=stored,
+                fingerprint=fingerprint,
+                batches=batches,
+                ranks=ranks,
+                signals=self._signals,
             )
             ckpt_path = parts.checkpoints.prepare(parts.trainer, parts.task, checkpoint)
             del checkpoint

@@ -11,8 +11,11 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
 
+from equidyn.data import Splits
 from equidyn.errors import InputError, check_integer, check_number, nearest
+from equidyn.training._batches import evaluation_batches
 from equidyn.training._progress import StepProgress
+from equidyn.training._task import named_splits
 
 # The run folder and its records take the place of these.
 _RESERVED = {"logger", "callbacks", "plugins", "enable_checkpointing", "default_root_dir", "barebones"}
@@ -92,6 +95,20 @@ def check_batches(trainer: Trainer, epoch_batches: int) -> None:
             f"trainer.val_check_interval={interval} exceeds an epoch's {batches} batches. "
             "Lower it, or set trainer.check_val_every_n_epoch=null."
         )
+
+
+def check_shares(trainer: Trainer, splits: Splits, batch_size: int) -> None:
+    """Lightning would refuse a share that leaves no batch only when it gets there: for tests, at the end."""
+    for name, examples in named_splits(splits).items():
+        if name == "train" or not len(examples):
+            continue
+        key = "limit_val_batches" if name == "val" else "limit_test_batches"
+        share, batches = getattr(trainer, key), len(evaluation_batches(examples, batch_size, trainer))
+        if 0 < share * batches < 1:
+            raise InputError(
+                f"trainer.{key}={share} leaves none of the {name} split's {batches} batches. "
+                "Raise it, or set it to 0 for none."
+            )
 
 
 def _construct(settings: Mapping[str, Any], callbacks: list[Callback]) -> Trainer:
