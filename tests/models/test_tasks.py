@@ -117,3 +117,11 @@ def test_hidden_convolutions_are_dealt_over_the_blocks_coarse_first(build):
 def test_what_makes_no_sense_is_refused(build, task_keys, settings, message):
     with pytest.raises(InputError, match=message):
         build("group", task_keys=task_keys, **settings)
+
+
+@pytest.mark.parametrize("task", ["forecast", "classify", "super_resolve"])
+def test_by_default_a_3d_network_sees_the_amplitude_of_its_input(build, task):
+    model = build("cnn", task=task, width=4)
+    x = torch.randn(1, model.in_type.size, 3, 3, 3)
+    assert model.layers(10 * x).norm() > 3 * model.layers(x).norm()
+    assert any(isinstance(layer, FieldInstanceNorm) for layer in model.modules()) == (task == "super_resolve")

@@ -47,6 +47,10 @@ def own_layers(
     if not (isinstance(layer.func, type) and issubclass(layer.func, Layer)):
         raise InputError("model.layer._target_ must name a subclass of equidyn.models.Convolution.")
 
+    if model["norm"] == "auto":
+        # Instance norm hides an input's amplitude from all that follows, so it needs residual paths past it.
+        is_pyramid = task["name"] == "super_resolve" and task["dimensions"] == 3
+        model = {**model, "norm": "instance" if is_pyramid else "none"}
     skeleton = _Skeleton(model, task, in_type, out_type)
     unit = skeleton.unit(layer)
     n_units = skeleton.matched(layer, unit)

@@ -80,7 +80,7 @@ def _add_unit(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[s
     layers.add_module(f"conv{number}", layer)
     if model["norm"] == "batch":
         layers.add_module(f"norm{number}", FieldBatchNorm(layer.n_fields))
-    elif model["norm"] == "instance" or (model["norm"] == "auto" and layer.out_type.group.dim == 3):
+    elif model["norm"] == "instance":
         layers.add_module(f"norm{number}", FieldInstanceNorm(layer.n_fields))
     layers.add_module(f"activation{number}", _ACTIVATIONS[model["activation"]]())
     if model["dropout"]:
