@@ -15,15 +15,23 @@ class RelaxedTranslationConv(Layer):
     """y(p) = sum_l w_l(p) (psi_l * x)(p), over `banks` plain convolutions psi_l.
 
     The weights w (`mixing`) lie on `grid` cells an axis, which cover the field whatever its size, and are
-    interpolated linearly between them. They start equal, which gives `PlainConv`.
+    interpolated linearly between them. They start equal, which gives `PlainConv`. By default there are 64
+    cells in all: 8 an axis in 3D would take all of a small network's parameters.
     """
 
     hidden_field = "scalar"
 
     def __init__(
-        self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, banks: int = 3, grid: int = 8
+        self,
+        in_type: FieldType,
+        out_type: FieldType,
+        kernel_size: int = 3,
+        banks: int = 3,
+        grid: int | None = None,
     ) -> None:
         super().__init__(in_type, out_type)
+        if grid is None:
+            grid = 8 if in_type.group.dim == 2 else 4
         check_integer("grid", grid, least=2)
         self.cells = (grid,) * in_type.group.dim
         self.mixing = equal_mixing(banks, math.prod(self.cells))  # flat, or probes would take it for a filter
