@@ -12,10 +12,16 @@ from equidyn.models import build_network
 from equidyn.models._escnn import import_escnn
 from equidyn.runs import FORMAT
 
+pytestmark = pytest.mark.filterwarnings("ignore:mine.Net gets")
+
 
 class Net(nn.Sequential):
     def __init__(self, outputs, width=1):
         super().__init__(nn.Conv2d(2, width, 1), nn.Tanh(), nn.Conv2d(width, outputs, 1))
+
+
+def namesake(kernel_size=5, dropout=0.0, activation=nn.ReLU, alpha=2):
+    return nn.Sequential(nn.Conv2d(2, 2, kernel_size), activation(), nn.Dropout(dropout), nn.ELU(alpha))
 
 
 def steerable():
@@ -28,6 +34,7 @@ def steerable():
 @pytest.fixture(autouse=True)
 def _importable(monkeypatch):
     mine = SimpleNamespace(Net=Net, steerable=steerable, lazy=lambda: nn.LazyConv2d(2, 1), number=lambda: 1)
+    mine.namesake = namesake
     monkeypatch.setitem(sys.modules, "mine", mine)
 
 
@@ -56,6 +63,20 @@ def test_at_matched_widths_the_budget_is_the_plain_models(build):
 def test_a_budget_that_no_width_comes_near_is_not_missed_in_silence(build):
     with pytest.warns(UserWarning, match="model.parameters is 100, but"):
         build("group", match="parameters", parameters=100)
+
+
+def test_relaxed_translations_in_3d_leave_a_small_budget_to_the_filters(build):
+    model = build("relaxed_translation", match="parameters", parameters=3_300, depth=4)
+    assert model.describe()["hidden_channels"] == [2, 2, 2]
+
+
+def test_a_users_own_defaults_are_not_replaced_or_kept_in_silence(build):
+    with pytest.warns(UserWarning, match="mine.namesake") as caught:
+        layers = build("cnn", "c4", "forecast", _target_="mine.namesake", alpha=7).layers
+    assert (layers[0].kernel_size, type(layers[1]), layers[3].alpha) == ((3, 3), nn.ReLU, 2)
+    replaced, withheld = (str(warning.message) for warning in caught)
+    assert replaced.endswith("gets model.kernel_size=3 in place of its default 5.")
+    assert "model.activation, model.alpha." in withheld
 
 
 def test_a_users_module_gets_its_own_keys_and_the_shared_ones_it_names(build):

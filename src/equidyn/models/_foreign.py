@@ -1,6 +1,7 @@
 """A module of the user's own, named by `model._target_`."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ def foreign_module(model: Mapping[str, Any]) -> nn.Module:
         raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
     build = bind(model, "model", skip=(*_OURS, *_OFFERED))
     signature = inspect.signature(build.func)
-    build = partial(build, **{key: model[key] for key in _OFFERED if key in signature.parameters})
+    build = partial(build, **_shared_arguments(model, signature))
     try:
         signature.bind(**build.keywords)
     except TypeError as error:
@@ -48,3 +49,27 @@ def foreign_module(model: Mapping[str, Any]) -> nn.Module:
             "Give it one, or set model.parameters=null."
         )
     return module(width=nearest_size(lambda width: module(width=width), model["parameters"]))
+
+
+def _shared_arguments(model: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:
+    """The offered keys that the module takes. They have values unasked, so a clash of names is announced."""
+    arguments, replaced, withheld = {}, [], []
+    for key, parameter in signature.parameters.items():
+        default, has_default = parameter.default, parameter.default is not parameter.empty
+        # A config's "silu" cannot stand for a default such as nn.ReLU.
+        if has_default and (key in _OURS or (key in _OFFERED and callable(default))):
+            withheld.append(f"model.{key}")
+        elif key in _OFFERED:
+            arguments[key] = model[key]
+            is_picked = key == "width" and model["parameters"] is not None
+            if has_default and default != model[key] and not is_picked:
+                replaced.append(f"model.{key}={model[key]} in place of its default {default!r}")
+    if replaced:
+        warnings.warn(f"{model['_target_']} gets {', and '.join(replaced)}.", stacklevel=1)
+    if withheld:
+        warnings.warn(
+            f"{model['_target_']} keeps its defaults whatever is in {', '.join(withheld)}. "
+            "To set such an argument, give it another name.",
+            stacklevel=1,
+        )
+    return arguments
