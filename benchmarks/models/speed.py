@@ -19,6 +19,8 @@ from equidyn.models._separable import Separable
 from equidyn.symmetry import in_form_for, plain_tensor
 
 CASES = [  # group, fields, batch, size
+    ("c4", 4, 2, 16),
+    ("c4", 4, 8, 24),
     ("c4", 8, 8, 32),
     ("c4", 32, 8, 64),
     ("d4", 8, 8, 32),
