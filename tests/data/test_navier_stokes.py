@@ -89,6 +89,18 @@ def test_the_flow_is_divergence_free_and_develops_negative_skewness():
     assert divergence < 1e-5
 
 
+def test_the_number_of_threads_changes_no_bit():
+    flow, before, found = forced_flow(32, 0), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            found.append(flow.velocity(flow.advance(random_start(flow, 0), 0.01)))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*found)
+
+
 @pytest.mark.parametrize(("anisotropy", "symmetries"), [(0, 48), (0.5, 16)])
 def test_anisotropy_leaves_only_the_symmetries_that_keep_the_z_axis(anisotropy, symmetries):
     flow, kind = forced_flow(8, anisotropy, torch.float64), FieldType("full_octahedral", ["vector"])

@@ -1,7 +1,8 @@
 """Incompressible flow in a periodic cube of side 2 pi, by the pseudo-spectral method."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,6 +10,17 @@ from torch import Tensor
 _SPACE = (-3, -2, -1)
 _FORCED_BELOW = 2.5
 _COURANT = 2.0  # of dt * k_max * max|u|; the scheme is stable up to 2.8
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For the few operations whose rounding depends on the threads. Chaos would make that another flow."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class NavierStokes:
@@ -46,7 +58,8 @@ class NavierStokes:
         return self._project(torch.fft.rfftn(velocity, dim=_SPACE, norm="forward"))
 
     def velocity(self, state: Tensor) -> Tensor:
-        return torch.fft.irfftn(state, (self.size,) * 3, _SPACE, norm="forward")
+        with one_thread():
+            return torch.fft.irfftn(state, (self.size,) * 3, _SPACE, norm="forward")
 
     def energies(self, state: Tensor) -> Tensor:
         """What each mode adds to the mean of |u|^2 / 2."""

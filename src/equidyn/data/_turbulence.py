@@ -8,7 +8,7 @@ from tqdm import trange
 
 from equidyn.data._cache import cached_velocity
 from equidyn.data._memory import check_fits
-from equidyn.data._navier_stokes import NavierStokes
+from equidyn.data._navier_stokes import NavierStokes, one_thread
 from equidyn.data._splits import Splits
 from equidyn.data._staged import Load, staged
 from equidyn.data._windows import (
@@ -94,6 +94,7 @@ def forced_flow(resolution: int, anisotropy: float, dtype: torch.dtype = torch.f
     return NavierStokes(resolution, viscosity, [POWER * share / 3 for share in shares], dtype)
 
 
+@one_thread()
 def random_start(flow: NavierStokes, seed: int) -> Tensor:
     """Random phases, under a spectrum that is close to the developed flow's."""
     generator = private_generator(seed, "turbulence")
