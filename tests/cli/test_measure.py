@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,6 +70,22 @@ def test_a_path_is_taken_as_typed_and_each_checkpoint_is_read_once(folder, typed
     assert set(load_runs(folder)["measurement"]) == {0}
 
 
+def test_users_files_may_move_and_other_data_is_noticed_even_for_a_loose_checkpoint(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    np.save("flow.npy", flow := np.random.default_rng(0).normal(size=(20, 2, 4, 4)))
+    own = ["experiment=custom", "data=fields", "data.path=flow.npy", "run_dir=run", *CHEAP]
+    assert main(["train", *(key for key in tiny if not key.startswith("data.")), *own]) == 0
+    Path("flow.npy").rename("moved, é.npy")
+    np.save("flow.npy", 2 * flow)
+    assert measure("run/checkpoints/last.ckpt", "data.path=moved, é.npy") == 0
+    during, after = load_runs("run").query("metric == 'noise/trace' and step == 6")["value"]
+    assert after == pytest.approx(during, rel=1e-6) and "to the bit" not in capsys.readouterr().err
+    assert measure(shutil.copy("run/checkpoints/last.ckpt", "loose.ckpt")) == 0
+    assert "The data in flow.npy is not, to the bit" in capsys.readouterr().err
+
+
 def test_an_unfinished_last_line_is_set_aside(folder):
     rows = len(load_runs(folder))
     with (folder / "metrics.jsonl").open("a") as file:
@@ -89,6 +106,7 @@ def test_a_failed_probe_is_recorded_and_fails_the_command(folder):
     ("arguments", "message"),
     [
         (["model=cnn"], "The checkpoint fixes the model"),
+        (["data.path=flow.npy"], "has no data.path"),
         (["callbacks=none"], "No probe is enabled"),
         (["callbacks.hesian.k=3"], "Did you mean 'callbacks.hessian.k'?"),
         (["batch_size=0"], "batch_size is 0"),

@@ -11,11 +11,13 @@ from equidyn.cli._process import keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
 from equidyn.targets import check_trusted
 
+_DATA_FILES = ("data.path", "data.labels")
 KEYS = (
     "ckpt_path",
     "batch_size",
     "callbacks",
     "data_dir",
+    *_DATA_FILES,
     "run_dir",
     "trainer.accelerator",
     "trainer.devices",
@@ -61,6 +63,7 @@ class Request:
         self.trust = trust == "true"
         if "batch_size" in typed:
             typed.setdefault("callbacks.batch_size", typed.pop("batch_size"))
+        self._files = {key: typed_path(key, typed.pop(key)) for key in _DATA_FILES if key in typed}
         self._typed = typed
 
     def config(self, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,6 +89,10 @@ class Request:
         config["run_dir"] = fresh["run_dir"]
         if "data_dir" in self._typed:
             config["data_dir"] = fresh["data_dir"]
+        for key, path in self._files.items():
+            if config["data"].get(name := key.removeprefix("data.")) is None:
+                raise InputError(f"The run of {self.path} has no {key}. Say where its data is with data_dir.")
+            config["data"][name] = path
         config["trainer"] |= {key: fresh["trainer"][key] for key in ("accelerator", "devices")}
         return config
 

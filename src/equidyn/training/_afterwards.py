@@ -96,10 +96,13 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
         raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
     splits = load_splits(config)
     data = {"fingerprint": splits.fingerprint()}
-    if saved.run_dir and read_settings(saved.run_dir)[1]["data"]["fingerprint"] != data["fingerprint"]:
+    trained_on = read_settings(saved.run_dir)[1]["data"] if saved.run_dir else saved.contents[step]
+    if trained_on.get("fingerprint") not in (None, data["fingerprint"]):  # older checkpoints have none
+        path = config["data"].get("path")
+        key, place = ("data.path", path) if path else ("data_dir", config["data_dir"])
         warnings.warn(
-            f"The data in {config['data_dir']} is not, to the bit, what this run was trained on. "
-            "The results are kept apart. Set data_dir to the run's own data to measure on that.",
+            f"The data in {place} is not, to the bit, what this run was trained on. "
+            f"The results are kept apart. Set {key} to the run's own data to measure on that.",
             stacklevel=1,
         )
 
