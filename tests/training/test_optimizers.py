@@ -60,6 +60,21 @@ def test_impossible_settings_are_refused(bad):
         OptimizerSettings(0.1, 0, "cosine", **bad)
 
 
+@pytest.mark.parametrize(
+    ("setting", "missing"),
+    [
+        ("optimizer.decay=0.95", "optimizer.schedule=exponential"),
+        ("optimizer.decay_every_n_epochs=2", "optimizer.schedule=exponential"),
+        ("early_stopping.min_delta=0.01", "early_stopping.patience=3"),
+    ],
+)
+def test_a_setting_that_needs_another_is_not_ignored_in_silence(task, recwarn, setting, missing):
+    task(setting, missing)
+    assert not [warning for warning in recwarn if "early_stopping" in str(warning) or "decay" in str(warning)]
+    with pytest.warns(UserWarning, match=missing.partition("=")[0]):
+        task(setting)
+
+
 def test_the_rate_decays_once_an_epoch_also_under_accumulation(run):
     options = ("optimizer.name=sgd", "optimizer.momentum=0.8", "optimizer.schedule=exponential")
     length = ("batch_size=25", "trainer.accumulate_grad_batches=2", "trainer.max_steps=7")  # 3 steps an epoch

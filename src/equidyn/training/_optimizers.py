@@ -1,6 +1,7 @@
 """From the config's `optimizer` section to an optimiser and its learning rates."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,13 @@ class OptimizerSettings:
             raise InputError(f"optimizer.decay is {self.decay}, which would raise the rate. Set at most 1.")
         check_integer("optimizer.decay_every_n_epochs", self.decay_every_n_epochs)
         check_integer("optimizer.warmup_steps", self.warmup_steps, least=0)
+        defaults = (OptimizerSettings.decay, OptimizerSettings.decay_every_n_epochs)
+        if self.schedule != "exponential" and (self.decay, self.decay_every_n_epochs) != defaults:
+            warnings.warn(
+                f"optimizer.schedule={self.schedule} does not use optimizer.decay or decay_every_n_epochs. "
+                "For those, set optimizer.schedule=exponential.",
+                stacklevel=1,
+            )
 
     def build(self, parameters: Iterable[Tensor]) -> optim.Optimizer:
         if self.name == "sgd":

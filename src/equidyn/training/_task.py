@@ -1,6 +1,7 @@
 """What the LightningModules of all tasks share: the penalty, augmentation, the optimiser and the steps."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -53,6 +54,8 @@ class Task(LightningModule):
         self._optimizer = OptimizerSettings(**config["optimizer"])
         stopping = config.get("early_stopping", {"patience": None})
         self._stopping = None if stopping["patience"] is None else EarlyStopping(**stopping)
+        if self._stopping is None and stopping.get("min_delta"):
+            warnings.warn("early_stopping.min_delta is not used. Set early_stopping.patience.", stacklevel=1)
 
     def training_scores(self, batch: Batch) -> Scores:
         raise NotImplementedError
