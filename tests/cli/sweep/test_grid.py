@@ -39,6 +39,7 @@ def _elsewhere(tmp_path, monkeypatch):
         ("model.pool_after=[1,2],[]", ["[1,2]", "[]"]),
         ("logger.project=é,'b'", ["é", "'b'"]),
         ("data.path=a (1)/é.npy,b.npy", ["a (1)/é.npy", "b.npy"]),
+        ("data.path=my data/a.npy, 0.10,'b,c:d'", ["my data/a.npy", "0.10", "'b,c:d'"]),
         ("data_dir=r/epoch=1,step=8", ["r/epoch=1,step=8"]),
     ],
 )

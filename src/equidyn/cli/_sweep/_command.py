@@ -17,7 +17,6 @@ from equidyn.cli._sweep._launcher import Launcher, read_launcher
 from equidyn.cli._sweep._local import run_here
 from equidyn.cli._sweep._plan import compose_runs, plan_jobs
 from equidyn.errors import InputError, check_integer
-from equidyn.targets import bind
 
 States = list[tuple[Job, str, str]]  # each job, its state, and the reason if it ended badly
 
@@ -87,7 +86,6 @@ def _check(jobs: Sequence[Job], launcher: Launcher) -> None:
     if launcher.is_slurm:
         _slurm.check_submission(jobs, launcher)
     from equidyn.cli._process import quiet_lightning
-    from equidyn.data import check_settings
     from equidyn.training import check
 
     quiet_lightning()
@@ -97,7 +95,6 @@ def _check(jobs: Sequence[Job], launcher: Launcher) -> None:
             check_integer("seed", job.config["seed"], least=0, most=2**32 - 1)
             if (kind := repr(job.config | {"seed": None, "run_dir": None})) not in checked:
                 check(job.config, elsewhere=launcher.is_slurm)
-                check_settings(bind(job.config["data"], "data"), Path(job.config["data_dir"]))
                 checked.add(kind)
         except InputError as error:
             raise InputError(f"In the run {job.folder.name}: {error} No run was started.") from None

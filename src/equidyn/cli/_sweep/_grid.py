@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from equidyn.errors import InputError, nearest
 from equidyn.runs import is_incidental
 
 Axes = dict[str, list[str]]  # the values of each key, as they would be typed
+_PATHS = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
             axes[key] = [_as_typed(item) for item in value]
         elif key == "data_dir" or (is_path(key, text) and Path(text).expanduser().exists()):
             axes[key] = [text]
+        elif is_path(key, text) and not re.fullmatch(r"\w+\(.*\)", text):
+            axes[key] = _PATHS.findall(text) or [text]  # Hydra would escape a space, and make 0.1 of 0.10
         else:
             axes[key] = expand(key, text, folders)
         if not axes[key]:
