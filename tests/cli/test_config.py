@@ -79,6 +79,9 @@ def test_own_models_and_data_join_the_groups_and_own_files_come_first(own, monke
         ("callbacks: {hesian: {k: 1}}", "Did you mean 'callbacks.hessian'?"),
         ("model: group", "override /model: group"),
         ("model: {name: group}", "which this model is not"),
+        ("model: {_target_: nets.Mine}", "model.name is cnn, which this model is not"),
+        ("model: {layer: {_target_: nets.Mine}}", "model.name is cnn, which this model is not"),
+        ("logger: {name: wandb}", "override /logger: wandb"),
         ("scale: paper", "Type scale=..."),
         ("optimizer:\nlr: 0.1", "optimizer is a section"),
         ("callbacks: {hessian: {enabled: 'no'}}", "true or false"),
@@ -93,6 +96,23 @@ def test_a_mistake_in_a_file_names_the_file_and_the_fix(own, content, message):
     with pytest.raises(InputError) as refusal:
         own({"experiment/mine.yaml": content}, "experiment=mine")
     assert message in str(refusal.value) and "experiment/mine" in str(refusal.value)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_no_setting_of_a_file_is_dropped_in_silence(own):
+    extended = "defaults: [turbulence]\nmodel.width: 48\ntrainer.max_epochs: 50"
+    config = own({"experiment/mine.yaml": extended}, "experiment=mine")
+    assert (config["model"]["parameters"], config["trainer"]["max_steps"]) == (None, -1)
+    with pytest.warns(UserWarning, match=r"replaces settings of .*wide\.yaml: model\.width is 16\."):
+        own({"model/wide.yaml": "defaults: [group]\nwidth: 64"}, "model=wide")
+    assert own({}, "model=wide", "model.width=64")["model"]["width"] == 64
+    assert own({}, "model=wide", "experiment=mine")["model"]["width"] == 48
+
+
+def test_a_typed_size_that_a_users_module_does_not_take_is_warned_about():
+    module = ["model._target_=torch.nn.Conv2d", "model.name=mine"]
+    with pytest.warns(UserWarning, match=r"^model\.width will change nothing for torch\.nn\.Conv2d"):
+        resolve_config([*module, "model.width=8", "model.kernel_size=5", "model.group=d4"])
 
 
 def test_a_config_folder_without_groups_is_refused(own):
@@ -127,6 +147,16 @@ def test_a_stored_config_resumes_as_plain_data_and_needs_trust_for_foreign_code(
     typed = {"run_dir": str(tmp_path), "resume": True, "data_dir": "moved"}
     assert config_to_train([*arguments, "trust=true"]) == stored | typed
     assert config_to_train([*arguments, "seed=4"])["model"]["name"] == "cnn"  # which `train` then refuses
+
+
+def test_a_stored_loggers_keys_may_be_typed_and_a_mistyped_folder_starts_nothing(tmp_path):
+    arguments = [f"run_dir={tmp_path}", "resume=true", "logger.offline=true"]
+    with pytest.raises(InputError, match="holds no run to resume"):
+        config_to_train(arguments)
+    stored = resolve_config(["logger=wandb", "logger.project=mine"])
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+    (tmp_path / "meta.json").write_text('{"format": 1}')
+    assert config_to_train(arguments)["logger"] == stored["logger"] | {"offline": True}
 
 
 def test_a_target_is_found_in_the_working_folder(tmp_path, monkeypatch):

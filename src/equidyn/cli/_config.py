@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from equidyn.errors import InputError, check_choice
 from equidyn.schedules import RULES
 
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+_ORDER = ("data", "model", "callbacks", "logger", "experiment", "scale")  # as in train.yaml
 _PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels")
 _shipped: dict[frozenset[tuple[str, str]], dict[str, Any]] = {}  # by the typed options of groups
 
@@ -23,16 +25,22 @@ def resolve_config(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -
 
 def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:
     """Like `resolve_config`, but `run_dir=... resume=true` alone goes on with the config stored there."""
-    config, typed = resolve_config(overrides, own_folders), dict(map(split_override, overrides))
-    if not config["resume"] or "run_dir" not in typed or config["run_dir"] is None:
-        return config
+    typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
+    named = typed_path("run_dir", typed.get("run_dir", "null"))
+    if named is None or read_value("resume", typed.get("resume", "false")) is not True:
+        return composer.resolve(typed)
     from equidyn.runs import META, is_incidental, read_settings
     from equidyn.targets import check_trusted
 
-    folder = Path(config["run_dir"])
-    if not all(map(is_incidental, typed)) or not (folder / META).is_file():
-        return config
+    if not all(map(is_incidental, typed)):
+        return composer.resolve(typed)
+    if not ((folder := Path(named)) / META).is_file():  # or a mistyped path would train the default run
+        raise InputError(
+            f"{folder} holds no run to resume: it has no {META}. "
+            "Check the path, or add experiment=... to start a run there."
+        )
     stored = read_settings(folder)[0]
+    config = composer.resolve({"logger": stored["logger"]["name"]} | typed)  # which has the logger.* keys
     check_trusted(stored, folder / "config.yaml", config["trust"])
     values = dict(entries(config))
     for key in typed:
@@ -48,18 +56,23 @@ class Composer:
         self._options = choices(self.folders)
         self._has_own = self.folders != [config_dir()]
         self._composed = {} if self._has_own else _shipped  # a user's files may be edited meanwhile
+        self._given: dict[frozenset[tuple[str, str]], dict[Path, dict[str, Any]]] = {}  # by own files
 
     def resolve(self, overrides: Mapping[str, str]) -> dict[str, Any]:
         from equidyn.cli._hydra import interpolate
-        from equidyn.cli._keys import check_type, check_typed_key
+        from equidyn.cli._keys import check_type, check_typed_key, warn_of_unread
 
         typed = {key: text for key, text in overrides.items() if key not in self._options}
-        config = self._compose({key: _unquoted(overrides[key]) for key in overrides if key not in typed})
+        selection = {key: _unquoted(overrides[key]) for key in overrides if key not in typed}
+        config = self._compose(selection)
         if "data" in overrides and "experiment" not in overrides:
             self._check_data_fits(config, _unquoted(overrides["data"]))
         defaults = dict(entries(config))
         for key in typed:
             check_typed_key(key, defaults, typed)
+        _warn_of_replaced(
+            self._given.get(frozenset(selection.items()), {}), defaults, _implied(typed) | typed
+        )
         for key, text in (_implied(typed) | typed).items():
             put(config, key, read_value(key, text, defaults.get(key)))
         config = interpolate(config)
@@ -70,6 +83,7 @@ class Composer:
                 check_type(key, value, defaults[key])
             elif key in ("run_dir", "data_dir") and value is not None:
                 config[key] = str(Path(str(value)).expanduser())
+        warn_of_unread(config["model"], typed)
         return config
 
     def _compose(self, selection: dict[str, str]) -> dict[str, Any]:
@@ -81,7 +95,7 @@ class Composer:
                     check_choice(group, name, self._options[group])
             config, options = compose(self.folders, selection)
             if self._has_own:
-                self._check_own_files(config, options)
+                self._given[chosen] = self._check_own_files(config, options)
             self._composed[chosen] = config
         return copy.deepcopy(self._composed[chosen])
 
@@ -93,19 +107,45 @@ class Composer:
                 f"The default experiment sets data.{key}, which data={data} lacks. Add experiment=custom."
             )
 
-    def _check_own_files(self, config: dict[str, Any], options: Mapping[str, str]) -> None:
-        from equidyn.cli._keys import check_composed_key, check_model_name
+    def _check_own_files(
+        self, config: dict[str, Any], options: Mapping[str, str]
+    ) -> dict[Path, dict[str, Any]]:
+        """Returns what each of the user's chosen files sets, in the order in which they are composed."""
+        from equidyn.cli._keys import check_composed_key, check_logger_name, check_model_name, keys_of
 
+        names = {"": "train"} | {group: f"{group}/{options[group]}" for group in _ORDER if group in options}
+        files = {group: find_file(self.folders, name) for group, name in names.items()}
+        own = {group: file for group, file in files.items() if file and not file.is_relative_to(config_dir())}
         composed = dict(entries(config))
         try:
             for key in composed:
                 check_composed_key(key, composed)
-            check_model_name(composed, options["model"])
+            check_model_name(composed, options["model"] if "model" in own else None)
+            check_logger_name(composed)
         except InputError as error:
-            names = ["train", *(f"{group}/{name}" for group, name in options.items())]
-            files = [file for name in names if (file := find_file(self.folders, name))]
-            own = " or ".join(str(file) for file in files if not file.is_relative_to(config_dir()))
-            raise InputError(f"In {own or 'your config folder'}: {error}") from None
+            where = " or ".join(map(str, own.values())) or "your config folder"
+            raise InputError(f"In {where}: {error}") from None
+        return {file: keys_of(file, group) for group, file in own.items() if group}
+
+
+def _warn_of_replaced(
+    given: Mapping[Path, Mapping[str, Any]], composed: Mapping[str, Any], typed: Mapping[str, str]
+) -> None:
+    """The default experiment's width would take the place of a user's model's, and nothing would say so."""
+    settled = set(typed)
+    for file, values in reversed(list(given.items())):
+        replaced = [
+            f"{key} is {composed.get(key)}"
+            for key, value in values.items()
+            if key not in settled and not isinstance(value, Mapping) and composed.get(key) != value
+        ]
+        settled |= values.keys()
+        if replaced:
+            warnings.warn(
+                f"The experiment or the scale replaces settings of {file}: {'; '.join(replaced)}. "
+                "To keep yours, type them.",
+                stacklevel=1,
+            )
 
 
 def _implied(typed: Mapping[str, str]) -> dict[str, str]:

@@ -98,6 +98,7 @@ def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) 
     model = content.setdefault("model", {}) if group == "model" and is_global else content
     if group == "model" and isinstance(model, dict):
         model.setdefault("name", file.stem)
+    _lift_limits(content if is_global else {group: content})
     chooses_scale = content.get("scale", "laptop") != "laptop" or "override /scale" in str(
         content.get("defaults")
     )
@@ -105,6 +106,15 @@ def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) 
         raise InputError(
             f"{file} chooses a scale, but scales come after experiments. Type scale=... instead."
         )
+
+
+def _lift_limits(content: dict[str, Any]) -> None:
+    """As on the command line. Or the file that this one extends would end the run, or pick the width."""
+    trainer, model, lengths = content.get("trainer"), content.get("model"), ("max_steps", "max_epochs")
+    if isinstance(trainer, dict) and any(trainer.get(key) not in (None, -1) for key in lengths):
+        trainer.update(dict.fromkeys(lengths, -1) | trainer)
+    if isinstance(model, dict) and "width" in model:
+        model.setdefault("parameters", None)
 
 
 def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:

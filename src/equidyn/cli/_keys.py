@@ -1,13 +1,17 @@
 """Refusing keys that nothing would read, whether they were typed or are in a user's file."""
 
-from collections.abc import Mapping
+import inspect
+import warnings
+from collections.abc import Collection, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from equidyn.cli._folders import config_dir, groups
 from equidyn.cli._hydra import read_config
 from equidyn.cli._yaml import entries
 from equidyn.errors import InputError, nearest
+from equidyn.targets import bind
 
 # Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
 _DERIVED_KEYS = {
@@ -32,12 +36,16 @@ def shipped_keys() -> dict[str, Any]:
     """Every key in any of equidyn's own files, with one of its values."""
     found: dict[str, Any] = {}
     for file in sorted(config_dir().rglob("*.yaml"), key=lambda file: -len(file.parts)):
-        group = "/".join(file.relative_to(config_dir()).parts[:-1])
-        package, content = read_config(file, group)
-        content.pop("defaults", None)
-        package = package or group.replace("/", ".")
-        found |= entries(content if package in ("", "_global_") else {package: content})
+        found |= keys_of(file, "/".join(file.relative_to(config_dir()).parts[:-1]))
     return found
+
+
+def keys_of(file: Path, group: str) -> dict[str, Any]:
+    """What the file itself sets, by dotted key from the top."""
+    package, content = read_config(file, group)
+    content.pop("defaults", None)
+    package = package or group.replace("/", ".")
+    return dict(entries(content if package in ("", "_global_") else {package: content}))
 
 
 def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, str]) -> None:
@@ -116,13 +124,40 @@ def check_type(key: str, value: object, default: object) -> None:
         raise InputError(f"{key} is {value!r}. Set it to a list, such as '{key}=[{value}]'.")
 
 
-def check_model_name(composed: Mapping[str, Any], chosen: str) -> None:
-    """Another model's name in a file would change what the runs are called, and nothing else."""
+def check_model_name(composed: Mapping[str, Any], own: str | None) -> None:
+    """Runs must not bear the name of another model, unless the user's `own` model file replaces that one."""
     name, shipped = composed["model.name"], config_dir() / "model" / f"{composed['model.name']}.yaml"
-    if name != chosen and shipped.is_file():
+    if name != own and shipped.is_file():
         layer = read_config(shipped, "model")[1].get("layer", {}).get("_target_")
         if composed.get("model._target_") or composed.get("model.layer._target_") != layer:
             raise InputError(
                 f"model.name is {name}, which this model is not. Give it a name of its own, or write "
                 f"`defaults: [override /model: {name}]`."
             )
+
+
+def warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
+    """Or `-m model.width=16,64` would train one module twice, under two labels."""
+    names = [name for name in model if f"model.{name}" in typed and f"model.{name}" in shipped_keys()]
+    if not (names and model.get("_target_")):
+        return
+    from equidyn.models._foreign import _OFFERED
+
+    taken = inspect.signature(bind({"_target_": model["_target_"]}, "model").func).parameters
+    # The group also turns the examples, and the probes' inputs.
+    if unread := [f"model.{name}" for name in names if name in {*_OFFERED} - {"group", *taken}]:
+        warnings.warn(
+            f"{', '.join(unread)} will change nothing for {model['_target_']}, which has no such argument.",
+            stacklevel=1,
+        )
+
+
+def check_logger_name(composed: Mapping[str, Any]) -> None:
+    """The name alone brings none of that logger's keys."""
+    name = composed.get("logger.name")
+    shipped = config_dir() / "logger" / f"{name}.yaml"
+    for key in sorted(keys_of(shipped, "logger").keys() - composed.keys()) if shipped.is_file() else ():
+        raise InputError(
+            f"logger.name is {name}, but {key} is not set. In an experiment, write "
+            f"`defaults: [override /logger: {name}]`; in a logger's file, `defaults: [{name}]`."
+        )
