@@ -72,7 +72,7 @@ def compare(group: str, count: int, batch: int, size: int, seconds: float) -> No
     for name in list(layers)[2:]:
         ratios = " | ".join(f"{best[name] / best[peer]:.2f}" for peer in ("plain", "escnn"))
         shape = " x ".join(map(str, x.shape))
-        print(f"| `{group}`, {name} | {shape} | {1e3 * best[name]:.0f} | {ratios} |", flush=True)
+        print(f"| `{group}`, {name} | {shape} | {1e3 * best[name]:.3g} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

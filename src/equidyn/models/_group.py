@@ -83,7 +83,8 @@ class RelaxedGroupConv(_TurnedFilters):
         self.mixing = mixing
 
     def dense_filter(self) -> Tensor:
-        return self._arrange((self._turn(self.weight) * self.mixing[:, None, :, None]).sum(0))
+        turned = self._turn(self.weight).unflatten(-1, (len(self.in_type.group), -1))
+        return self._arrange((turned * self.mixing[:, None, :, None]).sum(0))
 
     def start_from(self, strict: Convolution) -> None:
         set_mixture(self.weight, self._unturned(strict.dense_filter()))

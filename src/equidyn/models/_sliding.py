@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from equidyn.ops._autograd import _Sum
 
@@ -86,9 +87,9 @@ class _Correlate(_Bilinear):
         x, padding = (wrap(x, reach), 0) if periodic else (_channels_last(x), reach)
         y = _channels_last(y)
         if dim == 2:
-            return nn.grad.conv2d_weight(x, shape, y, padding=padding, groups=groups)
+            return conv2d_weight(x, shape, y, padding=padding, groups=groups)
         if not _is_depthwise(shape, groups):
-            return nn.grad.conv3d_weight(x, shape, y, padding=padding, groups=groups)
+            return conv3d_weight(x, shape, y, padding=padding, groups=groups)
         # oneDNN has a depthwise routine in 2D only, so each plane of the filter is found by itself.
         planes = []
         for shift in range(-padding, size - padding):
@@ -97,7 +98,7 @@ class _Correlate(_Bilinear):
                 planes.append(x.new_zeros(shape[:-1]))
                 continue
             inputs, outputs = _images(x[:, :, start + shift : stop + shift]), _images(y[:, :, start:stop])
-            planes.append(nn.grad.conv2d_weight(inputs, shape[:-1], outputs, padding=padding, groups=groups))
+            planes.append(conv2d_weight(inputs, shape[:-1], outputs, padding=padding, groups=groups))
         return torch.stack(planes, dim=2)
 
     @staticmethod

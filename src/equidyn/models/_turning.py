@@ -13,7 +13,7 @@ from equidyn.symmetry._grid import move_pixels, positions
 
 
 class Turning(nn.Module):
-    """`[..., channels, (z,) y, x]` to `[..., group, channels * taps]`: (h psi)(p) = rho(h) psi(h^-1 p).
+    """`[..., channels, (z,) y, x]` to `[..., group * channels * taps]`: (h psi)(p) = rho(h) psi(h^-1 p).
 
     Each h is g r, where g maps the grid to itself and r is one of a few representatives. Only those are
     resampled, and g then permutes and negates entries. So the grid's subgroup is kept exactly.
@@ -26,7 +26,7 @@ class Turning(nn.Module):
     def __init__(self, channels: FieldType, kernel_size: int) -> None:
         super().__init__()
         group, dtype = channels.group, torch.get_default_dtype()
-        self.order, self.dim = len(group), group.dim
+        self.dim = group.dim
         others = _cosets(group)[0][1:]
         self.copies = 1 + len(others)
         self.resampling = _Resampling(group, others, kernel_size) if others and kernel_size > 1 else None
@@ -42,14 +42,18 @@ class Turning(nn.Module):
         self.to(torch.get_default_device())  # geometry is worked out on the CPU
 
     def forward(self, free: Tensor) -> Tensor:
-        copies = free.flatten(-self.dim).unsqueeze(-3)  # [..., representatives, channels, taps]
+        # In a small layer every view is felt, so a group that keeps the grid takes no more than it needs.
+        entries = free.flatten(-self.dim - 1) if self.copies == 1 else self._representatives(free)
+        turned = entries.index_select(-1, self.source)
+        return turned * self.sign if self.has_signs else turned
+
+    def _representatives(self, free: Tensor) -> Tensor:
+        """Every r psi, as `[..., representatives * channels * taps]`."""
+        copies = free.flatten(-self.dim).unsqueeze(-3)
         if self.resampling is not None:
             copies = torch.cat([copies, self.resampling(free)], dim=-3)
         copies = copies.expand(*copies.shape[:-3], self.copies, -1, -1)
-        if self.vector_turns is not None:
-            copies = self.vector_turns @ copies
-        turned = copies.flatten(-3).index_select(-1, self.source)
-        return (turned * self.sign if self.has_signs else turned).unflatten(-1, (self.order, -1))
+        return (copies if self.vector_turns is None else self.vector_turns @ copies).flatten(-3)
 
 
 class _Resampling(nn.Module):

@@ -31,7 +31,7 @@ def _parts(value: object, depth: int) -> Iterator[bytes]:
     elif depth:
         if not isinstance(value, Mapping | list | tuple):
             value = getattr(value, "__dict__", {})
-        for item in value.items() if isinstance(value, Mapping) else value:  # type: ignore[attr-defined]
+        for item in value.items() if isinstance(value, Mapping) else value:
             yield from _parts(item, depth - 1)
 
 
