@@ -59,6 +59,13 @@ def test_a_users_module_is_refused_before_its_huge_tensor_exists(own_code):
         )
 
 
+def test_a_users_module_with_other_channels_than_the_data_is_named(own_code, tmp_path):
+    changes = {"model._target_": f"{own_code}.Net", "model.hidden": 2}  # it takes two frames, and gets one
+    with pytest.raises(InputError, match=r"Net fails on an input of shape \(1, 2,"):
+        train(configured(tmp_path / "run", changes))
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_check_for_another_machine_asks_nothing_of_this_ones_devices():
     state = torch.get_rng_state()
     check(

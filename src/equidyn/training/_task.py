@@ -102,8 +102,20 @@ class Task(LightningModule):
         self.network.calibrate(inputs, targets)
         if not self.network.get_buffer("scale") > 0:
             raise InputError("The training inputs are all the same value. Check the data.")
-        with torch.no_grad():  # a layout that does not fit the data fails here
-            self.eval().training_scores([inputs[:1], targets[:1]])
+        self._try_on([inputs[:1], targets[:1]])
+
+    def _try_on(self, batch: Batch) -> None:
+        """A layout that does not fit the data fails here."""
+        try:
+            with torch.no_grad():
+                self.eval().training_scores(batch)
+        except RuntimeError as error:
+            if (target := self.config["model"].get("_target_")) is None:
+                raise
+            raise InputError(
+                f"{target} fails on an input of shape {tuple(batch[0].shape)}: {error}. "
+                "Make its layers fit the task's channels."
+            ) from error
         self.train()
 
     def _check_inputs(self, inputs: Tensor, split: str) -> None:
