@@ -14,7 +14,6 @@ from equidyn.errors import InputError
 from equidyn.runs._folder import CONFIG, META, check_format
 from equidyn.runs._lines import read_text
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TOP_LEVEL_KEY = re.compile(r"(?<=\n)(?=\w+:\s)")
 
 
@@ -34,6 +33,11 @@ def read_mapping(path: Path, parse: Callable[[str], Any] = json.loads) -> dict[s
     if not isinstance(content, dict):
         raise InputError(f"{path} is damaged: it does not parse. Restore the file, or leave this run out.")
     return content
+
+
+def parse_yaml(text: str) -> Any:
+    """Plain data only, by libyaml where PyYAML has it."""
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -60,11 +64,11 @@ def _parse_config(text: str) -> Any:
         for section in _TOP_LEVEL_KEY.split(text):
             config |= pickle.loads(_parse_section(section))
     except (yaml.YAMLError, TypeError, ValueError):  # such as an alias into another section
-        return yaml.load(text, _LOADER)
+        return parse_yaml(text)
     return config
 
 
 @lru_cache(maxsize=256)
 def _parse_section(text: str) -> bytes:
     """Pickled here, so that each caller gets a copy of its own."""
-    return pickle.dumps(yaml.load(text, _LOADER))
+    return pickle.dumps(parse_yaml(text))

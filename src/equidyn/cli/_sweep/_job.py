@@ -13,15 +13,12 @@ from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import replacing
 from equidyn.runs import META, is_held
-from equidyn.runs._settings import read_mapping
+from equidyn.runs._settings import parse_yaml, read_mapping
 
 TICKETS, LOGS = ".sweep", "logs"
 FINISHED, DIVERGED, FAILED, INTERRUPTED = "finished", "diverged", "failed", "interrupted"
 RUNNING, QUEUED, NOT_STARTED = "running", "queued", "not started"
-_LOADER, _DUMPER = (
-    getattr(yaml, "CSafeLoader", yaml.SafeLoader),
-    getattr(yaml, "CSafeDumper", yaml.SafeDumper),
-)
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
 
 @dataclass
@@ -87,7 +84,7 @@ class Job:
 
 
 def read_ticket(path: Path) -> dict[str, Any]:
-    return read_mapping(path, partial(yaml.load, Loader=_LOADER))
+    return read_mapping(path, parse_yaml)
 
 
 def run(ticket: Path) -> int:
