@@ -1,7 +1,9 @@
-# Each probe's own section may override these six.
+# Each probe's own section may override these eight.
 every_n_steps: 100
 every_n_epochs: null
 per_decade: null # logarithmic: so many steps for each factor of ten
+at_steps: null # a list: these steps and no others
+at_best: null # true also measures the weights that early stopping tests, as best/<metric>
 budget: auto # a share of the training work, or null; auto is 0.2 in a run of over 2,500 steps
 examples: 32
 batch_size: null # the training size; without batch norm, at most a quarter of the examples

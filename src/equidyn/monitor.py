@@ -23,6 +23,7 @@ class Monitor:
     Args:
         every_n_steps, every_n_epochs: A fixed interval. For the second, pass `epoch` to `step`.
         per_decade: So many steps for each factor of ten; 3 gives 1, 2, 5, 10, 22, 46, 100 and so on.
+        at_steps: These steps and no others, so step 0 and the last one only if they are listed.
         budget: The most work to spend on measuring, as a share of the training's, in `objective.passes`.
             With one of the above, it leaves out those steps that it cannot afford.
         total_steps: The run's length, if known. A budget then covers the first and last measurement too.
@@ -40,6 +41,7 @@ class Monitor:
         *,
         every_n_epochs: int | None = None,
         per_decade: int | None = None,
+        at_steps: Sequence[int] | None = None,
         budget: float | None = None,
         total_steps: int | None = None,
         examples_per_step: int | None = None,
@@ -50,7 +52,7 @@ class Monitor:
             if count is not None:
                 check_integer(name, count)
         self.objective, self.probes = objective, list(probes)
-        self._schedule = Schedule(every_n_steps, every_n_epochs, per_decade, budget)
+        self._schedule = Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps)
         self._distributed = distributed
         self._total_steps, self._examples_per_step = total_steps, examples_per_step
         self._seen: int | None = None
@@ -68,8 +70,8 @@ class Monitor:
     def step(self, step: int, *, last: bool = False, epoch: int | None = None) -> Metrics:
         """The metrics after `step` optimiser steps and `epoch` whole epochs, or {} when nothing is due.
 
-        `last` makes it due. A step that comes twice is measured once. A due step that the count jumps over
-        is made up at once.
+        `last` makes it due, except under `at_steps`. A step that comes twice is measured once. A due step
+        that the count jumps over is made up at once.
         """
         schedule = self._schedule
         if epoch is None and step > 0 and not last and schedule.every_n_epochs is not None:
@@ -82,7 +84,8 @@ class Monitor:
             self._epoch, self._spent, self._affordable = epoch, 0.0, 0.0
         previous = step - 1 if self._seen is None else self._seen
         proposed = schedule.proposes(step, previous, epoch, self._epoch) and step >= self._affordable
-        due = (last or step == 0 or proposed) and step != self._measured
+        is_an_end = (last or step == 0) and schedule.at_steps is None
+        due = (is_an_end or proposed) and step != self._measured
         is_new, self._seen, self._epoch = step != self._seen, step, epoch
 
         self.objective.step = step

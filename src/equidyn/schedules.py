@@ -1,6 +1,7 @@
 """When to measure. A schedule depends on counts alone, never on the clock, so runs repeat."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from equidyn.errors import InputError, check_integer, check_number
 DEFAULT_INTERVAL = 50
 DEFAULT_BUDGET = 0.2
 LONG_RUN = 2500  # steps; a longer run keeps to the default budget unless it is given a schedule
-RULES = ("every_n_steps", "every_n_epochs", "per_decade")
+RULES = ("every_n_steps", "every_n_epochs", "per_decade", "at_steps")
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,18 @@ class Schedule:
     every_n_epochs: int | None = None
     per_decade: int | None = None
     budget: float | None = None
+    at_steps: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         rules = [name for name in self.given() if name in RULES]
-        for name in rules:
+        for name in set(rules) - {"at_steps"}:
             check_integer(name, getattr(self, name))
+        if self.at_steps is not None:
+            if not isinstance(self.at_steps, Sequence) or isinstance(self.at_steps, str):
+                raise InputError(f"at_steps is {self.at_steps!r}. Set it to a list such as [0, 50, 400].")
+            for step in self.at_steps:
+                check_integer("An entry of at_steps", step, least=0)
+            object.__setattr__(self, "at_steps", tuple(self.at_steps))
         if len(rules) > 1:
             raise InputError(f"{rules[0]} and {rules[1]} are two schedules. Give one of them.")
         if self.budget is not None:
@@ -35,6 +43,8 @@ class Schedule:
 
     def proposes(self, step: int, last_step: int, epoch: int, last_epoch: int) -> bool:
         """Whether the rule names a step after `last_step`, up to `step`; or likewise an epoch."""
+        if self.at_steps is not None:
+            return any(last_step < listed <= step for listed in self.at_steps)
         if self.every_n_epochs is not None:
             return epoch // self.every_n_epochs > last_epoch // self.every_n_epochs
         if self.per_decade is not None:

@@ -36,7 +36,7 @@ class ProbeCallback(Callback):
 
     Args:
         loss_fn: `loss_fn(module, batch)` gives the batch's mean training loss. It must not call `self.log`.
-        every_n_steps, every_n_epochs, per_decade, budget: The schedule, as for `Monitor`.
+        every_n_steps, every_n_epochs, per_decade, at_steps, budget: The schedule, as for `Monitor`.
         batches: The measuring set. By default it is drawn once from the training loader's examples,
             and `indices` lists them.
         examples, batch_size: The size of a drawn set. By default, 8 batches of the training size.
@@ -54,6 +54,7 @@ class ProbeCallback(Callback):
         *,
         every_n_epochs: int | None = None,
         per_decade: int | None = None,
+        at_steps: Sequence[int] | None = None,
         budget: float | None = None,
         batches: Iterable[Any] | None = None,
         examples: int | None = None,
@@ -67,7 +68,7 @@ class ProbeCallback(Callback):
         prefix: str = "",
     ) -> None:
         check_probes(probes)
-        Schedule(every_n_steps, every_n_epochs, per_decade, budget)
+        Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps)
         check_choice("mode", mode, ("train", "eval"))
         check_integer("seed", seed, least=0)
         check_integer("cache_bytes", cache_bytes, least=0)
@@ -78,7 +79,9 @@ class ProbeCallback(Callback):
         self.examples, self.batch_size, self.weight_fn = examples, batch_size, weight_fn
         self.mode, self.sizes, self.seed, self.prefix = mode, sizes, seed, prefix
         self.indices: Indices | None = None
-        self._other_rules: dict[str, Any] = Schedule(None, every_n_epochs, per_decade, budget).given()
+        self._other_rules: dict[str, Any] = Schedule(
+            None, every_n_epochs, per_decade, budget, at_steps
+        ).given()
         self._intercept, self._cache_bytes = intercept, cache_bytes
         self._batches = None if batches is None else fixed_batches(batches, seed)
         self._monitor: Monitor | None = None

@@ -1,6 +1,8 @@
 """Stopping once the validation loss no longer falls, and testing the best weights."""
 
 import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
@@ -22,7 +24,21 @@ class EarlyStopping(Callback):
         check_number("early_stopping.min_delta", min_delta, zero=True)
         self.patience, self.min_delta = patience, min_delta
         self._state: dict[str, Any] = {"to_beat": math.inf, "waited": 0, "best_loss": math.inf, "best": None}
-        self._last_weights: dict[str, Tensor] | None = None
+        self._testing = ExitStack()
+
+    @property
+    def best_step(self) -> int | None:
+        """None before the first validation."""
+        return self._state.get("best_step")
+
+    @contextmanager
+    def best_weights(self, module: LightningModule) -> Iterator[None]:
+        last = _weights(module)
+        module.load_state_dict(self._state["best"])
+        try:
+            yield
+        finally:
+            module.load_state_dict(last)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
@@ -46,15 +62,12 @@ class EarlyStopping(Callback):
         self._stop_if_due(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._state["best"] is not None:
-            self._last_weights = _weights(pl_module)
-            pl_module.load_state_dict(self._state["best"])
-            publish(trainer, {"early_stopping/best_step": self._state["best_step"]})
+        if self.best_step is not None:
+            self._testing.enter_context(self.best_weights(pl_module))
+            publish(trainer, {"early_stopping/best_step": self.best_step})
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._last_weights is not None:
-            pl_module.load_state_dict(self._last_weights)
-            self._last_weights = None
+        self._testing.close()
 
     def _stop_if_due(self, trainer: Trainer) -> None:
         if self._state["waited"] >= self.patience:

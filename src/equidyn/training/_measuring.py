@@ -8,17 +8,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from equidyn.callbacks import ProbeCallback
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.objective import LossFn
-from equidyn.probes import BatchSharpness, Metrics, Probe, SymmetrySplit
+from equidyn.probes import BatchSharpness, Metrics, Probe, Stability, SymmetrySplit
 from equidyn.schedules import DEFAULT_BUDGET, RULES, Schedule
 from equidyn.targets import bind
 from equidyn.training._augmentation import Batch
 from equidyn.training._task import Task
 
 # What a probe's section may hold besides its arguments.
-_OWN_KEYS = ("enabled", "share", "budget", *RULES, "examples", "batch_size")
+_OWN_KEYS = ("enabled", "share", "budget", *RULES, "at_best", "examples", "batch_size")
 
 
 def _total_loss(task: Task, batch: Batch) -> Tensor:
@@ -51,6 +50,7 @@ class Plan:
     seed: int
     schedule: Schedule
     long_budget: float | None
+    at_best: bool
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
     turns: int | None  # under augmentation, the order of the group
 
@@ -76,44 +76,6 @@ class Plan:
             stacklevel=1,
         )
         return {f"{self.name}/{name}": value for name, value in metrics.items()}
-
-    def callback(self) -> "_SectionCallback":
-        return _SectionCallback(self)
-
-
-class _SectionCallback(ProbeCallback):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(
-            [plan.probe],
-            plan.loss_fn,
-            **plan.schedule.given(),
-            examples=plan.examples,
-            batch_size=plan.batch_size,
-            mode=plan.mode,
-            seed=plan.seed,
-        )
-        self._plan, self._long_budget = plan, plan.long_budget
-
-    @property
-    def state_key(self) -> str:
-        """Two sections may hold probes of one class."""
-        return f"callbacks.{self._plan.name}"
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"owners": dict(self._plan.owners)}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._plan.owners.update(state_dict.get("owners", {}))
-
-    def record(self) -> dict[str, Any]:
-        return self._plan.record(self.state_dict()["indices"])
-
-    def _loader(self, trainer: Any) -> Any:
-        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset)
-
-    def _named(self, metrics: Metrics) -> Metrics:
-        return self._plan.named(metrics)
 
 
 def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list[Plan]:
@@ -185,6 +147,7 @@ def _plan(
         settings["mode"],
         settings["seed"],
         *_schedule(section, settings, share),
+        _at_best(section.get("at_best", settings.get("at_best")), probe, task),
         owners,
         len(task.in_type.group) if task.augment else None,
     )
@@ -202,6 +165,21 @@ def _schedule(
         return Schedule(**rules), share * DEFAULT_BUDGET
     Schedule(budget=budget)
     return Schedule(**rules, budget=budget and share * budget), None
+
+
+def _at_best(wanted: object, probe: Probe, task: Task) -> bool:
+    if not isinstance(wanted, bool | None):
+        raise InputError(f"at_best is {wanted!r}. Set it to true or false.")
+    if wanted and task.stopping is None:
+        raise InputError(
+            "at_best measures the weights that early stopping keeps. Set early_stopping.patience."
+        )
+    if wanted and (isinstance(probe, Stability) or hasattr(probe, "observe")):
+        raise InputError(
+            "This probe needs the optimiser or the steps before, and only the best weights are kept. "
+            "Set its at_best to false."
+        )
+    return bool(wanted)
 
 
 def _set_size(

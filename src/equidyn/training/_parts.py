@@ -12,6 +12,7 @@ from equidyn.training._checkpoints import Checkpoints
 from equidyn.training._loggers import check_logger
 from equidyn.training._measuring import plan_probes
 from equidyn.training._scores import ScoreKeeper
+from equidyn.training._section import SectionCallback
 from equidyn.training._sizes import BoundedTensors, check_settings, check_weights
 from equidyn.training._tasks import build_task
 from equidyn.training._trainer import build_trainer
@@ -41,7 +42,7 @@ class Parts:
             network = build_network(config["model"], config["task"])
         self.task = build_task(network, config)
         plans = plan_probes(config["callbacks"], self.task, self.trainer.world_size)
-        self._probes: dict[str, Any] = {plan.name: plan.callback() for plan in plans}
+        self._probes: dict[str, Any] = {plan.name: SectionCallback(plan) for plan in plans}
         vars(self.trainer)["callbacks"][:0] = [ScoreKeeper(), *self._probes.values()]
         if not elsewhere:
             check_weights(self.task, self.trainer)

@@ -53,8 +53,8 @@ class Task(LightningModule):
         self.test_names = ["test"]
         self._optimizer = OptimizerSettings(**config["optimizer"])
         stopping = config.get("early_stopping", {"patience": None})
-        self._stopping = None if stopping["patience"] is None else EarlyStopping(**stopping)
-        if self._stopping is None and stopping.get("min_delta"):
+        self.stopping = None if stopping["patience"] is None else EarlyStopping(**stopping)
+        if self.stopping is None and stopping.get("min_delta"):
             warnings.warn("early_stopping.min_delta is not used. Set early_stopping.patience.", stacklevel=1)
 
     def training_scores(self, batch: Batch) -> Scores:
@@ -78,7 +78,7 @@ class Task(LightningModule):
 
     def adapt_to(self, splits: Splits) -> None:
         """Check that the data fits the network, and take the network's scales from the training split."""
-        if self._stopping and (not len(splits.val) or self.config["trainer"].get("limit_val_batches") == 0):
+        if self.stopping and (not len(splits.val) or self.config["trainer"].get("limit_val_batches") == 0):
             raise InputError(
                 "Early stopping needs validation. Allow some, or set early_stopping.patience=null."
             )
@@ -204,7 +204,7 @@ class Task(LightningModule):
         return [optimizer], [{"scheduler": RateByStep(optimizer, rate), "interval": "step"}]
 
     def configure_callbacks(self) -> list[Callback]:
-        return [] if self._stopping is None else [self._stopping]
+        return [] if self.stopping is None else [self.stopping]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format=FORMAT, config=dict(self.config), ranks=self.trainer.world_size)

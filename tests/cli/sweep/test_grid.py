@@ -128,3 +128,65 @@ def test_only_equal_configs_are_one_run():
     assert len(plan("data=fields", "experiment=custom", "data.path=a/b.npy,a_b.npy")) == 2
     names = plan("logger=wandb", f"logger.project={'x' * 300}1,{'x' * 300}2")
     assert len(names) == 2 and max(map(len, names)) < 200
+
+
+GRIDS = """
+experiment: smoke
+augment: false
+seed: range(2)
+grids:
+  - {model: [cnn, group]}
+  - {model: cnn, augment: true, seed: 0}
+  - more/other.yaml
+when:
+  model=cnn augment=true: {optimizer.lr: 0.5}
+"""
+
+
+@pytest.fixture
+def grids():
+    Path("more").mkdir()
+    Path("more/other.yaml").write_text("run_dir: its_own\nmodel: deformable\nseed: 7\nbatch_size: 2")
+    Path("all.yaml").write_text(GRIDS)
+
+
+def test_grids_share_the_files_keys_and_a_named_file_keeps_its_own(grids):
+    jobs = plan("all.yaml").values()
+    found = [
+        (c["experiment"], c["model"]["name"], c["seed"], c["augment"], c["optimizer"]["lr"], c["batch_size"])
+        for c in (job.config for job in jobs)
+    ]
+    assert found == [
+        *(("smoke", model, seed, False, 3e-3, 8) for seed in (0, 1) for model in ("cnn", "group")),
+        ("smoke", "cnn", 0, True, 0.5, 8),
+        ("quick", "deformable", 7, False, 3e-3, 2),
+    ]
+    assert {job.folder.parent for job in jobs} == {Path("runs/all")}
+
+
+@pytest.mark.filterwarnings("error")
+def test_typed_keys_reach_every_grid_and_runs_that_become_equal_count_once(grids):
+    Path("all.yaml").write_text(GRIDS.replace("  - more", "  - {model: relaxed_group}\n  - more"))
+    found = [
+        (c["model"]["name"], c["seed"]) for c in (j.config for j in plan("all.yaml", "model=cnn").values())
+    ]
+    assert found == [("cnn", 0), ("cnn", 1), ("cnn", 0), ("cnn", 7)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("grids: [all.yaml]", "includes itself"),
+        ("grids: [absent.yaml]", "Cannot read absent.yaml"),
+        ("grids: {model: cnn}", "needs a list"),
+        ("grids: []", "needs a list"),
+        ("grids: [{run_dir: here}]", "top of the file"),
+        ("grids: [{when: {model=cnn: {seed: 1}}}]", "top of the file"),
+        ("seed: 3\ngrids: [more/other.yaml]", "seed would change nothing"),
+        ("grids: [{model: cnn}]\nwhen: {model=group: {seed: 1}}", "no run has model=group"),
+    ],
+)
+def test_grids_that_cannot_mean_what_they_say_are_refused(grids, content, message):
+    Path("all.yaml").write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_grid(["all.yaml"], [])

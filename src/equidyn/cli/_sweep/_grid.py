@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from equidyn.cli._config import is_path, split_override, typed_path
+from equidyn.cli._config import is_path, split_override
 from equidyn.cli._folders import search_path
 from equidyn.cli._hydra import MOST_RUNS, expand, parse
-from equidyn.cli._yaml import leaves, read_yaml
+from equidyn.cli._sweep._file import SweepFile, as_typed, read_file, take_folder, take_launcher
+from equidyn.cli._yaml import leaves
 from equidyn.errors import InputError, nearest
 from equidyn.runs import is_incidental
 
@@ -38,47 +39,41 @@ def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
         raise InputError(f"A sweep has one file, not {' and '.join(names)}. Run them one after the other.")
     file = Path(names[0]).expanduser() if names else None
     typed = dict(split_override(word) for word in arguments if word not in names)
-    content = read_yaml(file)[1] if file else {}
-    own_folders = list(own_folders)
-    if file and (beside := content.pop("config_dir", None)) is not None:
-        own_folders.append(file.parent / Path(str(beside)).expanduser())
+    source = read_file(file) if file else SweepFile(None, [{}], {}, [], [], {}, None)
+    own_folders = [*own_folders, *(folder for part in source.parts() for folder in part.config_dirs)]
     folders = search_path(own_folders)
 
-    when = content.pop("when", None) or {}
-    written = leaves(content, file) if file else {}
-    stored, given = _take_launcher(written), _take_launcher(typed)
+    stored, given = source.launcher, take_launcher(typed)
     if given.get("hydra/launcher", chosen := stored.get("hydra/launcher")) != chosen and chosen:
         stored = {}  # they are the settings of the other launcher
-    stored_folder = _take_folder(written)
-    folder = _take_folder(typed) or stored_folder
-
-    file_axes, typed_axes = _axes(written, folders), _axes(typed, folders)
-    cases = _cases(when, file_axes, file, folders) if file else []
-    runs = []
-    for run in _product(file_axes | typed_axes):
-        extra: Axes = {}
-        for condition, axes in cases:
-            if all(_among(run.get(key), values) for key, values in condition.items()):
-                extra |= {key: values for key, values in axes.items() if key not in typed_axes}
-        runs += [run | more for more in _product(extra)]
+    folder = take_folder(typed) or source.folder
+    typed_axes = _axes(typed, folders)
+    # Typed keys can make two grids' runs the same, which is no slip to warn of.
+    runs: list[dict[str, str]] = []
+    for grid in (grid for part in source.parts() for grid in _runs(part, typed_axes, folders)):
+        earlier = {frozenset(run.items()) for run in runs}
+        runs += [run for run in grid if frozenset(run.items()) not in earlier]
     return Grid(runs, folder or _default_folder(file, typed_axes), stored | given, own_folders)
+
+
+def _runs(source: SweepFile, typed: Axes, folders: Sequence[Path]) -> Iterator[list[dict[str, str]]]:
+    """Those of each of the file's own grids."""
+    grids = [_axes(written, folders) for written in source.grids]
+    values = {key: [value for axes in grids for value in axes.get(key, [])] for axes in grids for key in axes}
+    cases = _cases(source.when, values, source.file, folders) if source.file else []
+    for grid in grids:
+        runs = []
+        for run in _product(grid | typed):
+            extra: Axes = {}
+            for condition, axes in cases:
+                if all(_among(run.get(key), values) for key, values in condition.items()):
+                    extra |= {key: values for key, values in axes.items() if key not in typed}
+            runs += [run | more for more in _product(extra)]
+        yield runs
 
 
 def _is_file(word: str) -> bool:
     return word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
-
-
-def _take_launcher(values: dict[str, Any]) -> dict[str, str]:
-    keys = [key for key in values if key.startswith(("hydra.", "hydra/")) and key != "hydra.sweep.dir"]
-    return {key: _as_typed(values.pop(key)) for key in keys}
-
-
-def _take_folder(values: dict[str, Any]) -> Path | None:
-    named = [values.pop(key) for key in ("run_dir", "hydra.sweep.dir") if key in values]
-    if len(named) > 1 or any(isinstance(value, list) for value in named):
-        raise InputError("A sweep has one folder, which holds its runs. Give one run_dir.")
-    path = typed_path("run_dir", _as_typed(named[0])) if named else None
-    return Path(path) if path else None
 
 
 def _default_folder(file: Path | None, typed: Axes) -> Path:
@@ -102,9 +97,9 @@ def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
     """In a file, a list gives the values to sweep over, and text is read as on the command line."""
     axes = {}
     for key, value in values.items():
-        text = _as_typed(value)
+        text = as_typed(value)
         if isinstance(value, list):
-            axes[key] = [_as_typed(item) for item in value]
+            axes[key] = [as_typed(item) for item in value]
         elif key == "data_dir" or (is_path(key, text) and Path(text).expanduser().exists()):
             axes[key] = [text]
         elif is_path(key, text) and not re.fullmatch(r"\w+\(.*\)", text):
@@ -114,12 +109,6 @@ def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
         if not axes[key]:
             raise InputError(f"{key} has no values. For one value that is an empty list, write [[]].")
     return axes
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{json.dumps(item)}" for key, item in value.items()) + "}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _cases(when: object, grid: Axes, file: Path, folders: Sequence[Path]) -> list[tuple[Axes, Axes]]:
@@ -138,7 +127,7 @@ def _cases(when: object, grid: Axes, file: Path, folders: Sequence[Path]) -> lis
                 if not _among(value, grid[key]):
                     raise InputError(f"In {file}, no run has {key}={value}.{nearest(value, grid[key])}")
         written = leaves(settings, file)
-        if _take_launcher(written) or _take_folder(written):
+        if take_launcher(written) or take_folder(written):
             raise InputError(f"In {file}, `when` sets the launcher or the folder. All runs share these.")
         cases.append((condition, _axes(written, folders)))
     return cases

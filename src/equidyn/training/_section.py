@@ -1,0 +1,70 @@
+"""The callback that carries out one section of the config's `callbacks`."""
+
+from typing import Any
+
+from lightning import Trainer
+
+from equidyn.callbacks import ProbeCallback, publish
+from equidyn.monitor import run_probes
+from equidyn.probes import Metrics
+from equidyn.training._measuring import Plan
+
+
+class SectionCallback(ProbeCallback):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(
+            [plan.probe],
+            plan.loss_fn,
+            **plan.schedule.given(),
+            examples=plan.examples,
+            batch_size=plan.batch_size,
+            mode=plan.mode,
+            seed=plan.seed,
+        )
+        self._plan, self._long_budget = plan, plan.long_budget
+        self._owes_best = plan.at_best
+        self._latest: Metrics = {}  # what this process measured last, as the probe named it
+
+    @property
+    def state_key(self) -> str:
+        """Two sections may hold probes of one class."""
+        return f"callbacks.{self._plan.name}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"owners": dict(self._plan.owners), "owes_best": self._owes_best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._plan.owners.update(state_dict.get("owners", {}))
+        self._owes_best = state_dict.get("owes_best", False)
+
+    def record(self) -> dict[str, Any]:
+        return self._plan.record(self.state_dict()["indices"])
+
+    def _loader(self, trainer: Any) -> Any:
+        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset)
+
+    def _named(self, metrics: Metrics) -> Metrics:
+        self._latest = metrics
+        return self._plan.named(metrics)
+
+    def _measure(self, trainer: Trainer, epochs: int, last: bool = False) -> None:
+        super()._measure(trainer, epochs, last)
+        if last and self._owes_best:
+            self._measure_best(trainer)
+            self._owes_best = False
+
+    def _measure_best(self, trainer: Any) -> None:
+        """Like the test's scores, these are logged at the last step."""
+        task, monitor = trainer.lightning_module, self._monitor
+        assert monitor is not None, "training has begun"
+        if (step := task.stopping.best_step) is None:  # the run has no best weights to test either
+            return
+        metrics = self._latest
+        if not (metrics and step == trainer.global_step == monitor._measured):
+            with task.stopping.best_weights(task):
+                monitor.objective.step = step
+                together = self._together and trainer.world_size > 1
+                metrics = run_probes(monitor.objective, self.probes, step, together)
+        named = self._plan.named(metrics)
+        publish(trainer, {k if k.startswith("failed/") else f"best/{k}": v for k, v in named.items()})
