@@ -15,5 +15,5 @@ gradient_noise: {enabled: true, at_steps: *course}
 filter_scaled: {enabled: true, k: 1, at_steps: [45], at_best: true}
 batch_spectra: {enabled: true, examples: 32, at_steps: [45], at_best: true}
 # The bottom eigenvalue lies next to the bulk, and a tighter residual would double the run's cost.
-ends: {_target_: equidyn.probes.HessianSpectrum, name: ends, k: 1, bottom: true, tol: 0.1, at_steps: [45], at_best: true}
-filter_ends: {_target_: equidyn.probes.FilterSpectrum, name: filter_ends, k: 1, bottom: true, tol: 0.1, at_steps: [], at_best: true}
+ends: {_target_: equidyn.probes.HessianSpectrum, enabled: true, name: ends, k: 1, bottom: true, tol: 0.1, at_steps: [45], at_best: true}
+filter_ends: {_target_: equidyn.probes.FilterSpectrum, enabled: true, name: filter_ends, k: 1, bottom: true, tol: 0.1, at_steps: [], at_best: true}

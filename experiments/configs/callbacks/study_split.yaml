@@ -7,5 +7,5 @@ defaults:
 equivariance: {enabled: true, examples: 116, batch_size: 29, at_steps: &course [0, 1, 5, 15, 45, 90, 180, 360, 720, 1200]}
 split: {enabled: true, curvature: false, examples: 116, batch_size: 29, at_steps: *course}
 # Their metrics start with these sections' names.
-whole: {_target_: equidyn.probes.SymmetrySplit, k: 1, tol: 0.1, layers: false, examples: 8, batch_size: 8, at_steps: [0, 45, 360, 1200]}
-blocks: {_target_: equidyn.probes.SymmetrySplit, curvature: false, layer_curvature: true, tol: 0.1, max_matvecs: 60, examples: 8, batch_size: 8, at_steps: [45]}
+whole: {_target_: equidyn.probes.SymmetrySplit, enabled: true, k: 1, tol: 0.1, layers: false, examples: 8, batch_size: 8, at_steps: [0, 45, 360, 1200]}
+blocks: {_target_: equidyn.probes.SymmetrySplit, enabled: true, curvature: false, layer_curvature: true, tol: 0.1, max_matvecs: 60, examples: 8, batch_size: 8, at_steps: [45]}
