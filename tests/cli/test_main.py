@@ -1,9 +1,12 @@
+import json
+import math
 import sys
 
 import pytest
 
 from equidyn.cli import main
 from equidyn.cli._config import resolve_config
+from equidyn.cli._repeat import comparison, differences
 from equidyn.models import _escnn
 
 
@@ -119,3 +122,25 @@ def test_info_names_versions_kernels_and_extras(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert all(line in output for line in ("  torch: 2.", "kernels\n  ", "steerable models: available"))
+
+
+def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run, tmp_path, capsys):
+    stored = run("callbacks=none", "callbacks.gradient_noise.enabled=true", "seed=3", "model.dropout=0.1")
+    assert main(["train", "--repeat", str(stored), f"run_dir={tmp_path / 'again'}"]) == 0
+    assert "metrics are exactly those of" in capsys.readouterr().out
+
+    rows = [json.loads(line) for line in (stored / "metrics.jsonl").read_text().splitlines()]
+    rows[-1]["test/rmse"] *= 1.25
+    del rows[-1]["test/mae"]
+    (stored / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    found = {name: size for name, size in differences(stored, tmp_path / "again").items() if size}
+    assert found == {"test/rmse": pytest.approx(0.2), "test/mae": math.inf}
+    assert "test/rmse: 0.2" in comparison(stored, tmp_path / "again")
+
+
+def test_only_the_same_run_is_repeated(refused, run, tmp_path):
+    stored = str(run("callbacks=none"))
+    assert "another seed" in refused("train", "--repeat", stored, "seed=1")
+    assert "no run to repeat" in refused("train", "--repeat", str(tmp_path))
+    assert "Leave out -m" in refused("train", "-m", "--repeat", stored)
+    assert "already holds a run" in refused("train", "--repeat", stored, f"run_dir={stored}")

@@ -29,8 +29,7 @@ def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) 
     named = typed_path("run_dir", typed.get("run_dir", "null"))
     if named is None or read_value("resume", typed.get("resume", "false")) is not True:
         return composer.resolve(typed)
-    from equidyn.runs import META, is_incidental, read_settings
-    from equidyn.targets import check_trusted
+    from equidyn.runs import META, is_incidental
 
     if not all(map(is_incidental, typed)):
         return composer.resolve(typed)
@@ -39,6 +38,14 @@ def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) 
             f"{folder} holds no run to resume: it has no {META}. "
             "Check the path, or add experiment=... to start a run there."
         )
+    return stored_with(folder, typed, composer)
+
+
+def stored_with(folder: Path, typed: dict[str, str], composer: "Composer") -> dict[str, Any]:
+    """The config of the run in `folder`, with the `typed` keys, which must change no result."""
+    from equidyn.runs import read_settings
+    from equidyn.targets import check_trusted
+
     stored = read_settings(folder)[0]
     config = composer.resolve({"logger": stored["logger"]["name"]} | typed)  # which has the logger.* keys
     check_trusted(stored, folder / "config.yaml", config["trust"])

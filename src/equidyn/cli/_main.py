@@ -16,6 +16,7 @@ from equidyn.errors import InputError
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
   equidyn train run_dir=runs/first resume=true
+  equidyn train --repeat runs/first
   equidyn train -m model=cnn,group seed=0,1,2
   equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu"""
 
@@ -79,6 +80,12 @@ def _parser(own: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argpar
         "-m", "--multirun", action="store_true", help="run each combination of key=a,b, or of a sweep file"
     )
     train.add_argument("--dry-run", action="store_true", help="with -m: check and list the runs, and stop")
+    train.add_argument(
+        "--repeat",
+        type=Path,
+        metavar="RUN",
+        help="train that run's stored config again, and compare the metrics",
+    )
     measure = commands.add_parser(
         "measure",
         help="measure a checkpoint, or all of a run's, and add the results to the run",
@@ -99,11 +106,18 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
         raise InputError("--print-config shows one run. For a sweep, use --dry-run.")
     if options.dry_run and not options.multirun:
         raise InputError("--dry-run lists a sweep. Add -m, or use --print-config.")
+    if options.multirun and options.repeat:
+        raise InputError("--repeat trains one run again. Leave out -m.")
     if options.multirun:
         from equidyn.cli._sweep._command import sweep
 
         return sweep(overrides, options.config_dir, options.dry_run)
-    config = config_to_train(overrides, options.config_dir)
+    if original := options.repeat and options.repeat.expanduser():
+        from equidyn.cli import _repeat
+
+        config = _repeat.config_to_repeat(original, overrides, options.config_dir)
+    else:
+        config = config_to_train(overrides, options.config_dir)
     if options.print_config:
         import yaml
 
@@ -116,7 +130,14 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
 
     keep_freed_memory()
     quiet_lightning()
+    if original:
+        _repeat.use_threads_of(original)
     run_dir = train(config)
     if is_first():
-        print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+        result = (
+            _repeat.comparison(original, run_dir)
+            if original
+            else text_table(final_metrics(load_runs(run_dir)))
+        )
+        print(f"\n{result}\n\nRun: {run_dir}")
     return None

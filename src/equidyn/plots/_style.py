@@ -52,13 +52,19 @@ RC: Any = {
 }
 
 
+def model_style(model: str) -> dict[str, Any]:
+    """A model that is not one of equidyn's is grey."""
+    if model not in MODEL_ORDER:
+        return {"color": _OTHER_COLOURS[0], "marker": _OTHER_MARKERS[0]}
+    return {"color": _COLOURS[MODEL_ORDER.index(model)], "marker": _MARKERS[MODEL_ORDER.index(model)]}
+
+
 def line_styles(described: pd.DataFrame) -> dict[str, dict[str, Any]]:
     """By label. Variants of one model share its colour, and differ in their dashes."""
     others = zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS))
     styles = {}
     for model, variants in described.groupby("model", sort=False):
-        known = MODEL_ORDER.index(model) if model in MODEL_ORDER else None
-        colour, marker = next(others) if known is None else (_COLOURS[known], _MARKERS[known])
+        colour, marker = model_style(model).values() if model in MODEL_ORDER else next(others)
         markers = [marker, *(other for other in _MARKERS if other != marker)]  # once the dashes run out
         for label, (shape, dashes) in zip(variants["label"].unique(), cycle(product(markers, _DASHES))):
             styles[label] = {"color": colour, "marker": shape, "linestyle": dashes}

@@ -76,11 +76,12 @@ def tested_splits(runs: Comparison) -> list[str]:
 def headlines(runs: Comparison) -> list[str]:
     scores = [f"{split}/{score}" for split in tested_splits(runs) for score in _SCORES]
     names = ("early_stopping/best_step", "train/loss", "val/loss", *scores, *_MEASUREMENTS)
+    names += tuple(f"best/{name}" for name in _MEASUREMENTS)
     return [name for name in names if name in runs.metrics]
 
 
 def single_valued(runs: Comparison) -> list[str]:
-    return [name for name in runs.metrics if not _NO_ROW.fullmatch(name)]
+    return [name for name in runs.metrics if not _NO_ROW.fullmatch(name.removeprefix("best/"))]
 
 
 def failures(runs: Comparison) -> list[str]:

@@ -1,0 +1,13 @@
+config_dir: ../configs
+run_dir: runs/study
+
+experiment: study_rotation
+callbacks: none
+scale: laptop
+seed: range(5)
+augment: false
+grids:
+  - {model: [steerable, group, relaxed_group, relaxed_steerable, cnn]}
+  - {model: cnn, augment: true}
+when:
+  scale=laptop: {optimizer.lr: 1e-2}

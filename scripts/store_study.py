@@ -1,0 +1,80 @@
+"""Copy the study's runs into experiments/<question>/results, without their checkpoints.
+
+    python scripts/store_study.py
+
+Run it from the top of the checkout, after the sweeps. A run that several questions share goes to the first.
+"""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from equidyn.cli._sweep._grid import read_grid
+from equidyn.cli._sweep._job import DIVERGED, FINISHED
+from equidyn.cli._sweep._plan import compose_runs, plan_jobs
+from equidyn.data import smoke_plumes
+from equidyn.models import read_checkpoint
+
+EXPERIMENTS = Path("experiments")
+QUESTIONS = ("rates", "generalisation", "penalty", "flatness", "spectra_3d", "symmetry_breaking")
+DRAWN = EXPERIMENTS / "spectra_3d/results/turbulence_width/relaxed_group,seed=0"  # in figure 1
+
+
+def short_name(config: dict[str, Any], question: str) -> Path:
+    shown = {
+        "level": config["data"].get("level"),
+        "augment": config["augment"] or None,
+        "fraction": config["train_fraction"] if config["train_fraction"] < 1 else None,
+        "alpha": config["model"]["alpha"] if question == "penalty" else None,
+        "lr": config["optimizer"]["lr"] if question == "rates" else None,
+        "seed": config["seed"],
+    }
+    parts = [f"{key}={value}".lower() for key, value in shown.items() if value is not None]
+    return Path(config["experiment"].removeprefix("study_"), ",".join([config["model"]["name"], *parts]))
+
+
+def store(run: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in ("config.yaml", "metrics.jsonl"):
+        shutil.copyfile(run / name, target / name)
+    # On one line, since an indented list of examples takes a line for each.
+    (target / "meta.json").write_text(json.dumps(json.loads((run / "meta.json").read_text())) + "\n")
+    if target == DRAWN:
+        content = read_checkpoint(run / "checkpoints" / "last.ckpt")
+        (target / "checkpoints").mkdir(exist_ok=True)
+        kept = {key: content[key] for key in ("format", "config", "state_dict", "global_step", "epoch")}
+        torch.save(kept, target / "checkpoints" / "last.ckpt")
+
+
+def store_plumes(data_dir: Path, resolution: int = 24) -> None:
+    """For figure 2: the upward plume, which all levels share, and the last one of the two outermost levels."""
+    plumes = {}
+    for level in (0, 9):
+        smoke_plumes(data_dir, level, resolution)
+        velocity = np.load(data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz")["velocity"]
+        plumes |= {f"Level {level}, turn {turn}": velocity[turn] for turn in ((0, 3) if level == 0 else (3,))}
+    np.savez_compressed(EXPERIMENTS / "penalty/results/plumes.npz", **plumes)
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")  # each sweep would point out the others' runs
+    seen: set[Path] = set()
+    for question in QUESTIONS:
+        grid = read_grid([str(EXPERIMENTS / question / "sweep.yaml")], [])
+        jobs = [job for job in plan_jobs(compose_runs(grid), grid.folder) if job.folder not in seen]
+        ended = [job for job in jobs if job.state()[0] in (FINISHED, DIVERGED)]
+        for job in ended:
+            store(job.folder, EXPERIMENTS / question / "results" / short_name(job.config, question))
+        seen |= {job.folder for job in jobs}
+        print(f"{question}: stored {len(ended)} of {len(jobs)} runs")
+    (EXPERIMENTS / "penalty/results").mkdir(exist_ok=True)
+    store_plumes(Path("data"))
+
+
+if __name__ == "__main__":
+    main()
