@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -19,6 +20,14 @@ def usable_torch_site() -> Path | None:
         return None
     version = tuple(map(int, re.findall(r"\d+", torch.version)[:2]))
     return Path(str(torch.locate_file(""))) if version >= OLDEST_TORCH else None
+
+
+def requirements() -> list[str]:
+    import tomllib  # here, so that an older Python gets as far as the message about its version
+
+    project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    return [*project["dependencies"], *extras["escnn"], *extras["dev"]]
 
 
 def main(folder: Path, torch_requirement: str) -> None:
@@ -42,10 +51,18 @@ def main(folder: Path, torch_requirement: str) -> None:
             # It may be a build for this machine's GPU, so borrow it. What pip adds goes in the new folder.
             own_site = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
             Path(own_site, "borrowed_torch.pth").write_text(f"{site}\n")
-    if not pip("show", "torch", quiet=True):
-        install(torch_requirement)
-    install("--editable", ".[escnn,dev]")
-    install("--no-deps", "escnn==1.0.11")  # see the escnn extra in pyproject.toml
+    # The kernels need none of the dependencies, so they compile while pip fetches those.
+    command = [python, "-m", "pip", "install", "--no-deps", "--editable", "."]
+    with ThreadPoolExecutor(1) as background:
+        build = background.submit(subprocess.run, command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        if not pip("show", "torch", quiet=True):
+            install("--no-warn-conflicts", torch_requirement)
+        install("--no-warn-conflicts", *requirements())
+        install("--no-deps", "escnn==1.0.11")  # see the escnn extra in pyproject.toml
+        print("Waiting for the kernels to compile.", flush=True)
+    sys.stdout.buffer.write(build.result().stdout)
+    if build.result().returncode:
+        sys.exit("Building equidyn failed; the output is above.")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from equidyn.data import smoke_plumes
 from equidyn.models import read_checkpoint
 
 EXPERIMENTS = Path("experiments")
-QUESTIONS = ("rates", "generalisation", "penalty", "flatness", "spectra_3d", "symmetry_breaking")
+QUESTIONS = ("rates", "generalisation", "penalty", "spectra_3d", "flatness", "symmetry_breaking")
 DRAWN = EXPERIMENTS / "spectra_3d/results/turbulence_width/relaxed_group,seed=0"  # in figure 1
 
 
@@ -52,7 +52,7 @@ def store(run: Path, target: Path) -> None:
 
 
 def store_plumes(data_dir: Path, resolution: int = 24) -> None:
-    """For figure 2: the upward plume, which all levels share, and the last one of the two outermost levels."""
+    """For figure 2: the upward plume, which all levels share, and the last one of levels 0 and 9."""
     plumes = {}
     for level in (0, 9):
         smoke_plumes(data_dir, level, resolution)

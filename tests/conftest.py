@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from filelock import FileLock
 from hypothesis import settings
 from torch import nn
 
@@ -41,8 +42,16 @@ def model_name(request):
 
 
 @pytest.fixture(scope="session")
-def data_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("data")
+def shared_dir(tmp_path_factory, worker_id):
+    """One folder for all of xdist's workers, for what is slow to make."""
+    own = tmp_path_factory.getbasetemp()
+    return own if worker_id == "master" else own.parent
+
+
+@pytest.fixture(scope="session")
+def data_dir(shared_dir):
+    (folder := shared_dir / "data").mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +73,7 @@ def run(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def two_runs(run):
+def two_runs(run, shared_dir):
     solvers = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split")
     cheap = [f"{name}.{setting}" for name in solvers for setting in ("k=1", "max_matvecs=4", "examples=4")]
     cheap += [
@@ -74,7 +83,13 @@ def two_runs(run):
         "landscape.points=3",
         "lie.examples=4",
     ]
-    return [run("model=cnn"), run("model=relaxed_group", "callbacks=all", *(f"callbacks.{s}" for s in cheap))]
+    runs = [["model=cnn"], ["model=relaxed_group", "callbacks=all", *(f"callbacks.{s}" for s in cheap)]]
+    folders = [shared_dir / "two_runs" / f"run{i}" for i in range(2)]
+    with FileLock(shared_dir / "two_runs.lock"):
+        for folder, overrides in zip(folders, runs, strict=True):
+            if not folder.exists():
+                run(*overrides, f"run_dir={folder}")
+    return folders
 
 
 @pytest.fixture(scope="session")

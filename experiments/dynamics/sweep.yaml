@@ -2,4 +2,4 @@
 config_dir: ../configs
 run_dir: runs/study
 
-grids: [../flatness/sweep.yaml]
+grids: [../flatness/smoke.yaml]

@@ -47,7 +47,7 @@ def claims_table(study: Study) -> pd.DataFrame:
 
 
 def verdict(effect: Estimate, allowed: Range) -> str:
-    """It holds if the whole interval lies in the range that the claim allows, and fails if none of it does."""
+    """It holds if all of the interval lies in the range that the claim allows, and fails if none does."""
     if not effect.n:
         return "not run"
     if allowed[0] < effect.low and effect.high < allowed[1]:
