@@ -1,8 +1,8 @@
-# The rotation set. The strong plumes start to flutter near step 65, so training must reach beyond that:
-# at the default length it ends at step 55, and the future test then asks for a regime that it never saw.
+# The rotation set, up to frame 69. After that the strong jets lose their mirror symmetry to rounding errors,
+# and on this grid they soon shrink to one erratic cell.
 defaults:
   - override /data: smoke_rotation
 
-data: {resolution: 24, length: 200}
+data: {resolution: 24, length: 76}
 model: {width: 16}
 trainer: {max_steps: 500, val_check_interval: 500, num_sanity_val_steps: 0, log_every_n_steps: 25}
