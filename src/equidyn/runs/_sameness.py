@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from equidyn.runs._settings import flatten
@@ -42,6 +43,7 @@ IMPLIED = {
 }
 
 
+@cache  # a sweep asks for each key of each run
 def is_incidental(key: str) -> bool:
     """Whether a run may be resumed with another value of this dotted key."""
     return any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)
