@@ -10,4 +10,5 @@ grids:
   - {model: [steerable, group, relaxed_group, relaxed_steerable, cnn]}
   - {model: cnn, augment: true}
 when:
-  scale=laptop: {optimizer.lr: 1e-2}
+  scale=laptop model=cnn,steerable,group,relaxed_group: {optimizer.lr: 1e-2}
+  scale=laptop model=relaxed_steerable: {optimizer.lr: 3e-2}
