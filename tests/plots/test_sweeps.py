@@ -221,3 +221,12 @@ def test_further_tests_and_baselines_show_and_each_model_has_its_own_colour():
     assert len(set(colours)) == len(models)
     last = legend(figure)[len(models) - 1].split()[0]
     assert plots.loss(runs[runs["model"] == last]).axes[0].lines[0].get_color() == colours[-1]
+
+
+def test_a_terminal_table_numbers_its_columns_if_their_titles_are_long(made_up):
+    notes = ["a" * 60, "b" * 60]
+    runs = made_up(*(({"note": note}, {1: {"val/loss": i + 0.5}}) for i, note in enumerate(notes)))
+    lines = plots.text_table(plots.final_metrics(runs)).splitlines()
+    assert lines[0].split() == ["[1]", "[2]"]
+    assert lines[3].split() == ["val/loss", "0.5", "1.5"]
+    assert lines[-2:] == [f"[{i + 1}] cnn, note={note}" for i, note in enumerate(notes)]

@@ -29,6 +29,7 @@ _NO_ROW = re.compile(
     r".*(_stderr|_residual|_lower_bound|converged|matvecs)|.*/.*/.*|landscape/.*_\d+|.*/value_\d+|.*/eig_\d+_\d+"
 )
 _MOST_STEPS = 6
+_LONGEST_TITLE = 50  # characters; two such columns fit on a line
 
 
 def final_metrics(runs: Runs) -> pd.DataFrame:
@@ -64,8 +65,13 @@ def measured_values(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def text_table(table: pd.DataFrame) -> str:
-    """For a terminal: the table, wrapped into blocks of columns that fit."""
-    return str(table.to_string(line_width=120))
+    """For a terminal: the table, wrapped into blocks of columns that fit. Long titles go in a key below."""
+    key = []
+    if len(table.columns) > 1 and max(len(str(title)) for title in table.columns) > _LONGEST_TITLE:
+        numbers = [f"[{i + 1}]" for i in range(len(table.columns))]
+        key = ["", *(f"{number} {title}" for number, title in zip(numbers, table.columns, strict=True))]
+        table = table.set_axis(numbers, axis=1)
+    return "\n".join([table.to_string(line_width=120), *key])
 
 
 def tested_splits(runs: Comparison) -> list[str]:
