@@ -29,6 +29,7 @@ def short_name(config: dict[str, Any], question: str) -> Path:
     shown = {
         "level": config["data"].get("level"),
         "augment": config["augment"] or None,
+        "batch": config["batch_size"] if config["batch_size"] > 100 else None,
         "fraction": config["train_fraction"] if config["train_fraction"] < 1 else None,
         "alpha": config["model"]["alpha"] if question == "penalty" else None,
         "lr": config["optimizer"]["lr"] if question == "rates" else None,

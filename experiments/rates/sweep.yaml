@@ -11,3 +11,4 @@ grids:
   - {experiment: study_smoke_width, model: [cnn, steerable, relaxed_steerable, group, relaxed_group, deformable]}
   - {experiment: [study_turbulence, study_turbulence_width], model: [cnn, group, relaxed_group]}
   - {experiment: [study_smoke, study_rotation, study_smoke_width, study_turbulence], model: cnn, augment: true}
+  - {experiment: study_smoke_width, model: cnn, batch_size: 116}

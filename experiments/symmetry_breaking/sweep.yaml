@@ -11,6 +11,8 @@ grids:
   - {model: [relaxed_steerable, relaxed_group]}
   - {model: cnn, augment: true, callbacks.blocks.enabled: false}
   - {model: cnn, callbacks.blocks.enabled: false, callbacks.whole.enabled: false}
+  # The whole training set in every step.
+  - {model: cnn, data.level: 0, batch_size: 116, callbacks.blocks.enabled: false, callbacks.whole.enabled: false}
 when:
   scale=laptop model=cnn,relaxed_group: {optimizer.lr: 1e-2}
   scale=laptop model=relaxed_steerable: {optimizer.lr: 3e-2}

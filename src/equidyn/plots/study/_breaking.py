@@ -1,6 +1,7 @@
 """When, and in which layer, does a network break symmetry, and does curvature predict it?"""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,10 +16,10 @@ from equidyn.plots.study._study import Arm, Study
 SMOKE = Arm("smoke", "width")
 
 _COURSES = {
-    "split/weight_share": ("Filters", "Share that breaks symmetry"),
-    "equivariance/error_relative": ("Equivariance error", "Error / norm of the output"),
-    "whole/split/breaking_min": ("Breaking curvature", "Bottom eigenvalue"),
+    "split/weight_share": ("Filters", "Breaking share"),
+    "equivariance/error_relative": ("Equivariance", "Relative error"),
 }
+_BOTTOM = "whole/split/breaking_min"
 # The sign makes a larger value the one that should break more.
 _PREDICTORS = {
     "Most negative breaking curvature": ("blocks/split/{}/breaking_min", -1),
@@ -30,12 +31,36 @@ _PREDICTORS = {
 
 def breaking(study: Study) -> Figure:
     page, levels = Page(study), study.varying(SMOKE, "level", "split/weight_share")
-    title = "Symmetry breaking on smoke, from the same equivariant filters"
-    with page.panels(title, len(_COURSES) * len(levels), len(_COURSES)) as panels:
-        for column, (metric, (name, label)) in enumerate(_COURSES.items()):
-            for axes, level in zip(panels[column :: len(_COURSES)], levels, strict=False):
-                page.courses(axes, SMOKE.but(level=level), metric, log=False, early=True)
+    with page.panels("Symmetry breaking on smoke", 3 * len(levels), 3) as panels:
+        for row, level in enumerate(levels):
+            like, (*others, last) = SMOKE.but(level=level), panels[3 * row : 3 * row + 3]
+            for axes, (metric, (name, label)) in zip(others, _COURSES.items(), strict=True):
+                page.courses(axes, like, metric, log=False, early=True)
                 axes.set(title=f"{name}, level {level}", ylabel=label)
+            # It is negative, and shrinks by orders of magnitude.
+            lines = [
+                (
+                    {s: replace(c, values=-c.values) for s, c in study.curves(arm, _BOTTOM).items()},
+                    page.style(arm),
+                )
+                for arm in study.models(like, _BOTTOM)
+            ]
+            page.curves(last, lines, log=True, early=True)
+            last.set(title=f"Curvature, level {level}", ylabel="\N{MINUS SIGN}(bottom breaking eigenvalue)")
+    return page.figure
+
+
+def noise(study: Study) -> Figure:
+    """Symmetric smoke is its own augmentation, so the full batch is the augmented loss without its noise."""
+    page, arms = Page(study), (SMOKE.but(augment=True), SMOKE.but(full_batch=True))
+    with page.panels("A plain network on symmetric smoke, with and without gradient noise", 2) as panels:
+        for axes, (metric, (name, label)) in zip(panels, _COURSES.items(), strict=True):
+            lines = [
+                ({s: c[c.steps > 0] for s, c in study.curves(arm, metric).items()}, page.style(arm))
+                for arm in arms
+            ]
+            page.curves(axes, lines, log=True, early=True)
+            axes.set(title=name, ylabel=label)
     return page.figure
 
 
@@ -54,15 +79,13 @@ def layers(study: Study) -> Figure:
                 style = page.sheet.key.setdefault(f"layer {i + 1}", {"color": ordered_colour(i, len(names))})
                 lines.append((study.curves(arm, f"split/{name}/weight_share"), style))
             page.curves(axes, lines, log=False, early=True)
-            axes.set(title=f"{arm.name}, level {arm.level}", ylabel="Share that breaks symmetry")
+            axes.set(title=f"{arm.name}, level {arm.level}", ylabel="Breaking share")
     return page.figure
 
 
 def prediction(study: Study) -> Figure:
     page, arms = Page(study), _with_blocks(study)
-    title = (
-        "How a layer's breaking share grows after its curvature is measured. A point is one layer of one seed"
-    )
+    title = "How a layer's breaking share grows after its curvature is measured"
     with page.panels(title, len(arms)) as panels:
         for axes, arm in zip(panels, arms, strict=False):
             step, growth = _growth(study, arm)
@@ -71,9 +94,16 @@ def prediction(study: Study) -> Figure:
                 style = page.sheet.key.setdefault(
                     f"layer {i + 1}", {"color": colour, "marker": "o", "linestyle": ""}
                 )
-                for seed, point in study.points(arm, f"blocks/split/{name}/breaking_min", step).items():
-                    mark = page.sheet.mark("not converged") if point.doubtful[0] else {}
-                    axes.plot(point.values, [growth[name][seed]], **style | mark)
+                points = study.points(arm, f"blocks/split/{name}/breaking_min", step)
+                seeds = np.array([[point.values[0], growth[name][seed]] for seed, point in points.items()]).T
+                x, y = map(Estimate.mean, seeds)
+                axes.plot(*seeds, color=colour, **page.sheet.mark("one seed"))
+                for ends in (([x.low, x.high], [y.value] * 2), ([x.value] * 2, [y.low, y.high])):
+                    axes.plot(*ends, color=colour, linewidth=0.9)
+                is_doubtful = any(point.doubtful[0] for point in points.values())
+                axes.plot(
+                    x.value, y.value, **style | (page.sheet.mark("not converged") if is_doubtful else {})
+                )
             axes.set(
                 title=f"{arm.name}, level {arm.level}",
                 xlabel=f"Bottom breaking eigenvalue of the layer, step {step}",

@@ -26,6 +26,7 @@ FIGURES: dict[str, Callable[[Study], Figure]] = {
     "smoke_test": _generalisation.smoke_test,
     "turbulence_training": partial(_generalisation.turbulence_curves, split="train"),
     "turbulence_validation": partial(_generalisation.turbulence_curves, split="val"),
+    "coordinates": _curvature.coordinates,
     "early_spectra": partial(_curvature.smoke_spectra, is_best=False),
     "best_spectra": partial(_curvature.smoke_spectra, is_best=True),
     "smoke_sharpness": partial(_curvature.sharpness, like=_curvature.SMOKE),
@@ -33,6 +34,7 @@ FIGURES: dict[str, Callable[[Study], Figure]] = {
     "turbulence_spectra": _curvature.turbulence_spectra,
     "dynamics": _curvature.dynamics,
     "breaking": _breaking.breaking,
+    "breaking_noise": _breaking.noise,
     "breaking_layers": _breaking.layers,
     "breaking_prediction": _breaking.prediction,
 }

@@ -8,20 +8,34 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from equidyn.plots.study._estimates import Estimate
-from equidyn.plots.study._page import Page, Points
+from equidyn.plots.study._page import Page, Points, share_y
 from equidyn.plots.study._study import Arm, Study
 
 SMOKE, TURBULENCE = Arm("smoke", "width"), Arm("turbulence", "width")
 
 _SHARPNESS = {"sharpness/random": "Random", "sharpness/worst": "Worst-case", "sharpness/adaptive": "Adaptive"}
 _COURSES = {
-    "filter/eig_1": ("Top eigenvalue, filter coordinates", "Eigenvalue"),
-    "hessian/eig_1": ("Top eigenvalue, own parameters", "Eigenvalue"),
+    "filter/eig_1": ("Filter coordinates", "Top eigenvalue"),
+    "hessian/eig_1": ("Own parameters", "Top eigenvalue"),
     "sharpness/worst": ("Worst-case sharpness", "Rise of the loss"),
     "sharpness/adaptive": ("Adaptive sharpness", "Rise of the loss"),
     "noise/trace": ("Gradient noise", "Trace of the covariance"),
     "noise/scale": ("Gradient noise scale", "Examples"),
 }
+
+
+def coordinates(study: Study) -> Figure:
+    page, metrics = Page(study), ("hessian/eig_1", "filter/eig_1")
+    title = "Is the relaxed network flatter than the strict one?"
+    with page.panels(title, len(metrics)) as panels:
+        for axes, metric in zip(panels, metrics, strict=True):
+            arms = [arm for arm in study.models(SMOKE, metric) if arm.model.endswith("steerable")]
+            page.curves(
+                axes, [(study.curves(arm, metric), page.style(arm)) for arm in arms], True, early=True
+            )
+            axes.set(title=_COURSES[metric][0], ylabel="Top Hessian eigenvalue")
+        share_y(panels)
+    return page.figure
 
 
 def smoke_spectra(study: Study, is_best: bool) -> Figure:
@@ -47,7 +61,7 @@ def smoke_spectra(study: Study, is_best: bool) -> Figure:
         for axes, metrics, title in zip(
             others,
             (dict(list(tops.items())[:2]), dict(list(tops.items())[2:]), bottoms),
-            ("Top eigenvalue", "Top eigenvalue, each layer in units of its norm", "Bottom eigenvalue"),
+            ("Top eigenvalue", "Top, each layer in units of its norm", "Bottom eigenvalue"),
             strict=True,
         ):
             rows = {arm: [study.points(arm, prefix + m, step) for m in metrics.values()] for arm in arms}
@@ -91,10 +105,7 @@ def turbulence_spectra(study: Study) -> Figure:
 
 
 def dynamics(study: Study) -> Figure:
-    page, title = (
-        Page(study),
-        "Curvature, sharpness and gradient noise on symmetric smoke, from the same filters",
-    )
+    page, title = Page(study), "Curvature, sharpness and gradient noise on symmetric smoke"
     with page.panels(title, len(_COURSES)) as panels:
         for axes, (metric, (name, label)) in zip(panels, _COURSES.items(), strict=True):
             page.courses(axes, SMOKE, metric, log=True, early=True)

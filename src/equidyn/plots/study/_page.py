@@ -41,7 +41,8 @@ class Page:
 
     def style(self, arm: Arm) -> dict[str, Any]:
         dashed = {"linestyle": "--", "marker": "*", "markersize": 5.5} if arm.augment else {"markersize": 3.8}
-        return self.sheet.key.setdefault(arm.name, model_style(arm.model) | dashed)
+        dotted = {"linestyle": ":", "marker": "x"} if arm.full_batch else {}
+        return self.sheet.key.setdefault(arm.name, model_style(arm.model) | dashed | dotted)
 
     def points(
         self, axes: Axes, rows: Mapping[Arm, Sequence[Points]], labels: Sequence[str], log: bool

@@ -20,6 +20,7 @@ _TASKS = {
     "turbulence": "turbulence",
     "jhtdb": "turbulence",
 }
+_SMOKE_EXAMPLES = 116  # for training, at any resolution
 _SCORES = ("train", "val", "test", "test_domain", "early_stopping")
 
 
@@ -34,10 +35,11 @@ class Arm:
     level: int = 0  # of the smoke's asymmetry
     fraction: float = 1.0
     alpha: float | None = None  # None is the default weight, or else the only one that was run
+    full_batch: bool = False
 
     @property
     def name(self) -> str:
-        return self.model + ", augmented" * self.augment
+        return self.model + ", augmented" * self.augment + ", full batch" * self.full_batch
 
     def but(self, **changes: Any) -> "Arm":
         return replace(self, **changes)
@@ -157,6 +159,7 @@ def _arm_of(settings: dict[str, Any]) -> Arm | None:
         int(settings.get("data.level") or 0),
         float(settings["train_fraction"]),
         float(settings["model.alpha"]) if settings["model"].startswith("relaxed") else None,
+        task == "smoke" and settings["batch_size"] >= _SMOKE_EXAMPLES,
     )
 
 
