@@ -5,7 +5,7 @@ experiment: study_smoke
 callbacks: study_equivariance
 scale: laptop
 seed: range(5)
-data.level: [0, 9]
+data.level: [0, 5, 9]
 train_fraction: 0.25
 augment: false
 grids:

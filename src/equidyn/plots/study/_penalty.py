@@ -11,14 +11,12 @@ RELAXED = Arm("smoke", "parameters", "relaxed_steerable")
 
 
 def equivariance_error(study: Study) -> Figure:
-    return _by_penalty(study, "Equivariance error under quarter turns", ERROR, "Error / norm of the output")
+    return _by_penalty(study, "Equivariance error under quarter turns", ERROR, "Relative error")
 
 
 def lie_derivative(study: Study) -> Figure:
     floor = "best/equivariance/lie_floor_relative"
-    return _by_penalty(
-        study, "Lie derivative for rotation", LIE, "Norm / norm of the output, per radian", floor
-    )
+    return _by_penalty(study, "Lie derivative per radian of rotation", LIE, "Relative norm", floor)
 
 
 def penalty_cost(study: Study) -> Figure:

@@ -107,7 +107,11 @@ class Study:
 
     def scale(self) -> str:
         """What the runs that were given out were made at, and how many others were left out."""
-        parts = dict.fromkeys(_sizes(arm, self.runs.settings[run]) for run, arm in self._used.items())
+        sizes: dict[str, dict[str, None]] = {}
+        for run, arm in self._used.items():
+            settings = self.runs.settings[run]
+            sizes.setdefault(settings["scale"], {})[_sizes(arm, settings)] = None
+        parts = [f"scale={scale}: {'; '.join(found)}" for scale, found in sizes.items()]
         fewest, most = min(self._counts), max(self._counts)
         seeds = f"{fewest} to {most} seeds" if fewest < most else f"{most} seed{'s' * (most > 1)}"
         lost = Counter(map(self.runs.reason, self._left_out))
@@ -180,4 +184,4 @@ def _sizes(arm: Arm, settings: dict[str, Any]) -> str:
     steps = count("trainer.max_steps")
     length = f"{steps:,} steps" if steps > 0 else f"up to {count('trainer.max_epochs')} epochs"
     data = {"rotation": "the rotation set"}.get(arm.task, arm.task)
-    return f"scale={settings['scale']}: {data}{grid}, matched at {size}, {length}"
+    return f"{data}{grid}, matched at {size}, {length}"
