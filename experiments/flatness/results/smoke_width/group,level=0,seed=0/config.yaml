@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=group,optimizer.lr=0.01,seed=0
+run_dir: runs/study/model=group,experiment=study_smoke_width,callbacks=study_curvature,optimizer.lr=0.01,seed=0
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 1
-run_dir: runs/study/model=cnn,data.level=9,augment=false,optimizer.lr=0.01,seed=1
+run_dir: runs/study/model=cnn,experiment=study_smoke,callbacks=study_equivariance,data.level=9,augment=false,optimizer.lr=0.01,seed=1
 data_dir: data
 resume: false
 trust: false

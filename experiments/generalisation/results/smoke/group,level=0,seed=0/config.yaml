@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=group,data.level=0,augment=false,optimizer.lr=0.003,seed=0
+run_dir: runs/study/model=group,experiment=study_smoke,callbacks=study_equivariance,data.level=0,augment=false,optimizer.lr=0.003,seed=0
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 1
-run_dir: runs/study/model=group,data.level=5,augment=false,optimizer.lr=0.003,seed=1
+run_dir: runs/study/model=group,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.003,seed=1
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 2
-run_dir: runs/study/model=relaxed_group,data.level=0,augment=false,optimizer.lr=0.01,seed=2
+run_dir: runs/study/model=relaxed_group,experiment=study_smoke,callbacks=study_equivariance,data.level=0,augment=false,optimizer.lr=0.01,see,bf3352
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=relaxed_group,data.level=5,augment=false,optimizer.lr=0.01,seed=0
+run_dir: runs/study/model=relaxed_group,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.01,see,ef94b7
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 2
-run_dir: runs/study/model=relaxed_group,data.level=5,augment=false,optimizer.lr=0.01,seed=2
+run_dir: runs/study/model=relaxed_group,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.01,see,8e7fd6
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 4
-run_dir: runs/study/model=relaxed_group,data.level=9,augment=false,optimizer.lr=0.01,seed=4
+run_dir: runs/study/model=relaxed_group,experiment=study_smoke,callbacks=study_equivariance,data.level=9,augment=false,optimizer.lr=0.01,see,2facbe
 data_dir: data
 resume: false
 trust: false

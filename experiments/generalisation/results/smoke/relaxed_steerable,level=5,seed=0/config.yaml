@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=relaxed_steerable,data.level=5,augment=false,optimizer.lr=0.03,seed=0
+run_dir: runs/study/model=relaxed_steerable,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.03,9a1799
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 3
-run_dir: runs/study/model=relaxed_steerable,data.level=5,augment=false,optimizer.lr=0.03,seed=3
+run_dir: runs/study/model=relaxed_steerable,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.03,3578c1
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=relaxed_steerable,data.level=9,augment=false,optimizer.lr=0.03,seed=0
+run_dir: runs/study/model=relaxed_steerable,experiment=study_smoke,callbacks=study_equivariance,data.level=9,augment=false,optimizer.lr=0.03,d14da7
 data_dir: data
 resume: false
 trust: false

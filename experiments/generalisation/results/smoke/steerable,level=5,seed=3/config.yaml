@@ -1,5 +1,5 @@
 seed: 3
-run_dir: runs/study/model=steerable,data.level=5,augment=false,optimizer.lr=0.01,seed=3
+run_dir: runs/study/model=steerable,experiment=study_smoke,callbacks=study_equivariance,data.level=5,augment=false,optimizer.lr=0.01,seed=3
 data_dir: data
 resume: false
 trust: false

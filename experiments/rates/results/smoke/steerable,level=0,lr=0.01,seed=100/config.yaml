@@ -1,5 +1,5 @@
 seed: 100
-run_dir: runs/study-rates/model=steerable,optimizer.lr=0.01,seed=100
+run_dir: runs/study-rates/model=steerable,optimizer.lr=0.01,experiment=study_smoke,seed=100
 data_dir: data
 resume: false
 trust: false
@@ -69,6 +69,8 @@ callbacks:
   every_n_steps: 100
   every_n_epochs: null
   per_decade: null
+  at_steps: null
+  at_best: null
   budget: auto
   examples: 32
   batch_size: null

@@ -1,5 +1,5 @@
 seed: 100
-run_dir: runs/study-rates/model=cnn,optimizer.lr=0.01,experiment=study_smoke_width,seed=100
+run_dir: runs/study-rates/model=cnn,optimizer.lr=0.01,experiment=study_smoke_width,augment=true,seed=100
 data_dir: data
 resume: false
 trust: false

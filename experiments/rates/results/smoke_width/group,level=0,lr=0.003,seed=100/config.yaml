@@ -1,5 +1,5 @@
 seed: 100
-run_dir: runs/study-rates/model=group,optimizer.lr=0.003,seed=100,experiment=study_smoke_width,model.init=steerable,model.match=width
+run_dir: runs/study-rates/model=group,optimizer.lr=0.003,experiment=study_smoke_width,seed=100
 data_dir: data
 resume: false
 trust: false
@@ -69,6 +69,8 @@ callbacks:
   every_n_steps: 100
   every_n_epochs: null
   per_decade: null
+  at_steps: null
+  at_best: null
   budget: auto
   examples: 32
   batch_size: null

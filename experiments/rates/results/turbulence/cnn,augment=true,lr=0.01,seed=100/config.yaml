@@ -1,5 +1,5 @@
 seed: 100
-run_dir: runs/study-rates/model=cnn,optimizer.lr=0.01,seed=100,augment=True,batch_size=4,data._target_=equidyn.data.turbulence,data.anisotropy=0.0,aa2cf1
+run_dir: runs/study-rates/model=cnn,optimizer.lr=0.01,experiment=study_turbulence,augment=true,seed=100
 data_dir: data
 resume: false
 trust: false

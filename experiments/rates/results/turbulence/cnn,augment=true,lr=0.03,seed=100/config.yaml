@@ -1,5 +1,5 @@
 seed: 100
-run_dir: runs/study-rates/model=cnn,optimizer.lr=0.03,seed=100,augment=True,batch_size=4,data._target_=equidyn.data.turbulence,data.anisotropy=0.0,9bbc70
+run_dir: runs/study-rates/model=cnn,optimizer.lr=0.03,experiment=study_turbulence,augment=true,seed=100
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=cnn,augment=false,optimizer.lr=0.01,callbacks.blocks.enabled=false,callbacks.whole.enabled=false,seed=0
+run_dir: runs/study/model=cnn,data.level=9,augment=false,optimizer.lr=0.01,callbacks.blocks.enabled=false,callbacks.whole.enabled=false,seed,8d168b
 data_dir: data
 resume: false
 trust: false

@@ -1,5 +1,5 @@
 seed: 0
-run_dir: runs/study/model=relaxed_steerable,augment=false,optimizer.lr=0.03,seed=0
+run_dir: runs/study/model=relaxed_steerable,data.level=9,augment=false,optimizer.lr=0.03,seed=0
 data_dir: data
 resume: false
 trust: false

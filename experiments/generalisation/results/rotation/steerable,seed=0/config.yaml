@@ -1,0 +1,169 @@
+seed: 0
+run_dir: runs/study/model=steerable,experiment=study_rotation,callbacks=none,augment=false,optimizer.lr=0.01,seed=0
+data_dir: data
+resume: false
+trust: false
+sweep: study
+batch_size: 8
+loss: null
+augment: false
+train_fraction: 1.0
+subset_seed: 0
+checkpoint_every_n_steps: null
+model:
+  group: c4
+  match: parameters
+  width: 16
+  parameters: null
+  init: default
+  depth: 5
+  kernel_size: 3
+  pool_after: []
+  activation: silu
+  norm: auto
+  separable: auto
+  dropout: 0.0
+  alpha: 0.001
+  penalty: l1
+  name: steerable
+  layer:
+    _target_: equidyn.models.SteerableConv
+optimizer:
+  name: adam
+  lr: 0.01
+  weight_decay: 0.0
+  momentum: null
+  schedule: cosine
+  decay: 0.9
+  decay_every_n_epochs: 1
+  warmup_steps: 0
+early_stopping:
+  patience: null
+  min_delta: 0.0
+trainer:
+  max_steps: 500
+  max_epochs: -1
+  accelerator: auto
+  devices: 1
+  deterministic: true
+  log_every_n_steps: 25
+  val_check_interval: 500
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: 0
+  enable_progress_bar: true
+  enable_model_summary: false
+data:
+  _target_: equidyn.data.smoke_family
+  symmetry: rotation
+  resolution: 24
+  length: 76
+  rollout: 6
+  train_rollout: 1
+  source: simulated
+  mirror: null
+  frames: 2
+task:
+  name: forecast
+  inputs:
+  - vector
+  frames: 2
+callbacks:
+  every_n_steps: 100
+  every_n_epochs: null
+  per_decade: null
+  at_steps: null
+  at_best: null
+  budget: auto
+  examples: 32
+  batch_size: null
+  mode: train
+  loss: total
+  seed: 0
+  hessian:
+    _target_: equidyn.probes.HessianSpectrum
+    enabled: false
+    share: 12
+    k: 5
+    tol: 0.01
+    max_matvecs: null
+    bottom: false
+    gradient_share: true
+  sharpness:
+    _target_: equidyn.probes.Sharpness
+    enabled: false
+    share: 10
+    directions: 5
+    distances:
+    - 0.1
+    - 0.4
+    - 0.7
+    - 1.0
+    paired: false
+    radius: 0.05
+    adaptive_radius: 0.5
+    ascent_steps: 10
+  gradient_noise:
+    _target_: equidyn.probes.GradientNoise
+    enabled: false
+    share: 4
+    examples: 128
+  equivariance:
+    _target_: equidyn.probes.Equivariance
+    enabled: false
+  trace:
+    _target_: equidyn.probes.HessianTrace
+    enabled: false
+  density:
+    _target_: equidyn.probes.SpectralDensity
+    enabled: false
+  batch_spectra:
+    _target_: equidyn.probes.BatchSpectra
+    enabled: false
+  gauss_newton:
+    _target_: equidyn.probes.HessianSpectrum
+    enabled: false
+    matrix: gauss_newton
+    outputs: network
+  stability:
+    _target_: equidyn.probes.Stability
+    enabled: false
+  norms:
+    _target_: equidyn.probes.LayerNorms
+    enabled: false
+  batch_sharpness:
+    _target_: equidyn.probes.BatchSharpness
+    enabled: false
+  landscape:
+    _target_: equidyn.probes.LossLandscape
+    enabled: false
+  hessian_noise:
+    _target_: equidyn.probes.HessianNoise
+    enabled: false
+    examples: 128
+  noise_spectrum:
+    _target_: equidyn.probes.NoiseSpectrum
+    enabled: false
+    examples: 128
+  rotation:
+    _target_: equidyn.probes.RotationEquivariance
+    enabled: false
+  lie:
+    _target_: equidyn.probes.LieDerivative
+    enabled: false
+  non_equivariant_loss:
+    _target_: equidyn.probes.NonEquivariantLoss
+    enabled: false
+  filter:
+    _target_: equidyn.probes.FilterSpectrum
+    enabled: false
+  filter_scaled:
+    _target_: equidyn.probes.FilterSpectrum
+    enabled: false
+    scaled: true
+  split:
+    _target_: equidyn.probes.SymmetrySplit
+    enabled: false
+logger:
+  name: none
+experiment: study_rotation
+scale: laptop
