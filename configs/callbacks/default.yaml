@@ -10,6 +10,7 @@ batch_size: null # the training size; without batch norm, at most a quarter of t
 
 mode: train # or eval
 loss: total # or task, or penalty
+augment: null # as in training; false measures an augmented run on the same examples as any other
 seed: 0 # of the measuring set, which so stays the same from run to run
 
 hessian:

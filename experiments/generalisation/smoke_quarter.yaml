@@ -10,7 +10,7 @@ train_fraction: 0.25
 augment: false
 grids:
   - {model: [cnn, steerable, relaxed_steerable, group, relaxed_group]}
-  - {model: cnn, augment: true}
+  - {model: cnn, augment: true, callbacks.augment: false}
 when:
   scale=laptop model=cnn,steerable,relaxed_group: {optimizer.lr: 1e-2}
   scale=laptop model=group: {optimizer.lr: 3e-3}

@@ -9,7 +9,7 @@ data.level: [0, 9]
 augment: false
 grids:
   - {model: [relaxed_steerable, relaxed_group]}
-  - {model: cnn, augment: true, callbacks.blocks.enabled: false}
+  - {model: cnn, augment: true, callbacks.augment: false, callbacks.blocks.enabled: false}
   - {model: cnn, callbacks.blocks.enabled: false, callbacks.whole.enabled: false}
   # The whole training set in every step.
   - {model: cnn, data.level: 0, batch_size: 116, callbacks.blocks.enabled: false, callbacks.whole.enabled: false}

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from equidyn import InputError, load_model, load_runs
+from equidyn.cli import main
 from equidyn.data import Splits, smoke_plumes
+from equidyn.runs import read_settings
 from equidyn.training._augmentation import turn_each
 
 
@@ -83,6 +85,22 @@ def test_training_and_measuring_see_turned_examples_and_the_set_is_recorded(run,
     trained = values["train/loss"].dropna()
     assert trained.mean() == pytest.approx(losses.mean().item(), abs=4 * spread / 30**0.5)
     assert trained.std() == pytest.approx(spread, rel=0.4)
+
+
+def test_an_augmented_run_can_be_measured_on_the_examples_of_a_plain_one(run, own_code):
+    options = ("data.level=9", "callbacks=none", f"callbacks.mine._target_={own_code}.Loss")
+    plain, augmented = run(*options), run(*options, "augment=true", "callbacks.augment=false")
+    assert read_settings(plain)[1]["measuring_sets"] == read_settings(augmented)[1]["measuring_sets"]
+    a, b = (
+        load_runs(folder).query("metric == 'mine/loss'")["value"].tolist() for folder in (plain, augmented)
+    )
+    assert a[0] == b[0]
+    assert a[-1] != b[-1]
+
+    assert main(["measure", f"ckpt_path={augmented}", "trust=true"]) == 0
+    assert load_runs(augmented).query("metric == 'mine/loss' and measurement == 1")["value"].iloc[-1] == b[-1]
+    with pytest.raises(InputError, match=r"callbacks\.augment is True"):
+        run(*options, "callbacks.augment=true")
 
 
 def test_augmentation_does_not_change_what_a_strict_network_learns(run):

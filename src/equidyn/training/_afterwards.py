@@ -106,7 +106,7 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
             stacklevel=1,
         )
 
-    loader, objectives, sets = task.measuring_loader(splits.train), [], {}
+    loader, objectives, sets = task.measuring_loader(splits.train, plans[0].turns), [], {}
     for plan in plans:
         make = partial(_objective, task, plan)
         objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)

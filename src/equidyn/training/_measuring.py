@@ -52,7 +52,7 @@ class Plan:
     long_budget: float | None
     at_best: bool
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
-    turns: int | None  # under augmentation, the order of the group
+    turns: int | None  # if the examples are turned, the order of the group; the same in all plans of a run
 
     def record(self, indices: list[list[int]] | None) -> dict[str, Any]:
         """The measuring set for meta.json: each batch's examples, and the elements that turn them."""
@@ -85,6 +85,14 @@ def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list
     check_integer("callbacks.seed", settings["seed"], least=0)
     if settings["loss"] == "penalty" and task.penalty() is None:
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
+    if (
+        (augment := settings.get("augment")) is not None
+        and augment is not False
+        and augment is not task.augment
+    ):
+        raise InputError(
+            f"callbacks.augment is {augment!r}. Set it to false, or to null to measure as the run trains."
+        )
     probes = {}
     for name, section in settings.items():
         if isinstance(section, Mapping) and (probe := _build_probe(name, section, task)) is not None:
@@ -149,7 +157,7 @@ def _plan(
         *_schedule(section, settings, share),
         _at_best(section.get("at_best", settings.get("at_best")), probe, task),
         owners,
-        len(task.in_type.group) if task.augment else None,
+        len(task.in_type.group) if task.augment and settings.get("augment") is not False else None,
     )
 
 

@@ -42,7 +42,7 @@ class SectionCallback(ProbeCallback):
         return self._plan.record(self.state_dict()["indices"])
 
     def _loader(self, trainer: Any) -> Any:
-        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset)
+        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset, self._plan.turns)
 
     def _named(self, metrics: Metrics) -> Metrics:
         self._latest = metrics

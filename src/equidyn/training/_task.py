@@ -140,10 +140,10 @@ class Task(LightningModule):
         self.test_names = list(sets)
         return list(sets.values())
 
-    def measuring_loader(self, examples: Any) -> DataLoader[Any]:
-        """What measuring sets are drawn from: the training `examples`, and their turns if augmented."""
-        if self.augment:
-            examples = Orbits(examples, len(self.in_type.group), self.turn)
+    def measuring_loader(self, examples: Any, turns: int | None) -> DataLoader[Any]:
+        """What measuring sets are drawn from: the training `examples`, each in so many `turns`."""
+        if turns is not None:
+            examples = Orbits(examples, turns, self.turn)
         return DataLoader(examples, self.config["batch_size"])
 
     def forward(self, x: Tensor) -> Tensor:
