@@ -1,5 +1,5 @@
 seed: 4
-run_dir: runs/study/model=cnn,experiment=study_smoke,callbacks=study_equivariance,data.level=0,augment=true,optimizer.lr=0.01,train_fraction,7ab647
+run_dir: runs/study/model=cnn,experiment=study_smoke,callbacks=study_equivariance,data.level=0,augment=true,optimizer.lr=0.01,callbacks.augm,569229
 data_dir: data
 resume: false
 trust: false
@@ -75,6 +75,7 @@ callbacks:
   batch_size: null
   mode: train
   loss: total
+  augment: false
   seed: 0
   hessian:
     _target_: equidyn.probes.HessianSpectrum

@@ -1,5 +1,5 @@
 seed: 2
-run_dir: runs/study/model=cnn,experiment=study_smoke,callbacks=study_equivariance,data.level=9,augment=true,optimizer.lr=0.01,seed=2
+run_dir: runs/study/model=cnn,experiment=study_smoke,callbacks=study_equivariance,data.level=9,augment=true,optimizer.lr=0.01,callbacks.augm,c61e1c
 data_dir: data
 resume: false
 trust: false
@@ -75,6 +75,7 @@ callbacks:
   batch_size: null
   mode: train
   loss: total
+  augment: false
   seed: 0
   hessian:
     _target_: equidyn.probes.HessianSpectrum

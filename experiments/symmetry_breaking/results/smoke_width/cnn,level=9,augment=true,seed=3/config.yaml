@@ -1,5 +1,5 @@
 seed: 3
-run_dir: runs/study/model=cnn,data.level=9,augment=true,optimizer.lr=0.01,callbacks.blocks.enabled=false,seed=3
+run_dir: runs/study/model=cnn,data.level=9,augment=true,optimizer.lr=0.01,callbacks.augment=false,callbacks.blocks.enabled=false,seed=3
 data_dir: data
 resume: false
 trust: false
@@ -75,6 +75,7 @@ callbacks:
   batch_size: null
   mode: train
   loss: total
+  augment: false
   seed: 0
   hessian:
     _target_: equidyn.probes.HessianSpectrum
