@@ -4,13 +4,15 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
 QUICKSTART_MODELS ?= cnn steerable relaxed_group
+# Further config keys for those runs.
+QUICKSTART_KEYS ?=
 
 .PHONY: quickstart setup test lint benchmark-overhead benchmark-models benchmark-runs
 
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
 	for model in $(QUICKSTART_MODELS); do \
-		$(PYTHON) -m src.train experiment=quick model=$$model run_dir=runs/$$name/$$model >/dev/null; \
+		$(PYTHON) -m src.train experiment=quick model=$$model $(QUICKSTART_KEYS) run_dir=runs/$$name/$$model >/dev/null; \
 	done; \
 	echo; $(PYTHON) -m equidyn report runs/$$name --out reports/$$name
 

@@ -54,7 +54,9 @@ def main(folder: Path, torch_requirement: str) -> None:
     # The kernels need none of the dependencies, so they compile while pip fetches those.
     command = [python, "-m", "pip", "install", "--no-deps", "--editable", "."]
     with ThreadPoolExecutor(1) as background:
-        build = background.submit(subprocess.run, command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        build = background.submit(
+            lambda: subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        )
         if not pip("show", "torch", quiet=True):
             install("--no-warn-conflicts", torch_requirement)
         install("--no-warn-conflicts", *requirements())

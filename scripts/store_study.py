@@ -54,7 +54,7 @@ def store(run: Path, target: Path) -> None:
 
 def store_plumes(data_dir: Path, resolution: int = 24) -> None:
     """For figure 2: the upward plume, which all levels share, and the last one of levels 0 and 9."""
-    plumes = {}
+    plumes: dict[str, Any] = {}
     for level in (0, 9):
         smoke_plumes(data_dir, level, resolution)
         velocity = np.load(data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz")["velocity"]

@@ -39,7 +39,7 @@ def architecture(model: "nn.Module", example: "Tensor") -> Figure:
         axes = figure.add_subplot()
         for x, stage in enumerate(stages):
             axes.bar(x, stage.shape[-1], 0.72, color=_COLOURS[stage.kind], edgecolor="#555555", linewidth=0.5)
-            axes.text(x, 0.02 * tallest, stage.shape[0], ha="center", va="bottom", fontsize=7)
+            axes.text(x, 0.02 * tallest, str(stage.shape[0]), ha="center", va="bottom", fontsize=7)
 
         def arc(first: int, last: int, rise: float, text: str) -> None:
             start, end = ((x, stages[x].shape[-1]) for x in (first, last))

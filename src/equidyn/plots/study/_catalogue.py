@@ -74,12 +74,16 @@ def save(made: Made, path: str | Path) -> Made:
                 made.set_layout_engine("none")  # laying it out is most of the work, and is done
                 made.savefig(f"{path}.pdf", metadata={"CreationDate": None})
         else:
-            rows = [list(made.columns), ["---"] * made.shape[1], *made.to_numpy().tolist()]
-            lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
-            Path(f"{path}.md").write_text("\n".join([*lines, "", made.attrs.get("scale", ""), ""]), "utf-8")
+            Path(f"{path}.md").write_text(_as_markdown(made), "utf-8")
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
     return made
+
+
+def _as_markdown(made: pd.DataFrame) -> str:
+    rows = [list(made.columns), ["---"] * made.shape[1], *made.to_numpy().tolist()]
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    return "\n".join([*lines, "", made.attrs.get("scale", ""), ""])
 
 
 def _made(name: str, makers: Mapping[str, Callable[[Study], Made]], study: Study) -> Made:

@@ -97,7 +97,7 @@ class Page:
                 mark = self.sheet.mark("not converged")
                 axes.plot(steps[doubtful], value[doubtful], color=style["color"], zorder=4, **mark)
         axes.set_xlabel("Optimiser step")
-        if early:
+        if early and axes.has_data():
             axes.set_xscale("symlog", linthresh=1, linscale=0.4)
             axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:g}"))
             axes.set_xlim(-0.15, 1.25 * max(axes.dataLim.xmax, 1))
