@@ -52,7 +52,7 @@ def main(folder: Path, torch_requirement: str) -> None:
             own_site = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
             Path(own_site, "borrowed_torch.pth").write_text(f"{site}\n")
     # The kernels need none of the dependencies, so they compile while pip fetches those.
-    command = [python, "-m", "pip", "install", "--no-deps", "--editable", "."]
+    command = [str(python), "-m", "pip", "install", "--no-deps", "--editable", "."]
     with ThreadPoolExecutor(1) as background:
         build = background.submit(
             lambda: subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
