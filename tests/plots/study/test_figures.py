@@ -65,6 +65,44 @@ def test_a_diverged_run_is_left_out_and_counted(runs):
     assert "4 to 5 seeds. Runs left out: 1 diverged." in heading(figure)
 
 
+def test_a_model_whose_runs_all_diverged_is_counted(runs):
+    lost = runs["model"] == "group"
+    broken = runs.assign(diverged=lost, status=np.where(lost, "failed", "finished"))
+    broken = broken[~lost | (broken["step"] < 100)]
+    assert heading(study.figure("smoke_test", broken)).count("Runs left out: 5 diverged.") == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "name"), [("flatness", "early_spectra"), ("symmetry_breaking", "breaking_prediction")]
+)
+def test_a_sweep_that_is_under_way_can_be_drawn(question, name):
+    runs = load_runs(list(EXPERIMENTS.glob(f"{question}/results/*/relaxed_*,level=0,seed=[01]")))
+    runs = runs.assign(status=np.where(runs["model"] == "relaxed_group", "running", "finished"))
+    assert "2 seeds. Runs left out: 2 unfinished." in heading(study.figure(name, runs))
+
+
+def test_the_heading_explains_a_gap_from_a_null(runs):
+    null = (runs["seed"] == 1) & (runs["step"] == 360) & (runs["metric"] == "val/rmse")
+    assert "missing" not in heading(study.figure("smoke_validation", runs))
+    assert "missing" in heading(study.figure("smoke_validation", runs.assign(value=runs["value"].mask(null))))
+
+
+@pytest.mark.parametrize(("key", "value"), [("loss", "l1"), ("model.depth", 3), ("data.resolution", 32)])
+def test_models_that_were_trained_in_different_ways_are_not_compared(runs, key, value):
+    mixed = runs.assign(**{key: runs[key].astype(object).mask(runs["model"] == "group", value)})
+    with pytest.raises(InputError, match=f"group and cnn differ in {key}"):
+        study.table("smoke", mixed)
+
+
+def test_an_augmented_run_is_compared_only_on_the_common_measuring_set():
+    runs = load_runs([*SMOKE.glob("*,level=0,seed=0"), SMOKE / "cnn,level=0,augment=true,seed=0"])
+    turned = runs.assign(**{"callbacks.augment": None})
+    study.figure("equivariance_error", runs)
+    study.figure("smoke_test", turned)
+    with pytest.raises(InputError, match=r"differ in callbacks\.augment"):
+        study.figure("equivariance_error", turned)
+
+
 def test_runs_of_different_settings_are_never_pooled(runs):
     mixed = runs.assign(**{"optimizer.lr": np.where(runs["seed"] == 4, 0.5, runs["optimizer.lr"])})
     with pytest.raises(InputError, match=r"differ in optimizer\.lr"):

@@ -26,7 +26,7 @@ class _Stage:
     shape: tuple[int, ...]  # of its output: the channels, then the sides
 
 
-def architecture(model: "nn.Module", example: "Tensor") -> Figure:
+def architecture(model: "nn.Module", example: "Tensor", name: str = "The network") -> Figure:
     """One of equidyn's networks on fields, as it acts on the batch `example`.
 
     A bar is as high as its output is wide. An arc adds what enters a block to what leaves it.
@@ -58,7 +58,7 @@ def architecture(model: "nn.Module", example: "Tensor") -> Figure:
         axes.set_xticks(range(len(stages)), [stage.text for stage in stages], rotation=50, ha="right")
         axes.set(xlabel="Layer, in order", ylabel="Cells along each side", ylim=(0, 1.24 * tallest))
         axes.set_yticks(sorted({stage.shape[-1] for stage in stages}))
-        axes.set_title(f"{size:,} parameters. The number in a bar is its output's channels")
+        axes.set_title(f"{name}: {size:,} parameters. A bar's number is its output's channels")
         kinds = dict.fromkeys(stage.kind for stage in stages)
         handles = [Patch(facecolor=_COLOURS[kind], edgecolor="#555555", linewidth=0.5) for kind in kinds]
         figure.legend(handles, list(kinds), loc="outside lower center", ncols=len(kinds))

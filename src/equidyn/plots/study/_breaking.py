@@ -122,9 +122,15 @@ def prediction_table(study: Study) -> pd.DataFrame:
             early = pd.DataFrame(
                 {name: sign * study.values(arm, metric.format(name), step) for name in growth}
             )
-            correlations = [spearmanr(early.loc[seed], growth.loc[seed]).statistic for seed in growth.index]
-            row[label] = str(Estimate.mean(np.array(correlations)))
+            row[label] = _correlation(early, growth)
+            if metric.endswith("breaking_min"):  # the loss is convex in the last layer
+                row["The same without the last layer"] = _correlation(early.iloc[:, :-1], growth.iloc[:, :-1])
     return pd.DataFrame.from_dict(rows, orient="index").reset_index(names="Model")
+
+
+def _correlation(early: pd.DataFrame, growth: pd.DataFrame) -> str:
+    by_seed = [spearmanr(early.loc[seed], growth.loc[seed]).statistic for seed in growth.index]
+    return str(Estimate.mean(np.array(by_seed)))
 
 
 def _with_blocks(study: Study) -> list[Arm]:

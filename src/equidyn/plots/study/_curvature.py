@@ -48,7 +48,10 @@ def smoke_spectra(study: Study, is_best: bool) -> Figure:
         for i, arm in enumerate(arms):
             _pooled_spectrum(page, pooled, i, arm, prefix, step)
         pooled.set(
-            title="Each batch's top five, own parameters", xlabel="Model", ylabel="Eigenvalue", xticks=[]
+            title="Each batch's top five, own parameters",
+            xlabel="Model: ranks 1 to 5, then their mean",
+            ylabel="Eigenvalue",
+            xticks=[],
         )
         pooled.set_yscale("log")
 

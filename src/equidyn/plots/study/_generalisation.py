@@ -43,7 +43,7 @@ def smoke_test(study: Study) -> Figure:
             fractions = study.varying(like, "fraction", "test/rmse")[::-1]
             rows = {
                 arm: [study.points(arm.but(fraction=fraction), "test/rmse") for fraction in fractions]
-                for arm in study.models(like, "test/rmse")
+                for arm in study.models(like, "test/rmse", "fraction")
             }
             page.points(axes, rows, [_share(fraction) for fraction in fractions], log=False)
             _baseline(page, axes, like, "test/persistence_rmse", "repeating the last frame")
@@ -74,7 +74,7 @@ def turbulence_table(study: Study) -> pd.DataFrame:
         form = _constant if "interpolation" in metric else _with_interval
         return {f"{_share(fraction)} of the training set": form(v) for fraction, v in values.items()}
 
-    arms, rows = study.models(TURBULENCE, "test/mae"), {}
+    arms, rows = study.models(TURBULENCE, "test/mae", "fraction"), {}
     for arm in arms:
         published = [f"{x:.3f}".removesuffix("0") for x in PUBLISHED_MAE.get(arm.name, ())]
         rows[arm.name] = cells(arm, "test/mae") | _beside(published)

@@ -25,7 +25,7 @@ class Page:
     def __init__(self, study: Study) -> None:
         self.study, self.sheet = study, Sheet(study.runs)
         self.figure = self.sheet.figure
-        self._is_geometric = False
+        self._is_geometric = self._has_null = False
 
     @contextmanager
     def panels(self, title: str, count: int, columns: int | None = None) -> Iterator[list[Axes]]:
@@ -35,7 +35,12 @@ class Page:
         if not self.study.has_given_any():
             return
         means = "Means, geometric on a logarithmic axis," if self._is_geometric else "Means"
-        lines = [title, *textwrap.wrap(f"{self.study.scale()} {means} with 95% intervals over seeds.", 128)]
+        gaps = (
+            " A mean is missing where a seed's value is null, or not positive on a logarithmic axis."
+            * self._has_null
+        )
+        text = f"{self.study.scale()} {means} with 95% intervals over seeds.{gaps}"
+        lines = [title, *textwrap.wrap(text, 128)]
         self.figure.suptitle("\n".join(lines), x=0.008, ha="left", fontsize=RC["ytick.labelsize"] + 0.3)
         self.figure.set_figheight(self.figure.get_figheight() + _CAPTION_LINE * len(lines))
 
@@ -110,7 +115,9 @@ class Page:
 
     def _estimate(self, values: np.ndarray, log: bool) -> Estimate:
         self._is_geometric |= log
-        return Estimate.geometric(values) if log else Estimate.mean(values)
+        found = Estimate.geometric(values) if log else Estimate.mean(values)
+        self._has_null |= np.isnan(found.value)
+        return found
 
     def _scale(self, axes: Axes, log: bool) -> None:
         if not (log and axes.dataLim.ymax > 0):

@@ -39,6 +39,9 @@ def smoke(plumes: Mapping[str, np.ndarray], frames: Sequence[int] = (0, 12, 25, 
         figure.colorbar(image, ax=grid, label="Speed", shrink=0.8, aspect=30)
         sides = " \N{MULTIPLICATION SIGN} ".join(map(str, plume.shape[2:]))
         figure.suptitle(
-            f"Smoke plumes, simulated on {sides} cells", x=0.008, ha="left", fontsize=RC["font.size"]
+            f"Smoke plumes in a box of side {_BOX}, simulated on {sides} cells",
+            x=0.008,
+            ha="left",
+            fontsize=RC["font.size"],
         )
     return figure

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from equidyn.errors import InputError
 from equidyn.plots._comparison import Runs, compare
-from equidyn.plots._labels import MODEL_ORDER, differing_settings, show
+from equidyn.plots._labels import MODEL_ORDER
 from equidyn.plots._record import Curve
+from equidyn.plots.study._alike import check_comparable, check_seeds
 
 DEFAULT_ALPHA = 1e-3
 _TASKS = {
@@ -21,7 +21,6 @@ _TASKS = {
     "jhtdb": "turbulence",
 }
 _SMOKE_EXAMPLES = 116  # for training, at any resolution
-_SCORES = ("train", "val", "test", "test_domain", "early_stopping")
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,7 @@ class Study:
                 self._arms.setdefault(arm, []).append(run)
         self._used: dict[str, Arm] = {}
         self._left_out: set[str] = set()
+        self._firsts: dict[tuple[str, str, str], tuple[Arm, dict[str, Any]]] = {}
         self._counts: set[int] = set()
 
     def varying(self, like: Arm, field: str, metric: str) -> list[Any]:
@@ -63,19 +63,17 @@ class Study:
         found = {getattr(arm, field) for arm in self._like(like, metric, (field, "model", "augment"))}
         return sorted(found - {None})
 
-    def models(self, like: Arm, metric: str) -> list[Arm]:
-        """`like`, with each model that has runs with `metric`."""
-        found = {(arm.model, arm.augment) for arm in self._like(like, metric, ("model", "augment"))}
+    def models(self, like: Arm, metric: str, *free: str) -> list[Arm]:
+        """`like`, with each model that has runs with `metric`, at any value of the `free` fields."""
+        found = {(arm.model, arm.augment) for arm in self._like(like, metric, ("model", "augment", *free))}
         order = {name: i for i, name in enumerate(MODEL_ORDER)}
         ranked = sorted(found, key=lambda pair: (order.get(pair[0], len(order)), pair))
         return [like.but(model=model, augment=augment) for model, augment in ranked]
 
     def curves(self, arm: Arm, metric: str) -> dict[int, Curve]:
         """By seed, of the finished runs."""
-        runs, curves = self._runs_of(arm), {}
-        self._left_out |= {run for run in runs if not self.runs.is_finished(run)}
-        runs = [r for r in runs if self.runs.is_finished(r) and metric in self.runs.records[r].metrics]
-        self._check_alike(arm, metric, runs)
+        runs, curves = self._having(self._runs_of(arm), metric), {}
+        self._check(arm, metric, runs)
         for run in runs:
             curves[self.runs.settings[run]["seed"]] = self.runs.records[run].curve(metric)
             self._used[run] = arm
@@ -119,12 +117,15 @@ class Study:
         return f"{'; '.join(parts)}. {seeds}." + f" Runs left out: {losses}." * bool(lost)
 
     def _like(self, like: Arm, metric: str, free: Iterable[str]) -> list[Arm]:
+        """An arm whose runs all went wrong is not among them, but is counted as left out."""
         blank = dict.fromkeys([*free, *["alpha"] * (like.alpha is None)])
+        arms = {arm: runs for arm, runs in self._arms.items() if arm.but(**blank) == like.but(**blank)}
+        return [arm for arm, runs in arms.items() if self._having(runs, metric)]
+
+    def _having(self, runs: list[str], metric: str) -> list[str]:
+        self._left_out |= {run for run in runs if not self.runs.is_finished(run)}
         return [
-            arm
-            for arm, runs in self._arms.items()
-            if arm.but(**blank) == like.but(**blank)
-            and any(metric in self.runs.records[run].metrics for run in runs)
+            run for run in runs if self.runs.is_finished(run) and metric in self.runs.records[run].metrics
         ]
 
     def _runs_of(self, arm: Arm) -> list[str]:
@@ -134,17 +135,15 @@ class Study:
         chosen = [other for other in weights if other.alpha == DEFAULT_ALPHA] or weights
         return [run for other in chosen for run in self._arms[other]]
 
-    def _check_alike(self, arm: Arm, metric: str, runs: list[str]) -> None:
-        """Probes do not change training, so they do not set two runs' scores apart."""
-        keys = differing_settings([self.runs.settings[run] for run in runs])
-        if metric.partition("/")[0] in _SCORES:
-            keys = [key for key in keys if not key.startswith("callbacks.")]
-        if keys:
-            values = sorted({show(self.runs.settings[run].get(keys[0])) for run in runs})
-            raise InputError(
-                f"The {arm.task} runs of {arm.name} differ in {keys[0]} ({', '.join(values)}), so they are "
-                "no seeds of one setting. Load one sweep's folder, such as runs/study, or select rows."
-            )
+    def _check(self, arm: Arm, metric: str, runs: list[str]) -> None:
+        """Against each other, and against the first run of this task that `metric` was taken from."""
+        rows = [self.runs.settings[run] for run in runs]
+        check_seeds(rows, metric, f"{arm.task} runs of {arm.name}")
+        for row in rows[:1]:
+            if arm.full_batch:
+                row = {key: value for key, value in row.items() if key != "batch_size"}
+            other, first = self._firsts.setdefault((arm.task, arm.match, metric), (arm, row))
+            check_comparable([first, row], metric, f"{arm.task} runs of {other.name} and {arm.name}")
 
 
 def _arm_of(settings: dict[str, Any]) -> Arm | None:
