@@ -16,6 +16,13 @@ inline bool used_in_place(const Problem& problem) {
   return 4 * reads < problem.voxels || problem.voxels > INT32_MAX;
 }
 
+// Makes an `Image` or `Rows` begin so many elements later.
+template <class Tensor>
+void advance(const Problem& problem, Tensor& tensor, int64_t elements) {
+  if (tensor.data)
+    tensor.data = static_cast<char*>(tensor.data) + elements * element_bytes(problem, tensor.storage);
+}
+
 struct Block {
   int64_t first;  // channel
   int channels;

@@ -16,20 +16,16 @@ inline bool has_wide_filter(const Problem& problem) {
 
 // The weight's gradient alone, for channels that lie within one weight group and one offset group.
 inline Problem slice_of(const Problem& problem, Range channels, void* grad_weight) {
-  const auto advance = [&](auto& tensor, int64_t elements) {
-    if (tensor.data)
-      tensor.data = static_cast<char*>(tensor.data) + elements * element_bytes(problem, tensor.storage);
-  };
   Problem slice = problem;
   slice.channels = channels.size(), slice.out_channels /= problem.weight_groups;
   slice.weight_groups = slice.offset_groups = 1;
   const int64_t output = channels.begin / (problem.channels / problem.weight_groups) * slice.out_channels;
   const int64_t site = channels.begin / (problem.channels / problem.offset_groups) * problem.kernel_taps;
-  advance(slice.input, channels.begin * problem.input.channel);
-  advance(slice.cotangent, output * problem.cotangent.row);
+  advance(problem, slice.input, channels.begin * problem.input.channel);
+  advance(problem, slice.cotangent, output * problem.cotangent.row);
   for (Rows* rows : {&slice.coordinates, &slice.directions})
-    advance(*rows, site * problem.sampling.dims * rows->row);
-  for (Rows* rows : {&slice.mask, &slice.mask_directions}) advance(*rows, site * rows->row);
+    advance(problem, *rows, site * problem.sampling.dims * rows->row);
+  for (Rows* rows : {&slice.mask, &slice.mask_directions}) advance(problem, *rows, site * rows->row);
   slice.output = slice.grad_coordinates = slice.grad_mask = {};
   slice.grad_input = slice.grad_bias = nullptr;
   slice.grad_weight = grad_weight, slice.grad_weight_storage = Storage::working;

@@ -158,3 +158,31 @@ def import_torchvision():
     except (ImportError, RuntimeError):  # RuntimeError: it was built for another torch
         pytest.skip("needs a torchvision that matches the installed torch")
     return torchvision
+
+
+def on_lattice(coordinates):
+    """Such coordinates are exact, so float32 and float64 are on the same side of every kink."""
+    return ((coordinates * 512).floor() + 0.5) / 512
+
+
+def two_orders(function, tensors):
+    """Uses no torch reduction, and cotangents that every dtype holds exactly."""
+    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
+    found = level = [function(*tensors)]
+    for _ in range(2):
+        live = {i: value for i, value in enumerate(level) if value.requires_grad}
+        probes = [normal(*value.shape, seed=i).round().to(value) for i, value in live.items()]
+        level = torch.autograd.grad(
+            [*live.values()], tensors, probes, create_graph=True, materialize_grads=True
+        )
+        found = [*found, *level]
+    return [value.detach() for value in found]
+
+
+def on_any_threads(function, tensors):
+    found = two_orders(function, tensors)
+    for threads in (2, 7):
+        torch.set_num_threads(threads)
+        assert_same_bits(two_orders(function, tensors), found)
+    torch.set_num_threads(1)
+    return found

@@ -13,16 +13,13 @@ from .cases import (
     assert_all_close,
     assert_same_bits,
     derivatives,
-    normal,
+    on_any_threads,
+    on_lattice,
+    two_orders,
 )
 
 PLANE = Sampler(size=(330, 101), points=(330, 50), batch=1, channels=5)
 VOLUME = Sampler(size=(140, 15, 16), points=(140, 9, 10), batch=1, channels=9)
-
-
-def on_lattice(coordinates):
-    """Such coordinates are exact, so float32 and float64 are on the same side of every kink."""
-    return ((coordinates * 512).floor() + 0.5) / 512
 
 
 def warp(case, reach):
@@ -30,29 +27,6 @@ def warp(case, reach):
     input, noise = case.tensors()
     axes = [torch.linspace(-reach, reach, length, dtype=torch.float64) for length in case.points]
     return [input, on_lattice(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flip(-1) + 0.01 * noise)]
-
-
-def two_orders(function, tensors):
-    """Uses no torch reduction, and cotangents that every dtype holds exactly."""
-    tensors = [tensor.detach().requires_grad_() for tensor in tensors]
-    found = level = [function(*tensors)]
-    for _ in range(2):
-        live = {i: value for i, value in enumerate(level) if value.requires_grad}
-        probes = [normal(*value.shape, seed=i).round().to(value) for i, value in live.items()]
-        level = torch.autograd.grad(
-            [*live.values()], tensors, probes, create_graph=True, materialize_grads=True
-        )
-        found = [*found, *level]
-    return [value.detach() for value in found]
-
-
-def on_any_threads(function, tensors):
-    found = two_orders(function, tensors)
-    for threads in (2, 7):
-        torch.set_num_threads(threads)
-        assert_same_bits(two_orders(function, tensors), found)
-    torch.set_num_threads(1)
-    return found
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,161 @@
+// Sampling a large image under a scattered grid. Nearly every tap would miss the cache, so the points are
+// sorted first. They then move steadily through the image, like those of a smooth grid.
+//
+// The input's gradient is summed in the sorted order. So whether an image is sorted may depend on no count of
+// threads, and on no other image.
+#pragma once
+
+#include <optional>
+
+#include "bands.h"
+#include "sampler.h"
+
+namespace equidyn::EQUIDYN_ISA {
+
+inline Problem images_of(const Problem& problem, Range images) {
+  Problem some = problem;
+  some.batch = images.size();
+  advance(problem, some.input, images.begin * problem.input.batch);
+  for (Rows* rows :
+       {&some.cotangent, &some.coordinates, &some.directions, &some.output, &some.grad_coordinates})
+    advance(problem, *rows, images.begin * rows->batch);
+  const int64_t bytes =
+      problem.channels * problem.voxels * element_bytes(problem, problem.grad_input_storage);
+  if (some.grad_input) some.grad_input = static_cast<char*>(some.grad_input) + images.begin * bytes;
+  return some;
+}
+
+template <class T>
+class SortedSampler {
+ public:
+  static bool suits(const Problem& problem) {
+    const Sampling& s = problem.sampling;
+    const int64_t plane = problem.voxels * lanes_for<T>(problem.channels) * sizeof(T);
+    // Reading one or two channels is so little work that sorting pays only later.
+    const int64_t large = problem.grad_input || problem.channels > 2 ? large_plane : 2 * large_plane;
+    if (plane < large || s.size[0] < fewest_slices || problem.points < 2 * samples * tile_points ||
+        used_in_place(problem))
+      return false;
+    if (problem.order > 0) return true;
+    // The first two passes may take half as much again as their own tensors. Where the padding wraps, a
+    // point can reach across the image, which is then packed whole.
+    const int images = problem.cotangent.data ? 2 : 1;
+    const int64_t element = element_bytes(problem, problem.input.storage);
+    const int64_t own = problem.channels * (images * problem.voxels + problem.points) * element +
+                        images * row_bytes(problem, problem.coordinates) * s.dims;
+    const bool wraps = s.padding == Padding::reflection || s.padding == Padding::periodic;
+    const int64_t places = problem.points * sizeof(typename Bands<T>::Place);
+    return 2 * (places + scratch_bytes(problem) + (wraps && problem.channels > 1 ? plane : 0)) <= own;
+  }
+
+  // Whether most points are far from the one before, judged by a few tiles.
+  static bool is_scattered(const Problem& problem, int64_t n) {
+    const OwnedTile<T> tile(problem);
+    int jumps = 0;
+    for (int i = 0; i < samples; ++i) {
+      alignas(64) int32_t slices[tile_points];
+      (*tile).start(problem, problem.points / tile_points * (2 * i + 1) / (2 * samples));
+      (*tile).read_first_coordinate(problem, n);
+      nearest_slices(slices, *tile, problem.sampling);
+      for (int p = 1; p < tile_points; ++p)
+        jumps += std::abs(slices[p] - slices[p - 1]) > problem.sampling.size[0] / 8;
+    }
+    return 2 * jumps > samples * tile_points;
+  }
+
+  SortedSampler(const Problem& problem, int threads)
+      : problem(problem), threads(threads), bands(problem, threads), scratch(scratch_bytes(problem)) {}
+
+  void run(int64_t n) {
+    const int dims = problem.sampling.dims;
+    const Problem image = images_of(problem, {n, n + 1});
+    bands.find(n);
+    Problem sorted = image;
+    char* unused = scratch.data;
+    sorted.coordinates = sort_vectors(image.coordinates, 1, unused);
+    if (image.order > 0) sorted.directions = sort_vectors(image.directions, image.order, unused);
+    if (image.cotangent.data) sorted.cotangent = sort_channels(image.cotangent, unused);
+    Sampler<T>(sorted, threads).run();
+
+    for (int64_t c = 0; image.output.data && c < image.channels; ++c)
+      with_row<T>(image.output, c * image.output.row, [&](auto* row) { restore<1>(row); });
+    if (image.grad_coordinates.data)
+      with_row<T>(image.grad_coordinates, 1 - dims,
+                  [&](auto* x) { dims == 2 ? restore<2>(x) : restore<3>(x); });
+  }
+
+ private:
+  // Up to about here, reads are served by the last-level cache, and sorting costs more than it saves.
+  static constexpr int64_t large_plane = 8 << 20;
+  static constexpr int fewest_slices = 32, samples = 16;
+
+  // Rows begin on cache lines.
+  static int64_t row_bytes(const Problem& problem, const Rows& rows) {
+    return rows.data ? pitch(problem) * element_bytes(problem, rows.storage) : 0;
+  }
+  static int64_t pitch(const Problem& problem) { return round_up(problem.points, 32); }
+
+  // It holds the sorted operands, and later a copy of one result at a time.
+  static int64_t scratch_bytes(const Problem& p) {
+    const int dims = p.sampling.dims;
+    return std::max({dims * (row_bytes(p, p.coordinates) + p.order * row_bytes(p, p.directions)) +
+                         p.channels * row_bytes(p, p.cotangent),
+                     row_bytes(p, p.output), dims * row_bytes(p, p.grad_coordinates)});
+  }
+
+  // Sorts `count` tensors like the grid into the memory at `unused`, with x first, and moves `unused` on.
+  Rows sort_vectors(const Rows& from, int count, char*& unused) {
+    const int dims = problem.sampling.dims;
+    Rows to{unused, dims * pitch(problem), 0, -1, dims, from.storage};
+    unused += count * dims * row_bytes(problem, from);
+    for (int i = 0; i < count; ++i)
+      with_row<T>(from, from.offset(0, dims - 1, 0, i), [&](auto* x) {
+        const auto sorted = static_cast<decltype(x)>(to.data) + i * to.order;
+        dims == 2 ? bands.template sort<2>(sorted, x, from.point, -from.row)
+                  : bands.template sort<3>(sorted, x, from.point, -from.row);
+      });
+    advance(problem, to, dims - 1);
+    return to;
+  }
+
+  Rows sort_channels(const Rows& from, char* memory) {
+    const Rows to{memory, 0, 0, pitch(problem), 1, from.storage};
+    for (int64_t c = 0; c < problem.channels; ++c)
+      with_row<T>(from, c * from.row, [&](auto* row) {
+        bands.template sort<1>(static_cast<decltype(row)>(to.data) + c * to.row, row, from.point, 0);
+      });
+    return to;
+  }
+
+  template <int N, class E>
+  void restore(E* values) {
+    bands.template restore<N>(values, reinterpret_cast<E*>(scratch.data));
+  }
+
+  const Problem& problem;
+  const int threads;
+  Bands<T> bands;
+  Buffer<char> scratch;
+};
+
+template <class T>
+void sample(const Problem& problem, int threads) {
+  int64_t done = 0;
+  const auto as_they_are = [&](int64_t end) {
+    const Problem some = images_of(problem, {done, end});
+    if (some.batch > 0) Sampler<T>(some, threads).run();
+  };
+  if (SortedSampler<T>::suits(problem)) {
+    std::optional<SortedSampler<T>> sorted;
+    for (int64_t n = 0; n < problem.batch; ++n) {
+      if (!SortedSampler<T>::is_scattered(problem, n)) continue;
+      if (done < n) sorted.reset(), as_they_are(n);
+      if (!sorted) sorted.emplace(problem, threads);
+      sorted->run(n);
+      done = n + 1;
+    }
+  }
+  as_they_are(problem.batch);
+}
+
+}  // namespace equidyn::EQUIDYN_ISA
