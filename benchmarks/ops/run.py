@@ -4,10 +4,11 @@ import argparse
 import itertools
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 
 import torch
 from memory import peak_bytes, recycle_pages
@@ -111,44 +112,51 @@ def on_threads(count: int, call: Callable[[], object], at_least: float = 0.01) -
     return median(b - a for a, b in itertools.pairwise(marks))
 
 
-def second_thread(call: Callable[[], object], at_least: float = 0.01) -> float:
-    return on_threads(1, call, at_least) / on_threads(2, call, at_least)
-
-
-def threads(workloads: list[Workload]) -> None:
+def threads(workloads: list[Workload], rounds: int = 4) -> None:
     """Two virtual cores may be two threads of one real core, and a host can change that at any moment.
 
-    Independent matrix products then gain nothing from the second. They are timed between all turns, to tell
-    which turns had two cores.
+    So each case is visited in several rounds, minutes apart, and its best times are compared as well as its
+    typical ones. Independent matrix products, timed between all turns, show what the host gave.
     """
     matrices, source = torch.rand(8, 96, 96), torch.rand(2**23)
     products = partial(torch.bmm, matrices, matrices, out=torch.empty_like(matrices))
     copy = partial(torch.empty_like(source).copy_, source)
-    every_turn, on_two_cores, controls, copies, rows = [], [], [], [], []
-    for workload in workloads:
-        tensors, cells = workload.as_one_image().tensors(), []
+    turns: dict[object, list[tuple[float, float]]] = defaultdict(list)
+
+    def turn(key: object, call: Callable[[], object], at_least: float = 0.01) -> None:
+        turns[key].append((on_threads(1, call, at_least), on_threads(2, call, at_least)))
+
+    for _, workload in itertools.product(range(rounds), workloads):
+        tensors = workload.as_one_image().tensors()
         for which in PASSES:
             call = prepare(workload.ours(), tensors, which)
-            gains: list[float] = []
-            around, until = [second_thread(products, 0.003)], time.perf_counter() + 0.7
-            while len(gains) < 5 or time.perf_counter() < until:
-                gains.append(second_thread(call))
-                around.append(second_thread(products, 0.003))
-            kept = [
-                gain for gain, pair in zip(gains, itertools.pairwise(around), strict=True) if min(pair) > 1.6
-            ]
-            every_turn.append((workload, which, median(gains)))
-            on_two_cores += [(workload, which, median(kept))] if kept else []
-            cells.append(f"{median(gains):.2f}" + (f" / {median(kept):.2f}" if kept else " / -"))
-            controls += around
-            copies.append(second_thread(copy))
-        rows.append([workload.op, workload.channels, workload.grid, *cells])
-    by_op_and_pass("Speed-up from a second thread at batch size 1, over all turns", collect(every_turn))
-    by_op_and_pass("The same, over the turns that had two cores", collect(on_two_cores))
-    share = sum(gain > 1.6 for gain in controls) / len(controls)
-    print(f"\nThe matrix products gained {median(controls):.2f}, and over 1.6 in {share:.0%} of their turns.")
-    print(f"A copy of 32 MiB gained {median(copies):.2f}.")
-    table("Speed-up over all turns / over those with two cores", ["", "channels", "grid", *PASSES], rows)
+            count, until = 0, time.perf_counter() + 0.4
+            while (count := count + 1) <= 2 or time.perf_counter() < until:
+                turn((workload, which), call)
+                turn("products", products, 0.003)
+            turn("copy", copy)
+
+    def best(key: object) -> float:
+        one, two = map(min, zip(*turns[key], strict=True))
+        return one / two
+
+    def typical(key: object) -> float:
+        return median(one / two for one, two in turns[key])
+
+    cases = list(itertools.product(workloads, PASSES))
+    for title, gain in (("from the best times", best), ("in the median turn", typical)):
+        gains = collect((*case, gain(case)) for case in cases)
+        by_op_and_pass(f"Speed-up from a second thread at batch size 1, {title}", gains)
+        print(
+            f"\nThe matrix products gained {gain('products'):.2f}, and a copy of 32 MiB {gain('copy'):.2f}."
+        )
+    share = fmean(one / two > 1.6 for one, two in turns["products"])
+    print(f"The products gained over 1.6 in {share:.0%} of their turns.")
+    rows = (
+        [one.op, one.channels, one.grid, *(f"{best((one, p)):.2f} / {typical((one, p)):.2f}" for p in PASSES)]
+        for one in workloads
+    )
+    table("Speed-up from the best times / in the median turn", ["", "channels", "grid", *PASSES], rows)
 
 
 def growth_cell(calls: Sequence[Callable[[], object]], flush: Callable[[], object] | None) -> str:

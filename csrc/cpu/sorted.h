@@ -31,8 +31,9 @@ class SortedSampler {
   static bool suits(const Problem& problem) {
     const Sampling& s = problem.sampling;
     const int64_t plane = problem.voxels * lanes_for<T>(problem.channels) * sizeof(T);
-    // Reading one or two channels is so little work that sorting pays only later.
-    const int64_t large = problem.grad_input || problem.channels > 2 ? large_plane : 2 * large_plane;
+    // While the last-level cache serves the taps, sorting costs more than it saves. It pays soonest where
+    // threads add to the image, and latest where a few channels are only read.
+    const int64_t large = (problem.grad_input ? 4 : problem.channels > 2 ? 8 : 16) << 20;
     if (plane < large || s.size[0] < fewest_slices || problem.points < 2 * samples * tile_points ||
         used_in_place(problem))
       return false;
@@ -85,8 +86,6 @@ class SortedSampler {
   }
 
  private:
-  // Up to about here, reads are served by the last-level cache, and sorting costs more than it saves.
-  static constexpr int64_t large_plane = 8 << 20;
   static constexpr int fewest_slices = 32, samples = 16;
 
   // Rows begin on cache lines.

@@ -1,4 +1,4 @@
-"""The CPU sorts the points of a scattered grid once the packed image has 8 MiB."""
+"""The CPU sorts the points of a scattered grid over a large image. These are just large enough for every pass."""
 
 import math
 from dataclasses import replace
