@@ -124,7 +124,11 @@ def threads(workloads: list[Workload], rounds: int = 4) -> None:
     turns: dict[object, list[tuple[float, float]]] = defaultdict(list)
 
     def turn(key: object, call: Callable[[], object], at_least: float = 0.01) -> None:
-        turns[key].append((on_threads(1, call, at_least), on_threads(2, call, at_least)))
+        def warm(count: int) -> float:  # the first call wakes the thread, and maps its scratch memory
+            on_threads(count, call, at_least=1e-9)
+            return on_threads(count, call, at_least)
+
+        turns[key].append((warm(1), warm(2)))
 
     for _, workload in itertools.product(range(rounds), workloads):
         tensors = workload.as_one_image().tensors()
