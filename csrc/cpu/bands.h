@@ -27,15 +27,14 @@ class Bands {
  public:
   using Place = uint16_t;  // of a point within its sorted group
 
-  Bands(const Problem& problem, int most_threads)
+  explicit Bands(const Problem& problem)
       : problem(problem),
         groups(ceil_div(problem.points, group_points)),
-        threads(int(std::min<int64_t>(most_threads, groups))),
         places(round_up(problem.points, tile_points)),
         runs(groups) {}
 
-  void find(int64_t n) {
-    for_groups([&](Range points, Runs& own) { sort_group(n, points, own); });
+  void find(int64_t n, int threads) {
+    for_groups(threads, [&](Range points, Runs& own) { sort_group(n, points, own); });
     int64_t total = 0;
     for (int b = 0; b < bands; ++b)
       for (Runs& own : runs) own.start[b] = std::exchange(total, total + own.length(b));
@@ -43,8 +42,8 @@ class Bands {
 
   // Sorts points of N components each into the contiguous `to`.
   template <int N, class E>
-  void sort(E* to, const E* from, int64_t point_step, int64_t component_step) {
-    for_groups<E, N>([&](Range points, const Runs& own, E* group) {
+  void sort(E* to, const E* from, int64_t point_step, int64_t component_step, int threads) {
+    for_groups<E, N>(threads, [&](Range points, const Runs& own, E* group) {
       spread<N>(group, places.data + points.begin, from + points.begin * point_step, point_step,
                 component_step, points.size());
       for_runs<N>(own, to, [&](E* run, int place, int length) { std::copy_n(group + place, length, run); });
@@ -53,11 +52,11 @@ class Bands {
 
   // Puts such points back in their first order. `spare` has room for them all.
   template <int N, class E>
-  void restore(E* values, E* spare) {
-    for_groups([&](Range points, const Runs&) {
+  void restore(E* values, E* spare, int threads) {
+    for_groups(threads, [&](Range points, const Runs&) {
       std::copy(values + points.begin * N, values + points.end * N, spare + points.begin * N);
     });
-    for_groups<E, N>([&](Range points, const Runs& own, E* group) {
+    for_groups<E, N>(threads, [&](Range points, const Runs& own, E* group) {
       for_runs<N>(own, spare,
                   [&](E* run, int place, int length) { std::copy_n(run, length, group + place); });
       collect<N>(values + points.begin * N, places.data + points.begin, group, points.size());
@@ -118,7 +117,8 @@ class Bands {
 
   // With E, f also gets room for a group of N components a point.
   template <class E = char, int N = 0, class F>
-  void for_groups(const F& f) {
+  void for_groups(int most_threads, const F& f) {
+    const int threads = int(std::min<int64_t>(most_threads, groups));
     parallel(threads, [&](int thread) {
       const Buffer<E> room(group_points * N);
       const Part part{thread, threads};
@@ -132,7 +132,6 @@ class Bands {
 
   const Problem& problem;
   const int64_t groups;
-  const int threads;
   Buffer<Place> places;
   std::vector<Runs> runs;
 };

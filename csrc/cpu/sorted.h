@@ -65,24 +65,19 @@ class SortedSampler {
   }
 
   SortedSampler(const Problem& problem, int threads)
-      : problem(problem), threads(threads), bands(problem, threads), scratch(scratch_bytes(problem)) {}
+      : problem(problem), threads(threads), bands(problem), scratch(scratch_bytes(problem)) {}
 
   void run(int64_t n) {
-    const int dims = problem.sampling.dims;
     const Problem image = images_of(problem, {n, n + 1});
-    bands.find(n);
+    bands.find(n, threads);
     Problem sorted = image;
     char* unused = scratch.data;
     sorted.coordinates = sort_vectors(image.coordinates, 1, unused);
     if (image.order > 0) sorted.directions = sort_vectors(image.directions, image.order, unused);
     if (image.cotangent.data) sorted.cotangent = sort_channels(image.cotangent, unused);
     Sampler<T>(sorted, threads).run();
-
-    for (int64_t c = 0; image.output.data && c < image.channels; ++c)
-      with_row<T>(image.output, c * image.output.row, [&](auto* row) { restore<1>(row); });
-    if (image.grad_coordinates.data)
-      with_row<T>(image.grad_coordinates, 1 - dims,
-                  [&](auto* x) { dims == 2 ? restore<2>(x) : restore<3>(x); });
+    if (image.output.data) restore_channels(image.output);
+    if (image.grad_coordinates.data) restore_vectors(image.grad_coordinates);
   }
 
  private:
@@ -110,25 +105,51 @@ class SortedSampler {
     for (int i = 0; i < count; ++i)
       with_row<T>(from, from.offset(0, dims - 1, 0, i), [&](auto* x) {
         const auto sorted = static_cast<decltype(x)>(to.data) + i * to.order;
-        dims == 2 ? bands.template sort<2>(sorted, x, from.point, -from.row)
-                  : bands.template sort<3>(sorted, x, from.point, -from.row);
+        dims == 2 ? bands.template sort<2>(sorted, x, from.point, -from.row, threads)
+                  : bands.template sort<3>(sorted, x, from.point, -from.row, threads);
       });
     advance(problem, to, dims - 1);
     return to;
   }
 
+  void restore_vectors(const Rows& rows) {
+    with_row<T>(rows, 1 - problem.sampling.dims, [&](auto* x) {
+      const auto spare = reinterpret_cast<decltype(x)>(scratch.data);
+      problem.sampling.dims == 2 ? bands.template restore<2>(x, spare, threads)
+                                 : bands.template restore<3>(x, spare, threads);
+    });
+  }
+
   Rows sort_channels(const Rows& from, char* memory) {
     const Rows to{memory, 0, 0, pitch(problem), 1, from.storage};
-    for (int64_t c = 0; c < problem.channels; ++c)
+    for_channels(true, [&](int64_t c, int, int sharing) {
       with_row<T>(from, c * from.row, [&](auto* row) {
-        bands.template sort<1>(static_cast<decltype(row)>(to.data) + c * to.row, row, from.point, 0);
+        bands.template sort<1>(static_cast<decltype(row)>(to.data) + c * to.row, row, from.point, 0, sharing);
       });
+    });
     return to;
   }
 
-  template <int N, class E>
-  void restore(E* values) {
-    bands.template restore<N>(values, reinterpret_cast<E*>(scratch.data));
+  void restore_channels(const Rows& rows) {
+    const bool spare_for_each = threads * row_bytes(problem, rows) <= scratch_bytes(problem);
+    for_channels(spare_for_each, [&](int64_t c, int thread, int sharing) {
+      with_row<T>(rows, c * rows.row, [&](auto* row) {
+        const auto spare = reinterpret_cast<decltype(row)>(scratch.data) + thread * pitch(problem);
+        bands.template restore<1>(row, spare, sharing);
+      });
+    });
+  }
+
+  // Calls f(channel, thread, the threads that share it). With `whole`, threads take whole channels while
+  // there are enough, and so pass no cache lines to each other.
+  template <class F>
+  void for_channels(bool whole, const F& f) const {
+    const int64_t each = whole ? problem.channels / threads : 0;
+    if (each > 0)
+      parallel(threads, [&](int thread) {
+        for (int64_t i = 0; i < each; ++i) f(thread * each + i, thread, 1);
+      });
+    for (int64_t c = threads * each; c < problem.channels; ++c) f(c, 0, threads);
   }
 
   const Problem& problem;
