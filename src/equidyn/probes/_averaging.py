@@ -13,7 +13,7 @@ from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import named_modules, own_types
 from equidyn.probes._on_inputs import gap_metrics
 from equidyn.probes._overrides import overridden
-from equidyn.probes._uncertainty import of_mean
+from equidyn.probes._uncertainty import of_losses, of_mean
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -73,7 +73,7 @@ class NonEquivariantLoss:
         gap = EquivarianceGap(gain, relative, stderr, relative_stderr, floor, floor_relative)
         return gap_metrics("equivariance/loss", gap) | {
             "equivariance/averaged_loss": mean(averaged),
-            "equivariance/averaged_loss_stderr": of_mean(objective, averaged),
+            "equivariance/averaged_loss_stderr": of_losses(objective, averaged),
         }
 
     def _predictor(self, objective: Objective) -> nn.Module:

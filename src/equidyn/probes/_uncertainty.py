@@ -38,6 +38,15 @@ def of_mean(objective: Objective, values: Sequence[float]) -> float | None:
     return of_normal(objective.standard_error(values), degrees_of_freedom(objective.weights))
 
 
+def of_losses(objective: Objective, losses: Sequence[float]) -> float | None:
+    """For the weighted mean of one loss a batch. If all are positive, a few large examples skew it."""
+    error = objective.standard_error(losses)
+    if error is None or min(losses) <= 0:
+        return of_mean(objective, losses)
+    mean = sum(weight * loss for weight, loss in zip(objective.weights, losses, strict=True))
+    return of_size(mean, error, degrees_of_freedom(objective.weights))
+
+
 def of_size(value: float, error: float, freedom: float) -> float:
     """For a variance, norm or ratio, whose scatter is proportional to it: a low estimate has a low error too.
 

@@ -50,6 +50,18 @@ def test_a_rollout_rolls_out_the_averaged_predictor(model, frames, split):
         assert found[f"equivariance/{name}"] == pytest.approx(value.item(), rel=1e-12)
 
 
+@pytest.mark.parametrize("shift", [0, -100])
+def test_only_a_positive_averaged_loss_has_its_interval_on_a_logarithmic_scale(model, frames, split, shift):
+    objective = Objective(model, lambda model, batch: rollout(model, batch) + shift, split(frames, 2))
+    probe = probes.NonEquivariantLoss("vector", "vector")
+    losses = [probe(objective.on_batches([i]))["equivariance/averaged_loss"] for i in range(3)]
+    each = torch.tensor(losses, dtype=torch.float64)
+    reach = each.std() / 3**0.5 * student(2)
+    if not shift:
+        reach = each.mean() * (reach / each.mean() + each.var() / 6 / each.mean() ** 2).expm1()
+    assert probe(objective)["equivariance/averaged_loss_stderr"] == pytest.approx(reach.item() / 2, rel=1e-9)
+
+
 def test_on_whole_orbits_a_squared_loss_gains_the_predictors_own_variance(model, frames, mse):
     orbits = [tuple(turn(part, k) for part in frames) for k in range(4)]
     found = probes.NonEquivariantLoss("vector", "vector")(Objective(model, mse, orbits))
