@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -108,7 +109,9 @@ def test_ctrl_c_reaches_the_jobs_and_the_same_command_ends_with_the_same_bits(sw
 
 def test_a_killed_job_is_reported_and_an_allocation_is_requeued_once(sweep, monkeypatch):
     requeues, others = [], set(multiprocessing.active_children())
-    monkeypatch.setattr("equidyn.training._slurm.requeue", lambda sent, **_: requeues.append(sent))
+    monkeypatch.setattr(
+        "equidyn.training._slurm.requeue", lambda sent, has_trained: requeues.append((sent, has_trained))
+    )
     arguments = ("run_dir=s", "seed=0,1", "trainer.max_steps=100000", "hydra.launcher.n_jobs=1")
 
     def kill_the_job():
@@ -122,7 +125,12 @@ def test_a_killed_job_is_reported_and_an_allocation_is_requeued_once(sweep, monk
         status, output = sweep(*arguments)
     assert status == 128 + signal.SIGUSR1 and "(1 failed, 1 interrupted)" in output
     assert "model=cnn,seed=0: Its process ended with SIGKILL" in output
-    assert requeues == [signal.SIGUSR1]
+    assert requeues == [(signal.SIGUSR1, True)]
+
+    stop_once = cache(lambda: os.kill(os.getpid(), signal.SIGUSR1))  # before the job has taken a step
+    monkeypatch.setattr("equidyn.cli._sweep._local.wait", lambda *_, **__: stop_once() or time.sleep(0.01))
+    assert sweep(*arguments)[0] == 128 + signal.SIGUSR1
+    assert requeues[1:] == [(signal.SIGUSR1, False)]
 
 
 @pytest.mark.parametrize(

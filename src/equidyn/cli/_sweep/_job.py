@@ -1,5 +1,6 @@
 """One run of a sweep: its files, its state, and the process that trains it."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -81,6 +82,17 @@ class Job:
         if meta.get("status") == FAILED:
             return FAILED, str(meta.get("error", ""))
         return INTERRUPTED if meta else NOT_STARTED, ""
+
+    def progress(self) -> float:
+        """The steps that it has saved. Infinite once it will never be started again."""
+        from equidyn.models import read_checkpoint
+
+        if self.state()[0] in (FINISHED, DIVERGED):
+            return math.inf
+        try:
+            return int(read_checkpoint(self.folder / "checkpoints" / "last.ckpt", lazy=True)["global_step"])
+        except InputError:
+            return 0
 
 
 def read_ticket(path: Path) -> dict[str, Any]:

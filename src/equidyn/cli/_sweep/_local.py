@@ -62,6 +62,7 @@ def run_here(jobs: Sequence[Job], launcher: Launcher, ended: Callable[[Job], Non
 
     waiting, active = deque(jobs), dict[BaseProcess, tuple[Job, dict[str, str]]]()
     told: dict[BaseProcess, int] = {}  # how many of the signals each has been sent
+    started: list[tuple[Job, float]] = []  # each with its progress before
     with caught_signals() as caught:
         try:
             while active or (waiting and not caught):
@@ -70,6 +71,7 @@ def run_here(jobs: Sequence[Job], launcher: Launcher, ended: Callable[[Job], Non
                     if job.state()[0] in (FINISHED, DIVERGED, RUNNING):  # by another command, meanwhile
                         ended(job)
                         continue
+                    started.append((job, job.progress()))
                     slot = free.pop()
                     process = context.Process(target=_enter, args=(job.ticket, job.log, variables | slot))
                     process.start()
@@ -89,7 +91,7 @@ def run_here(jobs: Sequence[Job], launcher: Launcher, ended: Callable[[Job], Non
             for running in active:  # after an error of ours, leave no job behind unsaved
                 running.terminate()
     if caught and caught[0] != signal.SIGHUP and allocation.is_first_task():
-        allocation.requeue(caught[0], has_trained=True)
+        allocation.requeue(caught[0], has_trained=any(job.progress() > before for job, before in started))
     return caught[0] if caught else None
 
 
