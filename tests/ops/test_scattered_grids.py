@@ -1,4 +1,4 @@
-"""The CPU sorts the points of a scattered grid over a large image. These are just large enough for every pass."""
+"""The CPU sorts a scattered grid over a large image. These images are just large enough for that."""
 
 import math
 from dataclasses import replace

@@ -8,7 +8,7 @@ from typing import Any
 
 from equidyn.data._axes import warn_if_misoriented
 from equidyn.data._memory import check_fits
-from equidyn.data._roles import named_splits
+from equidyn.data._roles import splits_by_name
 from equidyn.data._series import StoredSeries, in_memory_if_small
 from equidyn.data._splits import Splits
 from equidyn.data._windows import (
@@ -121,7 +121,7 @@ class Cutting:
     def _times(self, stored: Sequence[StoredSeries], steps: Sequence[int]) -> list[dict[int, range]]:
         """For each split, the frames that it has of each series."""
         fractions = self.val_fraction, self.test_fraction
-        named = named_splits([series.name for series in stored], self.split)
+        named = splits_by_name([series.name for series in stored], self.split)
         if self.split == "time":
             thirds = [three_ranges(series.shape[0], *fractions) for series in stored]
             times = [dict(enumerate(spans)) for spans in zip(*thirds, strict=True)]

@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 
 from equidyn.data._arrays import arrays_in
 from equidyn.data._files import File
-from equidyn.data._roles import named_splits
+from equidyn.data._roles import splits_by_name
 from equidyn.data._series import StoredSeries, choose, in_memory_if_small
 from equidyn.data._windows import Series, three_ranges
 from equidyn.errors import InputError
@@ -69,7 +69,7 @@ def labelled_sets(
         raise InputError(
             f"data.path has {ends[-1]} examples, and data.labels has {len(labels)}. Use a matching pair."
         )
-    named = named_splits([series.name for series in stored], split) or [list(range(len(stored))), [], []]
+    named = splits_by_name([series.name for series in stored], split) or [list(range(len(stored))), [], []]
     pool, val, test = ([j for i in part for j in range(ends[i], ends[i + 1])] for part in named)
     order = torch.randperm(len(pool), generator=private_generator(0, "split"), device="cpu").tolist()
     parts = three_ranges(len(pool), 0 if val else val_fraction, 0 if test else test_fraction)

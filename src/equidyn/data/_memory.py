@@ -7,12 +7,12 @@ import psutil
 from equidyn.errors import InputError
 
 
-def check_fits(size: float, what: str, fix: str) -> None:
-    """Refuse `what` if its `size`, in bytes, is more than this process could ever have."""
-    if size > (limit := memory_limit()):
+def check_fits(size: float, what: str, fix: str, gpu_bytes: int | None = None) -> None:
+    """Refuse `what` if its `size`, in bytes, is more than this process, or its GPU, could ever have."""
+    if size > (limit := gpu_bytes or memory_limit()):
         raise InputError(
             f"{what} needs about {size / 2**30:,.1f} GiB of memory, "
-            f"and there are {limit / 2**30:,.1f} GiB. {fix}"
+            f"and {'the GPU has' if gpu_bytes else 'there are'} {limit / 2**30:,.1f} GiB. {fix}"
         )
 
 

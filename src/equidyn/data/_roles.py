@@ -11,7 +11,7 @@ from equidyn.errors import InputError
 _WORDS = ({"train", "training"}, {"val", "valid", "validation"}, {"test", "testing"})
 
 
-def named_splits(names: Sequence[str], split: str) -> list[list[int]] | None:
+def splits_by_name(names: Sequence[str], split: str) -> list[list[int]] | None:
     """With `split="name"`, the indices of `names` for training, validation (perhaps none) and test."""
     words = [Counter(re.findall("[a-z]+", name.lower())) for name in names]
     shared = reduce(Counter.__and__, words)  # such as the folders above

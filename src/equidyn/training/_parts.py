@@ -13,7 +13,7 @@ from equidyn.training._loggers import check_logger
 from equidyn.training._measuring import plan_probes
 from equidyn.training._scores import ScoreKeeper
 from equidyn.training._section import SectionCallback
-from equidyn.training._sizes import BoundedTensors, check_settings, check_weights
+from equidyn.training._sizes import BoundedTensors, check_sizes, check_weights
 from equidyn.training._tasks import build_task
 from equidyn.training._trainer import build_trainer
 
@@ -31,7 +31,7 @@ class Parts:
             )
         bind(config["data"], "data")
         self.checkpoints = Checkpoints(config["checkpoint_every_n_steps"])
-        check_settings(config)
+        check_sizes(config)
         check_logger(config["logger"])
         self.trainer = build_trainer(
             config["trainer"], [self.checkpoints], config["model"]["name"], elsewhere

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from equidyn.data._memory import check_fits
-from equidyn.errors import InputError
 from equidyn.training._task import Task
 
 _PROCESS_BYTES = 200 * 2**20  # Python with torch and Lightning
@@ -24,7 +23,7 @@ _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, tor
 _SMALLER_MODEL = "Lower model.width, model.depth, model.kernel_size or model.parameters."
 
 
-def check_settings(config: Mapping[str, Any]) -> None:
+def check_sizes(config: Mapping[str, Any]) -> None:
     """From the config alone. Values that are no sizes at all are left to whatever builds from them."""
     if isinstance(devices := config["trainer"]["devices"], int):
         size = min(devices, 10**30) * _PROCESS_BYTES
@@ -115,8 +114,5 @@ def _check_device(size: int, trainer: Trainer, what: str, fix: str) -> None:
     if (device := trainer.strategy.root_device).type != "cuda":
         processes = trainer.num_devices
         check_fits(size * processes, what + f" in each of {processes} processes" * (processes > 1), fix)
-    elif size > (limit := torch.cuda.get_device_properties(device).total_memory):
-        raise InputError(
-            f"{what} needs about {size / 2**30:,.1f} GiB of memory, "
-            f"and the GPU has {limit / 2**30:,.1f} GiB. {fix}"
-        )
+    else:
+        check_fits(size, what, fix, torch.cuda.get_device_properties(device).total_memory)
