@@ -27,6 +27,13 @@ class Bands {
  public:
   using Place = uint16_t;  // of a point within its sorted group
 
+  // A band has 2^this slices.
+  static int log_width(const Problem& problem) {
+    int shift = 0;
+    while ((problem.sampling.size[0] - 1) >> shift >= bands) ++shift;
+    return shift;
+  }
+
   explicit Bands(const Problem& problem)
       : problem(problem),
         groups(ceil_div(problem.points, group_points)),
@@ -73,8 +80,7 @@ class Bands {
   };
 
   void sort_group(int64_t n, Range points, Runs& own) {
-    int shift = 0;
-    while ((problem.sampling.size[0] - 1) >> shift >= bands) ++shift;
+    const int shift = log_width(problem);
     const OwnedTile<T> tile(problem);
     for (int64_t first = points.begin; first < points.end; first += tile_points) {
       alignas(64) int32_t slices[tile_points];

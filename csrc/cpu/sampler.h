@@ -18,12 +18,12 @@ class Sampler {
         reads(problem.output.data || problem.grad_coordinates.data),
         writes(problem.grad_input),
         in_place(used_in_place(problem)),
-        lanes(choose_lanes()),
+        lanes(choose_lanes(problem)),
         copies_source(reads && !in_place && (lanes > 1 || Run(problem).voxels < problem.voxels)),
         copies_sink(writes && (lanes > 1 || problem.grad_input_storage != Storage::working)),
         room(lanes > 1 || copies_source ? lanes : int(std::min<int64_t>(problem.channels, full_lanes<T>))),
         blocks(ceil_div(problem.channels, room)),
-        rounds(copies_sink && lanes == 1 && is_large(room, 2) ? 3 : 1),
+        rounds(copies_sink && lanes == 1 && is_large(problem, room, 2) ? 3 : 1),
         threads(useful_threads(most_threads, work())),
         slots(int(std::min<int64_t>(threads, problem.batch))),
         unrounded(blocks > 1 && problem.grad_coordinates.storage != Storage::working
@@ -32,8 +32,15 @@ class Sampler {
     for (int i = 0; i < (writes ? 2 : 1) * threads; ++i) tiles.emplace_back(problem);
   }
 
+  // The order of the sum over channels follows from this, so it may depend on no count of threads or images.
+  static int choose_lanes(const Problem& problem) {
+    int width = used_in_place(problem) ? 1 : lanes_for<T>(problem.channels);
+    while (width > 1 && is_large(problem, width, 1)) width = width > 4 ? width / 2 : 1;
+    return width;
+  }
+
   void run() {
-    const bool may_slide = lanes > 1 && !fits_cache(lanes);
+    const bool may_slide = lanes > 1 && !fits_cache(problem, lanes);
     for (int64_t images; first_image < problem.batch; first_image += images) {
       const int64_t left = problem.batch - first_image;
       images = left < threads ? left : may_slide ? threads : left - left % threads;
@@ -54,23 +61,18 @@ class Sampler {
   }
 
  private:
-  bool fits_cache(int width) const { return problem.voxels * width * sizeof(T) <= (1 << 19); }
+  static bool fits_cache(const Problem& problem, int width) {
+    return problem.voxels * width * sizeof(T) <= (1 << 19);
+  }
 
   // Whether a copy of `width` channels is more than half the size of the forward pass's own tensors, with
   // `images` tensors like the input.
-  bool is_large(int width, int images) const {
+  static bool is_large(const Problem& problem, int width, int images) {
     const int64_t own =
         problem.channels * (images * problem.voxels + problem.points) *
             element_bytes(problem, problem.input.storage) +
         problem.sampling.dims * problem.points * element_bytes(problem, problem.coordinates.storage);
-    return !fits_cache(width) && 2 * width * problem.voxels * int64_t(sizeof(T)) > own;
-  }
-
-  // The order of the sum over channels follows from this, so it may depend on no count of threads or images.
-  int choose_lanes() const {
-    int width = in_place ? 1 : lanes_for<T>(problem.channels);
-    while (width > 1 && is_large(width, 1)) width = width > 4 ? width / 2 : 1;
-    return width;
+    return !fits_cache(problem, width) && 2 * width * problem.voxels * int64_t(sizeof(T)) > own;
   }
 
   double work() const {
@@ -91,7 +93,7 @@ class Sampler {
 
   // Whole planes that outgrow the cache are read in one pass, and summed into in others, in the same memory.
   void lay_out(int parts) {
-    const bool apart = rounds > 1 || (copies_source && copies_sink && !ring && !fits_cache(lanes));
+    const bool apart = rounds > 1 || (copies_source && copies_sink && !ring && !fits_cache(problem, lanes));
     passes = apart ? reads + rounds : 1;
     const auto plane = [&](bool copied, int64_t voxels) {
       return copied ? room * (ring ? parts * (guard_voxels + ring) : plane_pitch(voxels, parts)) : 0;

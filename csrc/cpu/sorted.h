@@ -1,8 +1,8 @@
 // Sampling a large image under a scattered grid. Nearly every tap would miss the cache, so the points are
 // sorted first. They then move steadily through the image, like those of a smooth grid.
 //
-// The input's gradient is summed in the sorted order. So whether an image is sorted may depend on no count of
-// threads, and on no other image.
+// The input's gradient is summed in the sorted order; no other result changes by a bit. So where that is
+// wanted, whether an image is sorted may depend on no count of threads, and on no other image.
 #pragma once
 
 #include <optional>
@@ -28,7 +28,7 @@ inline Problem images_of(const Problem& problem, Range images) {
 template <class T>
 class SortedSampler {
  public:
-  static bool suits(const Problem& problem) {
+  static bool suits(const Problem& problem, int threads) {
     const Sampling& s = problem.sampling;
     const int64_t plane = problem.voxels * lanes_for<T>(problem.channels) * sizeof(T);
     // While the last-level cache serves the taps, sorting costs more than it saves. It pays soonest where
@@ -37,16 +37,7 @@ class SortedSampler {
     if (plane < large || s.size[0] < fewest_slices || problem.points < 2 * samples * tile_points ||
         used_in_place(problem))
       return false;
-    if (problem.order > 0) return true;
-    // The first two passes may take half as much again as their own tensors. Where the padding wraps, a
-    // point can reach across the image, which is then packed whole.
-    const int images = problem.cotangent.data ? 2 : 1;
-    const int64_t element = element_bytes(problem, problem.input.storage);
-    const int64_t own = problem.channels * (images * problem.voxels + problem.points) * element +
-                        images * row_bytes(problem, problem.coordinates) * s.dims;
-    const bool wraps = s.padding == Padding::reflection || s.padding == Padding::periodic;
-    const int64_t places = problem.points * sizeof(typename Bands<T>::Place);
-    return 2 * (places + scratch_bytes(problem) + (wraps && problem.channels > 1 ? plane : 0)) <= own;
+    return has_room(problem, problem.grad_input ? 2 : threads);
   }
 
   // Whether most points are far from the one before, judged by a few tiles.
@@ -75,7 +66,9 @@ class SortedSampler {
     sorted.coordinates = sort_vectors(image.coordinates, 1, unused);
     if (image.order > 0) sorted.directions = sort_vectors(image.directions, image.order, unused);
     if (image.cotangent.data) sorted.cotangent = sort_channels(image.cotangent, unused);
-    Sampler<T>(sorted, threads).run();
+    int sampling_threads = threads;  // each of which holds a window
+    while (sampling_threads > 2 && !has_room(problem, sampling_threads)) --sampling_threads;
+    Sampler<T>(sorted, sampling_threads).run();
     if (image.output.data) restore_channels(image.output);
     if (image.grad_coordinates.data) restore_vectors(image.grad_coordinates);
   }
@@ -95,6 +88,38 @@ class SortedSampler {
     return std::max({dims * (row_bytes(p, p.coordinates) + p.order * row_bytes(p, p.directions)) +
                          p.channels * row_bytes(p, p.cotangent),
                      row_bytes(p, p.output), dims * row_bytes(p, p.grad_coordinates)});
+  }
+
+  // The first two passes may take half as much again as their own tensors.
+  static bool has_room(const Problem& p, int threads) {
+    const int64_t places = p.points * sizeof(typename Bands<T>::Place);
+    return p.order > 0 || 2 * (places + scratch_bytes(p) + copy_bytes(p, threads)) <= own_bytes(p);
+  }
+
+  static int64_t own_bytes(const Problem& p) {
+    const int64_t images =
+        element_bytes(p, p.input.storage) + (p.grad_input ? element_bytes(p, p.grad_input_storage) : 0);
+    return p.channels * (p.voxels * images + row_bytes(p, p.output) + row_bytes(p, p.cotangent)) +
+           p.sampling.dims * (row_bytes(p, p.coordinates) + row_bytes(p, p.grad_coordinates));
+  }
+
+  // What the sampler copies of the image and its gradient.
+  static int64_t copy_bytes(const Problem& p, int threads) {
+    const Sampling& s = p.sampling;
+    const int lanes = Sampler<T>::choose_lanes(p);
+    const int64_t plane =
+        p.voxels * (lanes > 1 ? lanes : std::min<int64_t>(p.channels, full_lanes<T>)) * sizeof(T);
+    if (lanes == 1) {
+      const bool rounds = p.grad_input && p.grad_input_storage != Storage::working;
+      return rounds || Run(p).voxels < p.voxels ? plane : 0;
+    }
+    // Where the padding wraps, a point can reach across the image. Otherwise a window spans two bands.
+    if (s.padding == Padding::reflection || s.padding == Padding::periodic) return plane;
+    const int64_t window = ((2 << Bands<T>::log_width(p)) + std::max(s.width, 2)) * (p.voxels / s.size[0]);
+    int64_t ring = 1;
+    while (ring < window) ring *= 2;
+    if (2 * threads * ring > p.voxels) return plane;
+    return (p.grad_input ? 2 : 1) * threads * ring * lanes * sizeof(T);
   }
 
   // Sorts `count` tensors like the grid into the memory at `unused`, with x first, and moves `unused` on.
@@ -165,7 +190,7 @@ void sample(const Problem& problem, int threads) {
     const Problem some = images_of(problem, {done, end});
     if (some.batch > 0) Sampler<T>(some, threads).run();
   };
-  if (SortedSampler<T>::suits(problem)) {
+  if (SortedSampler<T>::suits(problem, threads)) {
     std::optional<SortedSampler<T>> sorted;
     for (int64_t n = 0; n < problem.batch; ++n) {
       if (!SortedSampler<T>::is_scattered(problem, n)) continue;

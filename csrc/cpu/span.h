@@ -36,6 +36,8 @@ class SpanFinder {
     } else if (s.padding == Padding::reflection) {
       const Int mirrored_low = last - 1 - (high - last), mirrored_high = 1 - low;
       low = mirrored_low < low ? mirrored_low : low, high = mirrored_high > high ? mirrored_high : high;
+    } else if (s.padding == Padding::border) {
+      high = high < 1 ? first + 1 : high;  // A point that is moved onto the first slice reads the second too.
     }
     return {clamp(low, first, last), clamp(high, first, last)};
   }

@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 from functools import partial
 
@@ -36,6 +37,15 @@ def device(backend, monkeypatch):
 def instruction_set(request, monkeypatch):
     index = extension.instruction_sets().index(request.param)
     monkeypatch.setitem(_library.SOLVERS, "cpu", partial(_cpu.solve, instruction_set=index))
+
+
+@pytest.fixture
+def poisoned_memory():
+    """With glibc, new memory holds NaN. A kernel that reads what it has not written then shows it."""
+    mallopt, perturb = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None), -6
+    mallopt(perturb, 256)  # malloc fills with the complement of the low byte
+    yield
+    mallopt(perturb, 0)
 
 
 @pytest.fixture(autouse=True)

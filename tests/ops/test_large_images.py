@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from .cases import (
+    MODES,
     PADDING_MODES,
     Convolution,
     Sampler,
@@ -17,6 +18,8 @@ from .cases import (
     on_lattice,
     two_orders,
 )
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
 PLANE = Sampler(size=(330, 101), points=(330, 50), batch=1, channels=5)
 VOLUME = Sampler(size=(140, 15, 16), points=(140, 9, 10), batch=1, channels=9)
@@ -44,6 +47,20 @@ def test_a_smooth_warp_matches_the_twin_with_the_same_bits_on_any_threads(case, 
     tensors = warp(case, reach)
     found = on_any_threads(case.ours, [tensor.float() for tensor in tensors])
     assert_all_close(found, two_orders(case.twin, tensors), 1e-5)
+
+
+@pytest.mark.parametrize("padding_mode", PADDING_MODES)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_warp_that_begins_outside_reads_only_rows_that_its_window_holds(mode, padding_mode):
+    case = replace(
+        PLANE,
+        size=(70, 512),
+        points=(70, 130),
+        channels=9,
+        options={"mode": mode, "padding_mode": padding_mode},
+    )
+    input, grid = warp(case, 1.2)
+    torch.testing.assert_close(case.ours(input, grid), case.twin(input, grid))
 
 
 def test_a_points_result_does_not_depend_on_whether_the_rest_of_the_grid_is_smooth():

@@ -1,4 +1,4 @@
-"""The CPU sorts a scattered grid over a large image. These images are just large enough for that."""
+"""The CPU sorts a scattered grid over a large image."""
 
 import math
 from dataclasses import replace
@@ -20,6 +20,8 @@ from .cases import (
     two_orders,
 )
 
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
 PLANE = Sampler(size=(256, 2048), points=(7, 4801), batch=1, channels=3)
 VOLUME = Sampler(size=(300, 31, 57), points=(3, 5, 1201), batch=1, channels=4)
 
@@ -31,8 +33,13 @@ def exact_tensors(case):
 
 @pytest.mark.parametrize(
     "case",
-    [PLANE, VOLUME, replace(PLANE, size=(512, 4096), points=(1, 2**17 + 5), channels=1)],
-    ids=["plane", "volume", "one channel"],
+    [
+        replace(PLANE, spread=2, options={"padding_mode": "border"}),
+        VOLUME,
+        replace(PLANE, points=(1, 9001), options={"mode": "bicubic", "align_corners": True}),
+        replace(PLANE, size=(256, 4096), points=(1, 2**16 + 5), channels=1),
+    ],
+    ids=["plane", "volume", "cubic", "one channel's gradient"],
 )
 def test_it_matches_the_twin_with_the_same_bits_on_any_threads(case):
     tensors = exact_tensors(case)
