@@ -11,5 +11,7 @@ rm -r build/sanitized-wheel
 
 # Python is not built with the sanitizer, so its runtime is preloaded, and Python's own leaks are ignored.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
-export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+# New memory is filled with NaN, which shows a read of what was never written.
+fill=malloc_fill_byte=255:max_malloc_fill_size=67108864
+export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:$fill
 run_tests --capture=sys "$@"
