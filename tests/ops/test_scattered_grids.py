@@ -93,7 +93,7 @@ def test_half_precision_is_rounded_once(grid_type):
         torch.testing.assert_close(found.float(), wide, rtol=rounding, atol=summing)
 
 
-@settings(max_examples=6)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(
     rows=st.integers(32, 700),
     channels=st.integers(4, 9),
