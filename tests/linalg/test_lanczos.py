@@ -68,7 +68,9 @@ def test_tracking_takes_fewer_products_than_starting_cold(diagonal):
     assert cold.matvecs == operator.products <= 22
     warm = top_eigenpairs(operator, start=cold.next_start())
     still = top_eigenpairs(operator, start=warm.next_start())
-    assert still.matvecs <= warm.matvecs < cold.matvecs
+    # The random search for a missed pair varies by a product or two, so either warm solve may be the shorter.
+    assert max(warm.matvecs, still.matvecs) <= 17 < cold.matvecs
+    assert [found.next_start().shape[1] for found in (cold, warm, still)] == [1, 5, 5]
     torch.testing.assert_close(still.values, operator.values[:5], rtol=1e-4, atol=0)
 
 

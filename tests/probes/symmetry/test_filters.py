@@ -190,6 +190,15 @@ def test_the_coupling_is_marked_where_its_eigenvector_did_not_converge(small_net
     assert probes.SymmetrySplit(k=1, max_matvecs=2)(objective)["split/coupling_converged"] == 0
 
 
+@pytest.fixture
+def built_in_float64():
+    """A plain layer that copies a float32 steerable filter is equivariant only to float32's rounding."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("built_in_float64")
 @pytest.mark.parametrize(
     ("name", "norm"), [("group", "batch"), ("relaxed_steerable", "none"), ("cnn", "batch")]
 )

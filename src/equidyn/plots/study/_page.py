@@ -116,7 +116,7 @@ class Page:
     def _estimate(self, values: np.ndarray, log: bool) -> Estimate:
         self._is_geometric |= log
         found = Estimate.geometric(values) if log else Estimate.mean(values)
-        self._has_null |= np.isnan(found.value)
+        self._has_null |= bool(np.isnan(found.value))
         return found
 
     def _scale(self, axes: Axes, log: bool) -> None:
