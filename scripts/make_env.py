@@ -51,6 +51,7 @@ def main(folder: Path, torch_requirement: str) -> None:
             # It may be a build for this machine's GPU, so borrow it. What pip adds goes in the new folder.
             own_site = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
             Path(own_site, "borrowed_torch.pth").write_text(f"{site}\n")
+        install("--quiet", "--upgrade", "pip")  # Python 3.11's own takes twice as long over the dependencies
     # The kernels need none of the dependencies, so they compile while pip fetches those.
     command = [str(python), "-m", "pip", "install", "--no-deps", "--editable", "."]
     with ThreadPoolExecutor(1) as background:
