@@ -1,17 +1,15 @@
 """Compiles the CUDA kernels for sm_80 and sm_90, and looks for atomics in their PTX. Needs no GPU."""
 
-import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = (80, 90)
 NVCC_WHEELS = "cuda-toolkit[nvcc,cudart,crt,nvvm,cccl]==13.0.*"
 
 # Our own kernels may have no atomic at all. CUB's sort may count in integers, which is exact in any order.
@@ -35,14 +33,14 @@ def find_nvcc() -> str:
     return str(nvcc)
 
 
-def compile_to_ptx(nvcc: str, source: Path, architecture: str) -> str:
-    """Compiles all the way to an object file, and returns the PTX made on the way."""
-    flags = ["-std=c++17", "-O3", "--fmad=false", "-Werror=all-warnings", f"-arch={architecture}"]
+def compile_to_ptx(nvcc: str, source: Path) -> dict[int, str]:
+    """Compiles all the way to an object file, and returns the PTX made on the way, by architecture."""
+    flags = ["-std=c++17", "-O3", "--fmad=false", "-Werror=all-warnings", "--threads=0"]
+    flags += [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in ARCHITECTURES]
     with tempfile.TemporaryDirectory() as folder:
         if subprocess.run([nvcc, *flags, "--keep", "-c", source], cwd=folder).returncode != 0:
-            sys.exit(f"nvcc could not compile {source} for {architecture}.")
-        (ptx,) = Path(folder).glob("*.ptx")
-        return ptx.read_text()
+            sys.exit(f"nvcc could not compile {source}.")
+        return {sm: Path(folder, f"{source.stem}.compute_{sm}.ptx").read_text() for sm in ARCHITECTURES}
 
 
 def main() -> None:
@@ -50,20 +48,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         control = Path(folder) / "control.cu"
         control.write_text(KERNEL_WITH_AN_ATOMIC)
-        ptx = compile_to_ptx(nvcc, control, ARCHITECTURES[0])
-    if not all(pattern.search(ptx) for pattern in FORBIDDEN.values()):
+        listings = compile_to_ptx(nvcc, control).values()
+    if not all(pattern.search(ptx) for pattern in FORBIDDEN.values() for ptx in listings):
         sys.exit("The search missed the atomic in a control kernel. Update it for this nvcc's PTX.")
 
-    jobs = list(itertools.product(sorted((ROOT / "csrc" / "cuda").glob("*.cu")), ARCHITECTURES))
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        listings = list(pool.map(lambda job: compile_to_ptx(nvcc, *job), jobs))
-    for (source, architecture), ptx in zip(jobs, listings, strict=True):
-        what = f"{source.name} for {architecture}"
-        if atomics := sorted(set(FORBIDDEN.get(source.name, ANY_ATOMIC).findall(ptx))):
-            sys.exit(f"{what}: the PTX holds {', '.join(atomics)}. Give each sum to one thread instead.")
-        if not (kernels := ptx.count(".entry ")):
-            sys.exit(f"{what}: the PTX holds no kernel.")
-        print(f"{what}: {kernels} kernels compiled, no forbidden atomics")
+    for source in sorted((ROOT / "csrc" / "cuda").glob("*.cu")):
+        for sm, ptx in compile_to_ptx(nvcc, source).items():
+            what = f"{source.name} for sm_{sm}"
+            if atomics := sorted(set(FORBIDDEN.get(source.name, ANY_ATOMIC).findall(ptx))):
+                sys.exit(f"{what}: the PTX holds {', '.join(atomics)}. Give each sum to one thread instead.")
+            if not (kernels := ptx.count(".entry ")):
+                sys.exit(f"{what}: the PTX holds no kernel.")
+            print(f"{what}: {kernels} kernels compiled, no forbidden atomics")
 
 
 if __name__ == "__main__":
