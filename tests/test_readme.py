@@ -15,6 +15,7 @@ from equidyn.cli import main
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text("utf-8")
+CHEAP = ["callbacks.hessian.k=1", "callbacks.hessian.max_matvecs=4", "callbacks.sharpness.ascent_steps=1"]
 
 
 def blocks(language):
@@ -56,7 +57,8 @@ def test_the_quickstart_writes_a_report(tiny, tmp_path):
     assert " ".join(tests) in (ROOT / ".ci/run").read_text("utf-8").splitlines()
     for name in ("Makefile", "kernels.mk", "benchmarks", "csrc", "src"):
         (tmp_path / name).symlink_to(ROOT / name)
-    small = [f"PYTHON={sys.executable}", "QUICKSTART_MODELS=cnn", f"QUICKSTART_KEYS={shlex.join(tiny)}"]
+    keys = shlex.join([*tiny, *CHEAP])
+    small = [f"PYTHON={sys.executable}", "QUICKSTART_MODELS=cnn", f"QUICKSTART_KEYS={keys}"]
     subprocess.run([*quickstart, "--assume-old=setup", *small], cwd=tmp_path, check=True)
     assert len(list(tmp_path.glob("reports/quickstart-*/report.html"))) == 1
 
@@ -65,7 +67,6 @@ def test_the_commands_train_sweep_report_and_measure(tiny, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     _, single, sweep, report = commands(blocks("sh")[1])
     (measure,) = map(shlex.split, re.findall(r"`(python -m src\.measure .*?)`", README))
-    cheap = ["callbacks.hessian.k=1", "callbacks.hessian.max_matvecs=4"]
     cube = "data.resolution=8 data.length=12 data.val_fraction=0.25 data.test_fraction=0.25 data.patch=8"
     small = [key for key in tiny if not key.startswith(("data.", "model."))]
 
@@ -73,8 +74,8 @@ def test_the_commands_train_sweep_report_and_measure(tiny, tmp_path, monkeypatch
         name, *arguments = command[2:] if command[0] == "python" else command[1:]
         assert main([name.removeprefix("src."), *arguments, *keys]) == 0
 
-    run(single, *small, *cube.split(), "model.parameters=1500", "model.depth=4", *cheap)
-    run(measure, *cheap)
+    run(single, *small, *cube.split(), "model.parameters=1500", "model.depth=4", *CHEAP)
+    run(measure, *CHEAP)
     assert load_runs("runs/group").query("metric == 'hessian/eig_1'")["measurement"].max() == 1
     # Typed keys would give the sweep's folder another name.
     run(sweep, *tiny, "callbacks=none", f"run_dir={report[2]}")
