@@ -84,7 +84,6 @@ def two_runs(run, shared_dir):
         "lie.examples=4",
         "hessian_noise.examples=12",
         "noise_spectrum.examples=12",
-        "sharpness.ascent_steps=2",
     ]
     runs = [["model=cnn"], ["model=relaxed_group", "callbacks=all", *(f"callbacks.{s}" for s in cheap)]]
     folders = [shared_dir / "two_runs" / f"run{i}" for i in range(2)]
