@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from equidyn.objective._randomness import Generators, forked_randomness
+from equidyn.precision import full_float32
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
     for device_type in {"cpu"} | {p.device.type for p in model.parameters()}:
         # A loss that turns autocast back on inherits this setting. Its cache would ignore moved weights.
         stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
-    _use_all_of_float32(stack)
+    stack.enter_context(full_float32())
     # Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative.
     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
     # Without gradients a Transformer takes a path of its own, with other outputs at padded positions.
@@ -100,23 +101,6 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
         torch.backends.cudnn.enabled = False
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-
-
-def _use_all_of_float32(stack: ExitStack) -> None:
-    """TF32, the default of cuDNN's convolutions, keeps three digits: too few for differences of losses."""
-    on: Any = torch.backends
-    switches = (on.cudnn.conv, on.cudnn.rnn, on.cuda.matmul, on.mkldnn.conv, on.mkldnn.matmul)
-    for switch in switches:
-        stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-    # The two older switches must agree with these. Reading one raises if it already does not.
-    with suppress(RuntimeError):
-        stack.callback(setattr, on.cudnn, "allow_tf32", on.cudnn.allow_tf32)
-        on.cudnn.allow_tf32 = False
-    with suppress(RuntimeError):
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-    for switch in switches:
-        switch.fp32_precision = "ieee"
 
 
 @contextmanager
