@@ -1,7 +1,7 @@
 """A verdict on each of the reference study's claims.
 
 The first comparison of a claim is the study's own, measured without its weak points, and gives the verdict.
-The others are controls. All of them, and the rules, were fixed before the study's runs were looked at.
+The others are controls. All of them, and the rules, were fixed after pilot runs.
 """
 
 import math
