@@ -3,7 +3,8 @@ BASE_PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
-QUICKSTART_MODELS ?= cnn steerable relaxed_group
+# Without escnn, `group` is the strictly equivariant model.
+QUICKSTART_MODELS ?= cnn $(if $(shell $(PYTHON) -m pip show escnn 2>/dev/null),steerable,group) relaxed_group
 # Further config keys for those runs.
 QUICKSTART_KEYS ?=
 
@@ -18,7 +19,7 @@ quickstart: setup
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml CMakeLists.txt scripts/make_env.py $(shell find csrc -type f)
+$(VENV)/.installed: pyproject.toml CMakeLists.txt scripts/make_env.py scripts/patch_escnn.py $(shell find csrc -type f)
 	$(BASE_PYTHON) scripts/make_env.py $(VENV) "$(TORCH)"
 	touch $@
 

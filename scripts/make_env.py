@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 OLDEST_TORCH = (2, 11)
+WITH_ESCNN = sys.version_info < (3, 13)  # it needs NumPy 1, which has no build for a later Python
 
 
 def usable_torch_site() -> Path | None:
@@ -27,15 +28,12 @@ def requirements() -> list[str]:
 
     project = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    return [*project["dependencies"], *extras["escnn"], *extras["dev"]]
+    return [*project["dependencies"], *(extras["escnn"] if WITH_ESCNN else []), *extras["dev"]]
 
 
 def main(folder: Path, torch_requirement: str) -> None:
-    if not (3, 11) <= sys.version_info[:2] <= (3, 12):
-        sys.exit(
-            "Set-up needs Python 3.11 or 3.12, since escnn needs NumPy 1. Name one, as in "
-            "`make setup BASE_PYTHON=python3.12`, or use `pip install .`, which does without escnn."
-        )
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("Set-up needs Python 3.11 or later. Name one, as in `make setup BASE_PYTHON=python3.12`.")
     python = folder / "bin" / "python"
 
     def pip(*arguments: str, quiet: bool = False) -> bool:
@@ -61,11 +59,20 @@ def main(folder: Path, torch_requirement: str) -> None:
         if not pip("show", "torch", quiet=True):
             install("--no-warn-conflicts", torch_requirement)
         install("--no-warn-conflicts", *requirements())
-        install("--no-deps", "escnn==1.0.11")  # see the escnn extra in pyproject.toml
+        if WITH_ESCNN:
+            # See the escnn extra in pyproject.toml. A copy beside a borrowed torch is not ours to patch.
+            install("--no-deps", "--ignore-installed", "escnn==1.0.11")
+            if subprocess.run([python, "scripts/patch_escnn.py"]).returncode:
+                sys.exit("Patching escnn failed; the output is above.")
         print("Waiting for the kernels to compile.", flush=True)
     sys.stdout.buffer.write(build.result().stdout)
     if build.result().returncode:
         sys.exit("Building equidyn failed; the output is above.")
+    if not WITH_ESCNN:
+        print(
+            "This environment has no escnn, which needs NumPy 1 and so Python 3.11 or 3.12. "
+            "The models `steerable` and `relaxed_steerable` are not available, and their tests are skipped."
+        )
 
 
 if __name__ == "__main__":
