@@ -1,17 +1,47 @@
 """Changes of resolution that are centred on the grid, and so commute with its turns."""
 
+import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
+import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError
 from equidyn.models._sliding import wrap
+from equidyn.ops._dispatch import is_autocasting
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     """Linear interpolation between the centres of cells that cover the same box."""
+    if x.device.type != "cpu":
+        return resize_by_matrices(x, size)
     mode = "bilinear" if x.ndim == 4 else "trilinear"
     return nn.functional.interpolate(x, tuple(size), mode=mode, align_corners=False)
+
+
+def resize_by_matrices(x: Tensor, size: Sequence[int]) -> Tensor:
+    """`resize` as one matrix product for each axis. The result is channels-last.
+
+    On an accelerator the backward pass of torch's `interpolate` adds atomically, so deterministic mode
+    replaces it with a gather for each corner (CUDA) or refuses it (MPS). A matrix product needs neither.
+    """
+    field = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
+    with torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext():
+        for axis, length in enumerate(size, start=1):
+            before, old, after = field.shape[:axis], field.shape[axis], field.shape[axis + 1 :]
+            lines = field.reshape(math.prod(before), old, math.prod(after))
+            matrices = _interpolation_matrix(old, length, field).expand(len(lines), -1, -1)
+            field = torch.bmm(matrices, lines).view(*before, length, *after)
+    return field.to(x.dtype).movedim(-1, 1)
+
+
+def _interpolation_matrix(old: int, new: int, like: Tensor) -> Tensor:
+    """`[new, old]` weights. Positions are whole numbers, so the matrix is its own mirror image to the bit."""
+    cell = 2 * new  # the length of an old cell
+    sources = cell * torch.arange(old, device=like.device)
+    targets = ((2 * torch.arange(new, device=like.device) + 1) * old - new).clamp(0, cell * (old - 1))
+    return (cell - (targets[:, None] - sources).abs()).clamp(min=0).to(like.dtype) / cell
 
 
 class Upsample(nn.Module):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from equidyn.ops._autograd import _Sum
+from equidyn.ops._dispatch import is_autocasting
 
 
 def convolve(
@@ -23,7 +24,7 @@ def convolve(
         if dim == 2:
             return nn.functional.conv2d(x, filter, bias, padding=reach, groups=groups)
         return nn.functional.conv3d(_channels_last(x), filter, bias, padding=reach, groups=groups)
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+    if is_autocasting(x) and x.dtype != torch.float64:
         x, filter = (one.to(torch.get_autocast_dtype(x.device.type)) for one in (x, filter))
     y = _Slide.apply(x, filter, groups, periodic)
     return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * dim)
