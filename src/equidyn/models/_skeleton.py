@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from equidyn.errors import check_choice, check_integer, check_number
 from equidyn.models._convolution import Layer
@@ -29,7 +30,7 @@ def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any])
     depth = len(types) - 1
     for number in model["pool_after"]:
         check_integer(f"With model.depth={depth}, an entry of model.pool_after", number, most=depth - 1)
-    layers = nn.Sequential()
+    layers = Stack()
     for number, (in_type, out_type) in enumerate(pairwise(types[:-1]), start=1):
         _add_unit(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
         if number in model["pool_after"]:
@@ -52,7 +53,7 @@ def pyramid(
     in_type, hidden, out_type = types
     primes = _prime_factors(factor)
     each, spare = divmod(model["depth"] - 2, 2 * len(primes))
-    layers, number = nn.Sequential(), 1
+    layers, number = Stack(), 1
     layers.add_module("conv1", make(in_type, hidden, "first"))
     for index in range(2 * len(primes)):
         if index % 2 == 0:
@@ -87,7 +88,24 @@ def _add_unit(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[s
         layers.add_module(f"dropout{number}", nn.Dropout(model["dropout"]))
 
 
-class Residual(nn.Sequential):
+class Stack(nn.Sequential):
+    """Layers in sequence, whose batch norms stay per field whichever class they are of.
+
+    `SyncBatchNorm.convert_sync_batchnorm` replaces each `FieldBatchNorm` with torch's own class, and
+    Lightning puts yet another in its place after training. The stack, which neither touches, gives those
+    the fields as channels. So parameters, buffers and state keys have the same names before and after.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            if isinstance(layer, _BatchNorm) and not isinstance(layer, FieldBatchNorm):
+                x = layer(_by_field(x, layer.num_features)).reshape(x.shape)
+            else:
+                x = layer(x)
+        return x
+
+
+class Residual(Stack):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -96,7 +114,12 @@ class FieldBatchNorm(nn.BatchNorm2d):
     """Batch norm with one mean, variance, scale and shift per scalar or regular field."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.reshape(len(x), self.num_features, -1, x.shape[-1])).view(x.shape)
+        return super().forward(_by_field(x, self.num_features)).reshape(x.shape)
+
+
+def _by_field(x: Tensor, fields: int) -> Tensor:
+    """`[batch, channels, (z,) y, x]` as an image with one channel a field."""
+    return x.reshape(len(x), fields, -1, x.shape[-1])
 
 
 class FieldInstanceNorm(nn.Module):

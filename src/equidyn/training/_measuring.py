@@ -53,6 +53,7 @@ class Plan:
     at_best: bool
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
     turns: int | None  # if the examples are turned, the order of the group; the same in all plans of a run
+    check_derivatives: bool = True  # false where the objective's check in float64 cannot fit
 
     def record(self, indices: list[list[int]] | None) -> dict[str, Any]:
         """The measuring set for meta.json: each batch's examples, and the elements that turn them."""
@@ -108,6 +109,11 @@ def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list
     return plans
 
 
+def uses_batch_statistics(task: Task, mode: str) -> bool:
+    """Whether the batch size is part of the function that is measured in this `mode`."""
+    return mode == "train" and any(isinstance(module, _BatchNorm) for module in task.modules())
+
+
 def _build_probe(name: str, section: Mapping[str, Any], task: Task) -> Probe | None:
     make_probe = bind(section, f"callbacks.{name}", skip=_OWN_KEYS)
     enabled = section.get("enabled", True)
@@ -146,7 +152,9 @@ def _plan(
         probe, examples = replace(probe, batch_size=stepped), max(examples, 4 * stepped)
     if getattr(probe, "of_training_batches", False) and batch_size is None:
         batch_size, examples = trained, max(examples, 4 * trained)
-    coupled = settings["mode"] == "train" and any(isinstance(m, _BatchNorm) for m in task.modules())
+    coupled = uses_batch_statistics(task, settings["mode"])
+    if coupled and task.config["trainer"].get("sync_batchnorm"):  # the statistics are of all ranks' batches
+        trained *= ranks
     return Plan(
         name,
         probe,

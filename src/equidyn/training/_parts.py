@@ -15,7 +15,7 @@ from equidyn.training._scores import ScoreKeeper
 from equidyn.training._section import SectionCallback
 from equidyn.training._sizes import BoundedTensors, check_sizes, check_weights
 from equidyn.training._tasks import build_task
-from equidyn.training._trainer import build_trainer
+from equidyn.training._trainer import build_trainer, check_synchronised_norms
 
 
 class Parts:
@@ -40,6 +40,8 @@ class Parts:
         seed_everything(config["seed"], verbose=False)
         with BoundedTensors():
             network = build_network(config["model"], config["task"])
+        if config["trainer"].get("sync_batchnorm"):
+            check_synchronised_norms(self.trainer, network)
         self.task = build_task(network, config)
         plans = plan_probes(config["callbacks"], self.task, self.trainer.world_size)
         self._probes: dict[str, Any] = {plan.name: SectionCallback(plan) for plan in plans}

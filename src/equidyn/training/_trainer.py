@@ -10,9 +10,12 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from equidyn.data import Splits
 from equidyn.errors import InputError, check_integer, check_number, nearest
+from equidyn.models._skeleton import FieldBatchNorm
 from equidyn.training._batches import evaluation_batches
 from equidyn.training._progress import StepProgress
 from equidyn.training._task import named_splits
@@ -79,6 +82,23 @@ def take_seat(trainer: Trainer, node: int, local_rank: int) -> None:
         trainer.strategy.set_world_ranks()
     # Lightning has guessed this from SLURM's variables.
     rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
+
+
+def check_synchronised_norms(trainer: Trainer, network: nn.Module) -> None:
+    """With several devices, `sync_batchnorm` replaces every subclass of batch norm with torch's own class."""
+    norms = {name: module for name, module in network.named_modules() if isinstance(module, _BatchNorm)}
+    if not norms or isinstance(trainer.strategy, SingleDeviceStrategy):
+        return
+    for name, norm in norms.items():
+        if type(norm).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, FieldBatchNorm.forward):
+            raise InputError(
+                f"trainer.sync_batchnorm=true would replace {name}, a {type(norm).__name__}, and lose its "
+                "forward method. Make the batch norm a child of that module, and not its base class."
+            )
+    if trainer.strategy.root_device.type == "cpu":
+        raise InputError(
+            "torch cannot synchronise batch norm between CPUs. Set trainer.sync_batchnorm=false."
+        )
 
 
 def check_batches(trainer: Trainer, epoch_batches: int) -> None:
