@@ -28,17 +28,23 @@ void check(cudaError_t status, const char* doing) {
       "matching nvcc in CUDACXX and the GPU's architecture in CUDAARCHS.");
 }
 
-// Makes a device the current one for as long as it lives.
+// Makes a device the current one for as long as it lives, and leaves the thread alone if it already is.
+//
+// From CUDA 12, selecting a device creates a context on it, so going back to a GPU that the process does not
+// use would take memory there. torch has just allocated the results on this thread, and it goes back only to
+// a device that has a context. So if another device is current here, that one has a context.
 class OnDevice {
  public:
-  explicit OnDevice(int device) {
+  explicit OnDevice(int device) : device(device) {
     check(cudaGetDevice(&before), "finding the device");
-    check(cudaSetDevice(device), "selecting the device");
+    if (before != device) check(cudaSetDevice(device), "selecting the device");
   }
-  ~OnDevice() { cudaSetDevice(before); }
+  ~OnDevice() {
+    if (before != device) cudaSetDevice(before);
+  }
 
  private:
-  int before;
+  int device, before;
 };
 
 struct Stream {

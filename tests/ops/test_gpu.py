@@ -1,5 +1,8 @@
 """What only a real GPU can show: races, streams, graphs and sizes."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -77,3 +80,23 @@ def test_the_gradient_reaches_the_last_voxel_of_over_four_billion(device):
     (gradient,) = torch.autograd.grad(ops.grid_sample(volume, corner, align_corners=True).sum(), volume)
     assert gradient[0, 0, -1, -1, -1] == 3
     assert sum(part.count_nonzero() for part in gradient.split(16, dim=2)) == 1
+
+
+ON_THE_SECOND_GPU = """
+import threading, torch
+from equidyn import ops
+
+image = torch.randn(1, 1, 4, 4, device="cuda:1", requires_grad=True)
+grid = torch.zeros(1, 2, 2, 2, device="cuda:1")
+ops.grid_sample(image, grid).sum().backward()
+thread = threading.Thread(target=ops.grid_sample, args=(image, grid))
+thread.start()
+thread.join()
+print(torch._C._cuda_hasPrimaryContext(0), torch.cuda.current_device())
+"""
+
+
+def test_work_on_the_second_gpu_makes_no_context_on_the_first(device):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert subprocess.check_output([sys.executable, "-c", ON_THE_SECOND_GPU], text=True) == "False 0\n"
