@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from equidyn.precision import full_float32
 from equidyn.symmetry._declared import Declared, FieldMap, declared_types
 from equidyn.symmetry._gaps import EquivarianceGap, group_gaps, mean_gap
 
@@ -20,9 +21,10 @@ def equivariance_error(
     The norm is Euclidean, over one example's channels and pixels. `inputs` is a batch or several.
     The types default to `f.in_type` and `f.out_type`. `f` is called as it is: put a model in eval mode.
     If the group has elements that do not map the grid to itself, the corners are masked.
+    TF32 is off meanwhile, since its rounding alone would look like broken symmetry.
     """
     types = declared_types(f, in_type, out_type)
-    with torch.no_grad():
+    with torch.no_grad(), full_float32():
         batches = [inputs] if isinstance(inputs, Tensor) else inputs
         return mean_gap([group_gaps(FieldMap(f, types, None, x), x) for x in batches])
 
