@@ -1,5 +1,9 @@
 """Filter space, split into the equivariant subspace and its complement (Nordenfors, Ohlsson and Flinth)."""
 
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +11,8 @@ from equidyn.errors import InputError
 from equidyn.symmetry._action import Action
 from equidyn.symmetry._grid import move_pixels
 from equidyn.symmetry._groups import Group, exact_tensor
+
+LinearMap = Callable[[Tensor], Tensor]
 
 
 class FilterSplit:
@@ -30,22 +36,72 @@ class FilterSplit:
         is_kept = (first == entries) & ~cancels
         normal = sign * ~cancels * first.bincount()[first].double().rsqrt()  # u
         normal = (normal + is_kept) / (1 + normal[first]).sqrt()  # u + e, with a squared norm of 2
-        self._orbit, self._normal = first.to(like.device), normal.to(like)
-        self._is_kept = is_kept.to(like.device)
-        self._places = torch.cat([entries[is_kept], entries[~is_kept]]).argsort().to(like.device)
+        orbit, members = _orbits(first)
+        order = torch.cat([entries[is_kept], entries[~is_kept]])
+        self._orbit, self._members, self._order, self._places = (
+            indices.to(like.device) for indices in (orbit, members, order, order.argsort())
+        )
+        self._normal, self._kept = normal.to(like), int(is_kept.sum())
 
     def parts(self, filter: Tensor) -> tuple[Tensor, Tensor]:
         """A filter's coordinates in the equivariant subspace, and those in the complement."""
-        coordinates = self._reflect(filter.flatten())
-        return coordinates[self._is_kept], coordinates[~self._is_kept]
+        coordinates = _Linear.apply(filter.flatten(), self._to_coordinates, self._to_filter)
+        return coordinates[: self._kept].clone(), coordinates[self._kept :].clone()
 
     def filter(self, equivariant: Tensor, breaking: Tensor) -> Tensor:
         """The flat filter that has these `parts`."""
-        return self._reflect(torch.cat([equivariant, breaking]).index_select(0, self._places))
+        return _Linear.apply(torch.cat([equivariant, breaking]), self._to_filter, self._to_coordinates)
+
+    def _to_coordinates(self, filter: Tensor) -> Tensor:
+        return self._reflect(filter).index_select(0, self._order)
+
+    def _to_filter(self, coordinates: Tensor) -> Tensor:
+        return self._reflect(coordinates.index_select(0, self._places))
 
     def _reflect(self, vector: Tensor) -> Tensor:
-        overlaps = torch.zeros_like(vector).index_add(0, self._orbit, vector * self._normal)
+        terms = torch.cat([vector * self._normal, vector.new_zeros(1)])
+        by_orbit = terms.index_select(0, self._members.flatten()).view(self._members.shape)
+        overlaps = reduce(torch.add, by_orbit)  # in one order on every device
         return vector - overlaps.index_select(0, self._orbit) * self._normal
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map whose derivative is its given transpose.
+
+    Autograd would differentiate a gather by `index_add`, which on a GPU is either not deterministic, slow, or
+    refused in deterministic mode.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(vector: Tensor, times: LinearMap, transposed_times: LinearMap) -> Tensor:
+        return times(vector)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, ctx.times, ctx.transposed_times = inputs
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(gradient, ctx.transposed_times, ctx.times), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        return _Linear.apply(tangent, ctx.times, ctx.transposed_times)
+
+
+def _orbits(first: Tensor) -> tuple[Tensor, Tensor]:
+    """From the first entry of each entry's orbit: the orbit's number, and a table with one column an orbit.
+
+    A column lists its entries in order, and is filled up with the index after the last entry.
+    """
+    _, orbit, sizes = first.unique(return_inverse=True, return_counts=True)
+    owners, entries = orbit.sort(stable=True)
+    rows = torch.arange(len(first), device="cpu") - (sizes.cumsum(0) - sizes)[owners]
+    members = first.new_full((int(sizes.max()), len(sizes)), len(first))
+    members[rows, owners] = entries
+    return orbit, members
 
 
 def _moved_entries(
