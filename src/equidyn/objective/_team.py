@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.utils._pytree import tree_map_only
 
 from equidyn.errors import MeasurementError
 from equidyn.objective._evaluator import NonFiniteLoss
@@ -106,6 +107,7 @@ class Team:
                 break
         self._is_busy = False
         sent = [_for_sending(total) for total in sums]  # now, as nothing may fail once the ranks have met
+        done = tree_map_only(Tensor, Tensor.cpu, done)  # pickled, it would arrive on this rank's GPU
 
         parts = self._meet(place, (done, report), "The ranks' arithmetic differs, as on unlike machines.")
         if parts is None:
@@ -187,5 +189,9 @@ def _raise_failures(messages: Sequence[tuple[object, Any]]) -> None:
 
 
 def _for_sending(tensor: Tensor) -> Tensor:
-    device = "cuda" if tensor.is_cpu and dist.get_backend() == "nccl" else tensor.device
-    return tensor.to(device).contiguous()
+    """On a device that the process group serves. NCCL takes no CPU tensors, and gloo none from MPS."""
+    # As "cpu:gloo,cuda:nccl". The back end's name is "undefined" after a plain init_process_group().
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    if tensor.device.type not in served:
+        tensor = tensor.to("cpu" if "cpu" in served else served[0])
+    return tensor.contiguous()

@@ -169,9 +169,9 @@ class Ranks:
         self._store = dist.PrefixStore(f"equidyn{meeting}", store)
         self._store.add("arrived", 1)
         self._wait(self._have_all_arrived, _TIMEOUT.total_seconds())
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        if hasattr(module := torch.get_device_module(device), "set_device"):
+            module.set_device(device)
+        backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
         dist.init_process_group(
             backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
