@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import check_integer
-from equidyn.linalg._operator import Operator, check_symmetric, dimension, largest_entry, multiplying
+from equidyn.linalg._operator import Operator, check_symmetric, dimension, multiplying
 from equidyn.linalg._rows import length, orthonormalise
 from equidyn.seeds import private_generator
 
@@ -76,13 +76,11 @@ def _tridiagonal(operator: Operator, vector: Tensor, steps: int) -> Tensor:
     matrix = torch.zeros(steps + 1, steps + 1, dtype=torch.float64, device="cpu")
     pair, norm = torch.stack([torch.zeros_like(vector), vector / length(vector)]), 0.0
     for i in range(steps):
-        image = (operator @ pair[1, :, None])[:, 0]
-        scale = largest_entry(image) or 1.0  # so that squares neither overflow nor vanish
-        image = image / scale
-        coordinates, rest = orthonormalise(image, pair[0 if i else 1 :])
-        matrix[max(i - 1, 0) : i + 1, i], matrix[i + 1, i] = scale * coordinates, scale * rest
+        image = (operator @ pair[1, :, None])[:, 0].clone()  # an operator may return what it was given
+        coordinates, rest, _ = orthonormalise(image, pair[0 if i else 1 :])
+        matrix[max(i - 1, 0) : i + 1, i], matrix[i + 1, i] = coordinates, rest
         norm = max(norm, matrix[:, i].norm().item())
-        if scale * rest <= 50 * torch.finfo(image.dtype).eps * norm:  # the rule is exact already
+        if rest <= 50 * torch.finfo(image.dtype).eps * norm:  # the rule is exact already
             break
         pair[0] = pair[1]
         pair[1] = image

@@ -1,13 +1,14 @@
 """A band Lanczos basis with full reorthogonalisation (Ruhe 1979) and thick restarts (Wu and Simon 2000)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from equidyn.linalg._operator import Operator, count_batches, largest_entry, over_batches
-from equidyn.linalg._rows import inner, orthonormalise, recombine
+from equidyn.linalg._operator import Operator, count_batches, over_batches
+from equidyn.linalg._rows import inner_on_device, orthonormalise, recombine, to_device
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Krylov:
 
     def add(self, vector: Tensor) -> Tensor:
         """Make what is new in `vector` a pending row. Returns the vector's coordinates."""
-        self.basis[self.size] = vector
-        return self._absorb()
+        self.basis[self.size] = to_device(vector, self.basis)
+        return self._absorb()[0]
 
     def add_random(self, generator: torch.Generator) -> Tensor:
         """`add` a standard normal vector. A seed gives the same one on every device."""
@@ -66,11 +67,12 @@ class Krylov:
 
     def extend(self) -> None:
         """Apply the operator to the first pending row."""
-        done, overlaps = self.done, partial(inner, self.basis[: self.done + 1])
+        done, overlaps = self.done, partial(inner_on_device, self.basis[: self.done + 1])
         by_batch = over_batches(self.operator, self.basis[done], self.basis[self.size], overlaps, self.sign)
+        column, by_batch = self._absorb(by_batch)
         for projection, overlap in zip(self.batch_projections, by_batch, strict=True):
             projection[done, : done + 1] = projection[: done + 1, done] = overlap
-        self.projection[:, done] = column = self._absorb()
+        self.projection[:, done] = column
         self.norm = max(self.norm, column.norm().item())
         self.done += 1
         self.matvecs += 1
@@ -103,10 +105,10 @@ class Krylov:
         self.projection.zero_()
         self.done, self.size = 0, self.done
 
-    def _absorb(self) -> Tensor:
-        row, coordinates = self.basis[self.size], self.projection.new_zeros(self.capacity)
-        if scale := largest_entry(row):  # so that squares neither overflow nor vanish
-            coordinates[: self.size], rest = orthonormalise(row.div_(scale), self.basis[: self.size])
-            coordinates[self.size] = rest
-            self.size += rest > 0
-        return coordinates * scale
+    def _absorb(self, also_read: Sequence[Tensor] = ()) -> tuple[Tensor, list[Tensor]]:
+        """The coordinates of the row after the last, and `also_read` on the host."""
+        along, rest, others = orthonormalise(self.basis[self.size], self.basis[: self.size], also_read)
+        coordinates = self.projection.new_zeros(self.capacity)
+        coordinates[: self.size], coordinates[self.size] = along, rest
+        self.size += rest > 0
+        return coordinates, others

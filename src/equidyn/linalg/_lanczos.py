@@ -10,7 +10,7 @@ from torch import Tensor
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.linalg._krylov import Krylov, Ritz
 from equidyn.linalg._operator import Operator, check_symmetric, dimension, multiplying
-from equidyn.linalg._rows import affordable_rows, inner, length
+from equidyn.linalg._rows import affordable_rows, inner_on_device, to_device, to_host
 from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
 
@@ -40,7 +40,10 @@ class Eigenpairs:
         Each column takes products of its own. Unless the vectors hardly move or their values are crowded, it
         is cheaper to refine their sum, from which Lanczos tells them apart again.
         """
-        crowded = math.isclose(self.values[0].item(), self.values[-1].item(), rel_tol=_CROWDED)
+        if len(self.values) == 1:
+            return self.vectors
+        values = self.values.tolist()
+        crowded = math.isclose(values[0], values[-1], rel_tol=_CROWDED)
         return self.vectors if crowded or self._drift < _STILL else self.vectors.sum(1, keepdim=True)
 
 
@@ -108,10 +111,10 @@ def _outer_eigenpairs(
             krylov.add(guess)
         ritz, converged = _iterate(krylov, k, tol, max_matvecs, generator)
         krylov.restart(ritz, min(k + 2, krylov.done))  # the k-th may have changed places with the next
-        drift = max((_distance(guess, krylov.basis[: krylov.done]) for guess in guesses), default=1.0)
+        drift = _largest_distance(guesses, krylov.basis[: krylov.done])
         vectors = krylov.basis[:k].clone().T
     batch_values = krylov.batch_projections.diagonal(dim1=1, dim2=2)[:, :k].clone()
-    values, residuals = sign * ritz.values[:k].to(vectors), ritz.residuals[:k].to(vectors)
+    values, residuals = (to_device(part[:k], vectors) for part in (sign * ritz.values, ritz.residuals))
     return Eigenpairs(values, vectors, residuals, converged, krylov.matvecs, batch_values, drift)
 
 
@@ -202,12 +205,18 @@ def _guesses(start: Tensor | None, n: int) -> Tensor:
     return (start[:, None] if start.ndim == 1 else start).detach().T
 
 
-def _distance(vector: Tensor, rows: Tensor) -> float:
-    """The sine of the angle between a vector and the span of orthonormal rows."""
-    vector = vector.to(rows)
-    cosine = inner(rows, vector).norm().item() / (length(vector) or 1)
+def _largest_distance(vectors: Tensor, rows: Tensor) -> float:
+    """The sine of the largest angle between one of `vectors` and the span of orthonormal rows; 1 for none."""
+    products = []
+    for guess in vectors:
+        vector = to_device(guess, rows)
+        products += [inner_on_device(rows, vector), inner_on_device(vector[None], vector)]
+    products = to_host(products)
+    pairs = zip(products[::2], products[1::2], strict=True)
+    cosine = min((along.norm().item() / (square.sqrt().item() or 1) for along, square in pairs), default=0)
     return math.sqrt(max(1 - cosine**2, 0))
 
 
 def _fingerprint(guesses: Tensor) -> int:
-    return zlib.crc32(str([guess.sum().item() for guess in guesses]).encode())
+    sums = to_host([guess.sum() for guess in guesses])
+    return zlib.crc32(str([total.item() for total in sums]).encode())

@@ -67,7 +67,7 @@ def over_batches(
 ) -> list[Tensor]:
     """Set `total` to sign * A vector, and give a small `summary` of each batch's own product.
 
-    A plain operator is one batch.
+    A plain operator is one batch. Where ranks share the batches, the summaries arrive on the CPU.
     """
     if not isinstance(operator, BatchMean):
         image = (operator @ vector[:, None])[:, 0]
@@ -85,12 +85,10 @@ def over_batches(
     return [work(index) for index in range(len(operator.weights))]
 
 
-def largest_entry(image: Tensor) -> float:
-    """The largest magnitude in a product, which must be finite."""
-    largest = torch.stack(image.aminmax()).abs().max()
-    if not largest.isfinite():
+def check_finite(summary: Tensor) -> None:
+    """Refuse a product, given a `summary` that each of its entries has gone into."""
+    if not summary.isfinite().all():
         raise MeasurementError("A product with the operator is not finite. Has training diverged?")
-    return largest.item()
 
 
 def check_symmetric(projection: Tensor, norm: float) -> None:

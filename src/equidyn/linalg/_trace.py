@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import check_integer
-from equidyn.linalg._operator import BatchMean, Operator, dimension, largest_entry, multiplying, over_batches
-from equidyn.linalg._rows import affordable_rows, inner, orthonormalise
+from equidyn.linalg._operator import BatchMean, Operator, check_finite, dimension, multiplying, over_batches
+from equidyn.linalg._rows import affordable_rows, inner_on_device, orthonormalise, to_device, to_host
 from equidyn.seeds import private_generator
 
 FEWEST_TRACE_MATVECS = 3
@@ -51,25 +51,26 @@ def estimate_trace(
 
     def signs() -> Tensor:
         draw = torch.randint(2, (n,), generator=generator, dtype=torch.int8, device="cpu")
-        return draw.to(operator.device, operator.dtype).mul_(2).sub_(1)
+        return to_device(draw, basis).mul_(2).sub_(1)
 
     def form(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """left^T E A_b right for each batch b and block E, its mean over batches, and A right."""
 
         def by_block(image: Tensor) -> Tensor:
             terms = left * image
-            return torch.stack([terms[block].sum() for block in blocks]).cpu().double()
+            return torch.stack([terms[block].sum() for block in blocks])
 
         total, weights = torch.empty_like(right), operator.weights if isinstance(operator, BatchMean) else [1]
-        by_batch = torch.stack(over_batches(operator, right, total, by_block))
-        return by_batch, by_batch.new_tensor(weights) @ by_batch, total.div_(largest_entry(total) or 1)
+        by_batch = torch.stack(to_host(over_batches(operator, right, total, by_block)))
+        check_finite(by_batch)
+        return by_batch, by_batch.new_tensor(weights) @ by_batch, total
 
     with multiplying(operator):
         basis = torch.empty(depth, n, dtype=operator.dtype, device=operator.device)
         exact, images = [], deque(signs() for _ in range(_CHAINS))
         for i in range(depth):
             image = images.popleft()
-            while not orthonormalise(image, basis[:i])[1]:  # an invariant subspace: look outside it
+            while not orthonormalise(image, basis[:i]).rest:  # an invariant subspace: look outside it
                 image = signs()
             basis[i] = image
             *forms, image = form(basis[i], basis[i])
@@ -79,7 +80,7 @@ def estimate_trace(
         sampled = []
         for _ in range(matvecs - depth if depth < n else 0):
             z = signs()
-            sampled.append(form(z, z.addmv(basis.T, inner(basis, z).to(z), alpha=-1))[:2])
+            sampled.append(form(z, z.addmv(basis.T, inner_on_device(basis, z).to(z), alpha=-1))[:2])
 
     by_batch, mean = (torch.stack(part).sum(0) for part in zip(*exact, strict=True))
     if not sampled:

@@ -1,6 +1,7 @@
 """Keeping graphs and gradients from one product to the next, within a limit."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -29,9 +30,17 @@ class Cache:
         self._weights.clear()
 
     def forget_if_moved(self) -> None:
-        # By value too, since a change through .data leaves the version as it was.
-        if not all(p._version == v and torch.equal(p, kept) for p, (v, kept) in self._weights.items()):
+        if any(p._version != version for p, (version, _) in self._weights.items()) or self._values_differ():
             self.clear()
+
+    def _values_differ(self) -> bool:
+        """A change through .data leaves the version as it was. The host waits once for each device."""
+        changes: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+        for p, (_, kept) in self._weights.items():
+            if (p.shape, p.dtype, p.device) != (kept.shape, kept.dtype, kept.device):
+                return True
+            changes[p.device].append((p != kept).any())
+        return any(torch.stack(flags).any() for flags in changes.values())
 
     def get(
         self,

@@ -14,16 +14,20 @@ _DEPTH = 8  # of nested containers and objects, which may refer to each other
 
 def fingerprint(value: object) -> int:
     """Of the tensors, arrays, numbers and strings in `value`, on whichever device they lie."""
-    checksum = 0
-    for part in _parts(value, _DEPTH):
-        checksum = zlib.crc32(part, checksum)
+    parts = list(_parts(value, _DEPTH))
+    digests = [part for part in parts if isinstance(part, Tensor)]
+    checksum = zlib.crc32(b"".join(part for part in parts if isinstance(part, bytes)))
+    if digests:  # joined where they lie, so that the host waits for the device once
+        device = next((digest.device for digest in digests if not digest.is_cpu), digests[0].device)
+        joined = torch.cat([digest.view(torch.uint8).to(device) for digest in digests])
+        checksum = zlib.crc32(joined.cpu().numpy().tobytes(), checksum)
     return checksum
 
 
-def _parts(value: object, depth: int) -> Iterator[bytes]:
+def _parts(value: object, depth: int) -> Iterator[bytes | Tensor]:
     if isinstance(value, Tensor):
         yield f"{value.shape} {value.dtype}".encode()
-        yield _digest(value.detach()).cpu().numpy().tobytes()
+        yield _digest(value.detach())
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.tobytes()
     elif isinstance(value, str | bytes | int | float | np.generic | None):

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from equidyn.errors import check_integer, check_number
-from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, top_eigenpairs
+from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, to_host, top_eigenpairs
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._uncertainty import of_mean
@@ -66,9 +66,10 @@ def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective 
     It is None for an operator that does not give its batches' products.
     """
     metrics: Metrics = {}
+    values, residuals = to_host([pairs.values, pairs.residuals])
     for i, name in enumerate(names):
-        metrics[name] = pairs.values[i].item()
-        metrics[f"{name}_residual"] = pairs.residuals[i].item()
+        metrics[name] = values[i].item()
+        metrics[f"{name}_residual"] = residuals[i].item()
         if objective is not None and pairs.batch_values is not None:
             metrics[f"{name}_stderr"] = of_mean(objective, pairs.batch_values[:, i].tolist())
     return metrics

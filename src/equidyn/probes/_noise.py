@@ -9,7 +9,9 @@ from torch import Tensor
 
 from equidyn.curvature import effective_sizes
 from equidyn.errors import MeasurementError
+from equidyn.linalg import to_host
 from equidyn.objective import Objective, kept_gradients
+from equidyn.precision import widest_float
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._uncertainty import degrees_of_freedom, of_size, of_square
 
@@ -112,22 +114,32 @@ def refuse_infinite(values: Tensor) -> None:
 def _inner_products(
     objective: Objective, pieces: Callable[[Tensor], Sequence[Tensor]], c: Tensor
 ) -> tuple[Tensor, ...]:
-    """g.g `[pieces, 1]`; then d_i.d_i, d_i.g and d_i.(sum_j c_j d_j), each `[pieces, batches]`."""
+    """g.g `[pieces, 1]`; then d_i.d_i, d_i.g and d_i.(sum_j c_j d_j), each `[pieces, batches]`.
+
+    The gradients stay on their device. Only these products go to the host.
+    """
     with objective.measuring():
         gradient_of = kept_gradients(objective)
-        mean = torch.zeros_like(objective.point(), dtype=torch.float64, device="cpu")
+        mean = objective.point()
+        mean = torch.zeros_like(mean, dtype=widest_float(mean.device))
         pull = torch.zeros_like(mean)
 
         def add(index: int) -> None:
-            gradient = gradient_of(index).cpu()
+            gradient = gradient_of(index)
             mean.add_(gradient, alpha=objective.weights[index])
             pull.add_(gradient, alpha=c[index].item())
 
         def products(index: int) -> Tensor:
-            parts = zip(*map(pieces, (gradient_of(index).cpu() - mean, mean, pull)), strict=True)
-            return torch.stack([torch.stack([d @ d, d @ g, d @ p]) for d, g, p in parts], 1)
+            parts = zip(*map(pieces, (gradient_of(index) - mean, mean, pull)), strict=True)
+            return torch.stack([torch.stack([_dot(d, d), _dot(d, g), _dot(d, p)]) for d, g, p in parts], 1)
 
         objective._divide(add, sums=[mean, pull])
         pull.sub_(mean, alpha=c.sum().item())
-        by_batch = torch.stack(objective._divide(products), 2)
-    return torch.stack([part @ part for part in pieces(mean)])[:, None], *by_batch
+        by_batch = objective._divide(products)
+    mean_sq, *by_batch = to_host([torch.stack([_dot(part, part) for part in pieces(mean)]), *by_batch])
+    return mean_sq[:, None], *torch.stack(by_batch, 2)
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    # `sum` adds pairwise, which keeps the digits that a long float32 dot product loses.
+    return left @ right if left.dtype == torch.float64 else (left * right).sum()
