@@ -32,3 +32,18 @@ def test_build_info_names_the_vector_width_the_threading_and_cuda():
 def test_the_examples_in_the_docstrings_run(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0 and failed == 0
+
+
+@pytest.mark.parametrize(("device_type", "has_kernels"), [("cpu", True), ("mps", False)])
+def test_meta_tensors_can_take_the_path_of_another_device(device_type, has_kernels):
+    from equidyn.ops._dispatch import meta_as
+
+    def blank(*shape):
+        return torch.empty(shape, device="meta", requires_grad=True)
+
+    with meta_as(device_type):
+        sampled = ops.grid_sample(blank(1, 2, 4, 4), blank(1, 3, 3, 2))
+        convolved = ops.deform_conv2d(blank(1, 2, 4, 4), blank(1, 18, 2, 2), blank(5, 2, 3, 3))
+    assert (sampled.shape, convolved.shape) == ((1, 2, 3, 3), (1, 5, 2, 2))
+    for result in (sampled, convolved):
+        assert isinstance(result.grad_fn, torch.autograd.function.BackwardCFunction) == has_kernels

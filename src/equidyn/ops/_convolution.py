@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -110,7 +111,7 @@ def _deform_conv(
     input, offset, weight = input.to(working), offset.to(working), weight.to(working)
     bias = None if bias is None else bias.to(working)
     mask = None if mask is None else mask.to(working)
-    with torch.autocast(input.device.type, enabled=False):
+    with torch.autocast(input.device.type, enabled=False) if not input.is_meta else nullcontext():
         result = _twins.deform_conv(input, offset, weight, bias, stride, padding, dilation, mask)
     return result.to(result_dtype)
 

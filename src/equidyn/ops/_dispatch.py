@@ -1,7 +1,8 @@
 """What both operations do between checking shapes and calling a kernel: devices, dtypes and tracing."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from equidyn.ops._form import HALVES, is_readable, working_dtype
 _LONGEST_AXIS = {torch.float32: 2**24, torch.float64: 2**29}
 
 _warned_devices: set[str] = set()
+_meta_stands_for = ["cpu"]  # the last counts. torch.compile cannot trace a ContextVar
 
 
 def is_autocasting(input: Tensor) -> bool:
@@ -60,10 +62,22 @@ def check_dtypes(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collect
     return working
 
 
+@contextmanager
+def meta_as(device_type: str) -> Iterator[None]:
+    """A block in which meta tensors take this device's path: its kernels if it has any, or else the twins."""
+    _meta_stands_for.append(device_type)
+    try:
+        yield
+    finally:
+        _meta_stands_for.pop()
+
+
 def has_kernel(input: Tensor) -> bool:
     """Whether the device has a compiled kernel. If not, warns the first time."""
     device = input.device.type
-    if device in _library.SOLVERS or device == "meta":
+    if device == "meta":
+        return _meta_stands_for[-1] in _library.SOLVERS
+    if device in _library.SOLVERS:
         return True
     if not torch.compiler.is_compiling() and device not in _warned_devices:
         _warned_devices.add(device)
