@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from equidyn import ops
 from equidyn.ops import _convolution, _intercept, _sampler
