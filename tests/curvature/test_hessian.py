@@ -62,7 +62,7 @@ class NumpySquare(Square):
         (lambda w: Square.apply(w) ** 2 + w**2, "once_differentiable", 14),
         (lambda w: Square.apply(w) + w**2, "once_differentiable", 4),
         (lambda w: NumpySquare.apply(w) ** 2 + w**2, "NumpySquareBackward computes outside autograd", 14),
-        (lambda w: torch.cdist(w, -w) ** 3, "no second derivative", 48),
+        (lambda w: torch.pdist(torch.cat([w, -w])) ** 3, "no second derivative", 48),
     ],
 )
 def test_finite_differences_serve_where_autograd_is_refused(loss, message, curvature):

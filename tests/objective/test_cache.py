@@ -59,7 +59,7 @@ def test_more_batches_take_no_more_memory_than_the_cache(name):
     limit = 500_000 if name in ("Hessian", "GaussNewton", "HessianNoise") else 150_000
 
     def peak(batches, cache_bytes):
-        objective = wide_objective(batches, cache_bytes=cache_bytes)
+        objective = wide_objective(batches, cache_bytes=cache_bytes, check_derivatives=False)
         with LiveBytes() as live:
             USERS[name](objective)
         return live.peak

@@ -1,15 +1,15 @@
 """Running a loss under the guard."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError
-from equidyn.objective._batches import copy_batch
+from equidyn.objective._batch_objects import copy_batch
 from equidyn.objective._cache import Cache
 from equidyn.objective._guard import Guard, guarded
 
@@ -32,8 +32,11 @@ class Identity:
 class Evaluator:
     """What an objective shares with its views: the open block, the cache, the count of work and the team."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Callable[[], AbstractContextManager[Any]] | None) -> None:
         self.cache, self.passes = Cache(), 0.0
+        self.vouched: dict[Hashable, object] = {}  # the passes in this block that need no self-check
+        self.needs_gradients = False  # whether the model's forward pass fails under no_grad
+        self._context = context or nullcontext
         self.team: Team | None = None
         self._guard: Guard | None = None
 
@@ -43,9 +46,12 @@ class Evaluator:
         return self._guard.mode if self._guard else None
 
     @contextmanager
-    def measuring(self, model: nn.Module, mode: str, seed: int, intercept: bool) -> Iterator[None]:
+    def measuring(
+        self, model: nn.Module, mode: str, seed: int, intercept: bool, afresh: bool = False
+    ) -> Iterator[None]:
+        """With `afresh`, each pass starts from the model as it is here, even within an open block."""
         outer = self._guard
-        if mode == self.mode and not torch.is_inference_mode_enabled():
+        if mode == self.mode and not afresh and not torch.is_inference_mode_enabled():
             yield
             return
         with guarded(model, mode, intercept) as guard:
@@ -57,6 +63,11 @@ class Evaluator:
                 self._guard = outer
                 if outer is None:
                     self.cache.clear()
+                    self.vouched.clear()
+
+    def rewind(self, seed: int) -> None:
+        assert self._guard is not None, "only inside measuring()"
+        self._guard.rewind(seed)
 
     def loss(
         self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int, twice: bool
@@ -77,13 +88,18 @@ class Evaluator:
         assert self._guard is not None, "only inside measuring()"
         self._guard.rewind(seed)
         before = self._guard.generators.states()
-        loss_fn(model, copy_batch(batch))
+        self._call(model, loss_fn, batch)
         return self._guard.generators.states() != before
 
-    def _run(self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int) -> Tensor:
+    def _call(self, model: nn.Module, loss_fn: LossFn, batch: Any) -> Any:
+        """With gradients on, as in training: the loss may differentiate, or take another path without."""
         assert self._guard is not None, "only inside measuring()"
-        self._guard.rewind(seed + number)
-        loss = loss_fn(model, copy_batch(batch))
+        with torch.enable_grad(), self._guard.running(), self._context():
+            return loss_fn(model, copy_batch(batch))
+
+    def _run(self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int) -> Tensor:
+        self.rewind(seed + number)
+        loss = self._call(model, loss_fn, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(f"loss_fn returned {got}. Return the batch's mean loss as a one-element tensor.")

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from equidyn.errors import MeasurementError
+from equidyn.objective._plain_forms import plain_reparametrisations
 from equidyn.objective._randomness import Generators, forked_randomness
 from equidyn.precision import full_float32
 
@@ -22,11 +25,24 @@ class Guard:
     mode: str
     generators: Generators
     _measured: "_ModuleState"
+    _parameters: list[nn.Parameter]
 
     def rewind(self, seed: int) -> None:
         """Before each pass, this makes the loss a fixed function of the weights, dropout masks and all."""
         self._measured.put_back(copy_buffers=True)
         self.generators.seed(seed)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A block for one pass of the loss, which may call `backward()` and so write to `.grad`."""
+        gradients = [parameter.grad for parameter in self._parameters]
+        for parameter in self._parameters:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                parameter.grad = gradient
 
 
 @contextmanager
@@ -37,6 +53,7 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         stack.enter_context(torch.enable_grad())
         _use_plain_arithmetic(stack, model)
         stack.enter_context(_checkpoints_without_reentry())
+        stack.enter_context(plain_reparametrisations())
         if intercept:
             from equidyn import ops  # only now, since it loads the compiled kernels
 
@@ -44,7 +61,9 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         generators = stack.enter_context(forked_randomness(model.modules(), depth=1))
         original = _ModuleState(model)
         stack.callback(original.put_back, copy_buffers=False)
-        for parameter in model.parameters():
+        parameters = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+        for parameter in parameters:
+            _suspend_hooks(stack, parameter)
             # Through .data, so that a graph that awaits its backward pass stays valid.
             stack.callback(parameter.data.copy_, parameter.detach().clone())
 
@@ -55,7 +74,8 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         for module in filter(_caches_its_filter, model.modules()):
             module.training = True
         _keep_to_this_rank(model)
-        yield Guard(mode, generators, _ModuleState(model))
+        _keep_lazy(model)
+        yield Guard(mode, generators, _ModuleState(model), parameters)
 
 
 @contextmanager
@@ -69,6 +89,24 @@ def with_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[Non
                     stack.callback(module._buffers.__setitem__, name, buffer)
                     module._buffers[name] = others[id(buffer)]
         yield
+
+
+def _suspend_hooks(stack: ExitStack, parameter: nn.Parameter) -> None:
+    """Hooks that clip or mask a gradient, or take an optimiser's step, are no part of the loss."""
+    for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+        stack.callback(hooks.update, dict(hooks))
+        hooks.clear()
+
+
+def _keep_lazy(model: nn.Module) -> None:
+    """A pass would initialise a lazy layer from the objective's seed, and training would start there."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+            vars(module)["initialize_parameters"] = partial(_refuse_lazy, name)
+
+
+def _refuse_lazy(name: str, /, *_: Any, **__: Any) -> None:
+    raise MeasurementError(f"The lazy layer {name!r} has no weights yet. Run the model on one batch first.")
 
 
 def _keep_to_this_rank(model: nn.Module) -> None:
@@ -130,7 +168,7 @@ class _ModuleState:
         """With `copy_buffers` the model gets copies to update. Buffers that were shared stay shared."""
         buffers = {id(b): b for *_, named in self._saved for b in named.values() if b is not None}
         if copy_buffers:
-            buffers = {key: buffer.detach().clone() for key, buffer in buffers.items()}
+            buffers = {key: b if is_lazy(b) else b.detach().clone() for key, b in buffers.items()}
         for module, attributes, training, named in self._saved:
             vars(module).clear()
             vars(module).update(attributes)

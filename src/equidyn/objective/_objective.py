@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -19,8 +19,10 @@ from equidyn.objective._batches import (
     standard_error,
 )
 from equidyn.objective._evaluator import Evaluator, Identity, LossFn
+from equidyn.objective._float64 import in_float64
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._products import hessian_sweep
+from equidyn.objective._self_check import SelfCheck
 
 T = TypeVar("T")
 
@@ -29,11 +31,12 @@ class Objective:
     """The mean loss of `model` over the examples in `batches`, at the model's current weights.
 
     Evaluating it changes nothing: not the weights, `.grad`, buffers, train flags or random generators.
-    Flat vectors hold the trainable parameters in `model.parameters()` order.
+    Flat vectors hold the trainable parameters in `model.parameters()` order, a complex one as pairs of reals.
 
     Args:
         loss_fn: `loss_fn(model, batch)` gives the mean loss of one batch.
-        batches: The measuring set: tensors, tuples or dicts. It is read once, here, and kept in memory.
+        batches: The measuring set: tensors, or any containers or objects that hold them. It is read once,
+            here, and kept in memory.
         mode: `"train"` measures what the optimiser sees: batch statistics, and dropout masks that are
             fixed per batch. `"eval"` makes the examples independent.
         weight_fn: The denominator of a batch's mean, where it is not the number of examples (class
@@ -47,6 +50,9 @@ class Objective:
         optimizer: The optimiser that trains the model, for the probes that need it. It is only read.
         accumulate: The number of batches whose gradients make one optimiser step.
         cache_bytes: The most memory that graphs and gradients may take between products.
+        context: Makes a context manager that each pass of the loss runs in.
+        check_derivatives: Compare autograd's derivatives with finite differences in float64 before they are
+            first used, and again when the structure of the loss's graph changes. If they differ, refuse.
 
     >>> line = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.ones_(line.weight)
@@ -69,17 +75,19 @@ class Objective:
         optimizer: torch.optim.Optimizer | None = None,
         accumulate: int = 1,
         cache_bytes: int = 2**30,
+        context: Callable[[], AbstractContextManager[Any]] | None = None,
+        check_derivatives: bool = True,
     ) -> None:
         check_choice("mode", mode, ("train", "eval"))
         check_integer("accumulate", accumulate)
         check_integer("cache_bytes", cache_bytes, least=0)
         self.optimizer, self.accumulate, self.cache_bytes = optimizer, accumulate, cache_bytes
-        self.intercept = intercept
+        self.intercept, self.check_derivatives = intercept, check_derivatives
         self.step: int | None = None  # the optimiser steps so far, where a Monitor knows them
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
         self._sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)
-        self._evaluator, self._identity = Evaluator(), Identity()
+        self._evaluator, self._identity, self._self_check = Evaluator(context), Identity(), SelfCheck()
         self._substitutes: dict[str, nn.Parameter] | None = None
         self._names: set[str] | None = None
         self._numbers = list(range(len(self.batches)))  # a batch keeps its dropout masks in every view
@@ -161,7 +169,7 @@ class Objective:
 
     def has_fixed_examples(self) -> bool:
         """Whether the loss draws no random numbers and uses no batch statistics."""
-        with self.measuring(), torch.no_grad():
+        with self.measuring():
             draws = self._evaluator.draws_numbers(self.model, self.loss_fn, self.batches[0], self.seed)
             norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
             return not draws and not any(norm.training or norm.running_mean is None for norm in norms)
@@ -200,8 +208,37 @@ class Objective:
                 _parameters.assign(parameters, start)  # subtracting delta would leave rounding behind
                 self._evaluator.cache.clear()
 
+    @contextmanager
+    def in_float64(self) -> Iterator[Callable[[Tensor], Tensor]]:
+        """A `measuring()` block in which the model runs on float64 copies of its weights and buffers.
+
+        It gives the function from a parameter to its copy. Other tensors are converted where they are used.
+        """
+        evaluator = self._evaluator
+        with self.measuring():
+            evaluator.rewind(self.seed)
+            with (
+                in_float64(self.model, (self._substitutes or {}).values()) as wide,
+                evaluator.measuring(self.model, evaluator.mode or self.mode, self.seed, False, afresh=True),
+            ):
+                yield wide
+
+    def forward_only(self, call: Callable[[], T]) -> T:
+        """`call()`, which runs the model, without a graph unless the model itself calls autograd."""
+        if not self._evaluator.needs_gradients:
+            try:
+                with torch.no_grad():
+                    return call()
+            except RuntimeError as error:
+                if "grad" not in str(error) or isinstance(error, MeasurementError):
+                    raise
+        with torch.enable_grad():
+            result = call()
+        self._evaluator.needs_gradients = True
+        return result
+
     def batch_losses(self) -> list[float]:
-        with self.measuring(), torch.no_grad():
+        with self.measuring():
             return self._divide(lambda i: self._batch_loss(i).item())
 
     def loss(self) -> float:
@@ -291,11 +328,18 @@ class Objective:
         return _parameters.trainable(self._every(), self._names)
 
     def _differentiate(self, index: int) -> tuple[float, Tensor]:
-        loss = self._tracked_loss(index)
-        refuse_hidden_parameters(nodes_of([loss]))
-        self.count(2 / 3, index)
-        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return loss.item(), _parameters.flatten(parts)
+        def differentiate(forward: Callable[[], Tensor]) -> tuple[float, Tensor]:
+            loss = forward()
+            refuse_hidden_parameters(nodes_of([loss]))
+            self.count(2 / 3, index)
+            parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+            return loss.item(), _parameters.flatten(parts)
+
+        return self._self_check.differentiate(self, index, 1, differentiate)
+
+    def _loss_of(self, batch: Any, number: int) -> Tensor:
+        """The loss of any batch, uncounted, with the dropout masks of the batch with this `number`."""
+        return self._evaluator.loss(self.model, self.loss_fn, batch, self.seed, number, twice=False)
 
     def _batch_loss(self, index: int) -> Tensor:
         self.count(1 / 3, index)

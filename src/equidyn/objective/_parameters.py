@@ -1,24 +1,31 @@
 """Which parameters a flat vector holds, and where."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from equidyn.errors import InputError, nearest
 
 Named = Iterable[tuple[str, nn.Parameter]]
 
+_MEASURABLE = {torch.float32, torch.float64, torch.complex64, torch.complex128}
+
 
 def trainable(every: Named, only: Collection[str] | None) -> dict[str, nn.Parameter]:
     """The parameters that require a gradient, by name. A tied one has the first of its names."""
-    named = {_plain(name): p for name, p in every if p.requires_grad}
+    named = {_plain(name): p for name, p in every if p.requires_grad and not is_lazy(p)}
     if only is not None:
         named = {name: p for name, p in named.items() if name in only}
     if not named:
-        raise InputError("The model has no trainable parameters. Set requires_grad on those to measure.")
-    for dtype in {p.dtype for p in named.values()} - {torch.float32, torch.float64}:
+        raise InputError(
+            "The model has no trainable parameters. Set requires_grad on those to measure, and run a model "
+            "with lazy layers on one batch first."
+        )
+    for dtype in {p.dtype for p in named.values()} - _MEASURABLE:
         raise InputError(f"Weights in {dtype} cannot be measured. Use float32, with mixed precision.")
     return named
 
@@ -55,7 +62,7 @@ def layer_slices(named: dict[str, nn.Parameter]) -> dict[str, slice]:
     for name, parameter in named.items():
         layer = layer_of(name)
         start = slices[layer].start if layer in slices else end
-        end += parameter.numel()
+        end += math.prod(_real_shape(parameter))
         slices[layer] = slice(start, end)
     return slices
 
@@ -64,18 +71,38 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """The tensor as a flat vector holds it: dense, and a complex number as its real and imaginary part."""
+    tensor = dense(tensor)
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([dense(tensor).reshape(-1) for tensor in tensors])
+    return torch.cat([as_real(tensor).reshape(-1) for tensor in tensors])
 
 
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a contiguous `vector`, in the shapes of `like`."""
-    return [part.view(t.shape) for part, t in zip(vector.split([t.numel() for t in like]), like, strict=True)]
+    """Views of a contiguous `vector`, in the shapes of `as_real` of each of `like`."""
+    shapes = list(map(_real_shape, like))
+    return list(map(Tensor.view, vector.split(list(map(math.prod, shapes))), shapes))
 
 
-def assign(parameters: Sequence[nn.Parameter], point: Tensor) -> None:
+def as_tensors(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """The parts of a contiguous `vector` as tensors of the kinds of `like`, to be read only."""
+    # A model may view real pairs as complex, which torch refuses at an odd offset in the storage.
+    parts = [part.clone() if part.storage_offset() % 2 else part for part in unflatten(vector, like)]
+    return [
+        torch.view_as_complex(part) if t.is_complex() else part for part, t in zip(parts, like, strict=True)
+    ]
+
+
+def assign(parameters: Sequence[Tensor], point: Tensor) -> None:
     for parameter, values in zip(parameters, unflatten(point, parameters), strict=True):
-        parameter.data.copy_(values)
+        as_real(parameter.data).copy_(values)
+
+
+def _real_shape(tensor: Tensor) -> tuple[int, ...]:
+    return (*tensor.shape, 2) if tensor.is_complex() else tensor.shape
 
 
 def _plain(name: str) -> str:

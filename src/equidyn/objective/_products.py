@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from equidyn.objective._parameters import unflatten
+from equidyn.objective._parameters import as_tensors, unflatten
 from equidyn.objective._retained import Parts, RetainedGradient, add_parts, pull_back, retained_bytes
 
 if TYPE_CHECKING:
@@ -24,25 +24,26 @@ Sweep = Callable[[Mapping[int, float], Tensor], Tensor]
 
 def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost: float) -> Sweep:
     """A product counts `cost` passes. The result holds in one `measuring()` block, while no weight moves."""
-    parameters = objective.parameters
+    parameters, check = objective.parameters, objective._self_check
 
     def build(index: int) -> tuple[Product, int]:
         objective.count(2 / 3, index)
-        with torch.enable_grad():
-            return builder(lambda: objective._tracked_loss(index), parameters)
+        return check.differentiate(objective, index, 2, lambda forward: builder(forward, parameters))
 
     product_of = objective._keeper(kind, build)
 
     def sweep(shares: Mapping[int, float], rows: Tensor) -> Tensor:
         rows = rows.clone(memory_format=torch.contiguous_format) if rows.is_inference() else rows.contiguous()
         totals = torch.zeros_like(rows)
-        vectors, sums = ([unflatten(row, parameters) for row in block] for block in (rows, totals))
+        vectors = [as_tensors(row, parameters) for row in rows]
+        sums = [unflatten(row, parameters) for row in totals]
 
         def add(index: int) -> None:  # a graph that was not kept goes before the next is built
             product = product_of(index)
             objective.count(cost * len(rows), index)
-            for vector, total in zip(vectors, sums, strict=True):
-                add_parts(total, product(vector), shares[index])
+            with check.forms(objective, 2):  # activation checkpointing runs the model again
+                for vector, total in zip(vectors, sums, strict=True):
+                    add_parts(total, product(vector), shares[index])
 
         objective._divide(add, shares, sums=[totals], given=rows)
         return totals

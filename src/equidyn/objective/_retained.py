@@ -8,7 +8,7 @@ from torch import Tensor
 
 from equidyn.errors import MeasurementError
 from equidyn.objective import _graph
-from equidyn.objective._parameters import dense
+from equidyn.objective._parameters import as_real, dense
 
 Parts = Sequence[Tensor | None]
 """One tensor for each of some others. None stands for zeros."""
@@ -62,7 +62,7 @@ def pull_back(outputs: Parts, inputs: Sequence[Tensor], vectors: Parts) -> Parts
 
 def add_parts(totals: Sequence[Tensor], parts: Parts, weight: float) -> None:
     pairs = [
-        (total, dense(part).detach()) for total, part in zip(totals, parts, strict=True) if part is not None
+        (total, as_real(part.detach())) for total, part in zip(totals, parts, strict=True) if part is not None
     ]
     if pairs:
         torch._foreach_add_(*zip(*pairs, strict=True), alpha=weight)

@@ -12,7 +12,7 @@ from torch import Tensor
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import inner
-from equidyn.objective import NonFiniteLoss, Objective
+from equidyn.objective import NonFiniteLoss, Objective, as_real
 from equidyn.probes._eigen import WarmStarted, check_solver
 from equidyn.probes._filter_space import Traced, builds_its_filter, convolutions, filter_view, trace_filters
 from equidyn.probes._metrics import Metrics
@@ -52,7 +52,7 @@ class LossLandscape(WarmStarted):
         check_number("radius", self.radius)
         check_solver(self.dimensions, self.tol, None, self.seed)
         if self.points is not None:
-            check_integer("points", self.points, least=2)
+            check_integer("points", self.points, least=2, most=(10_000, 1000)[self.dimensions - 1])
 
     def __call__(self, objective: Objective) -> Metrics:
         name = f"landscape/{self.directions}{'2d' * (self.dimensions == 2)}"
@@ -94,16 +94,19 @@ def _filter_normalised(objective: Objective, dimensions: int, seed: int) -> tupl
     generator = private_generator(seed, "landscape")
 
     def draw(weights: Tensor) -> Tensor:
-        filters = torch.atleast_2d(weights.detach()).flatten(1)
+        filters = as_real(torch.atleast_2d(weights.detach())).flatten(1)
         # Drawn in one dtype on one device, so that a seed means the same direction everywhere.
         noise = torch.randn(filters.shape, generator=generator, dtype=torch.float32, device="cpu").to(filters)
         return (torch.nn.functional.normalize(noise, dim=1) * filters.norm(dim=1, keepdim=True)).flatten()
+
+    def zeros(weights: Tensor) -> Tensor:
+        return torch.zeros_like(as_real(weights)).flatten()
 
     rows, filter_rows = [], defaultdict(list)
     for _ in range(dimensions):
         for name, filter in traced.filters.items():
             filter_rows[name].append(draw(filter))
-        rows.append(torch.cat([draw(p) if p in moved else p.new_zeros(p.numel()) for p in parameters]))
+        rows.append(torch.cat([draw(p) if p in moved else zeros(p) for p in parameters]))
     return torch.stack(rows), {name: torch.stack(own) for name, own in filter_rows.items()}
 
 

@@ -33,14 +33,14 @@ class NoiseSpectrum:
     k: int = 3
 
     def __post_init__(self) -> None:
-        check_integer("k", self.k)
+        check_integer("k", self.k, most=1000)
 
     @property
     def fewest_batches(self) -> int:
         return self.k + 1
 
     def __call__(self, objective: Objective) -> Metrics:
-        m, n = len(objective.batches), sum(p.numel() for p in objective.parameters)
+        m, n = len(objective.batches), len(objective.point())
         check_integer(f"k (for {n} parameters)", self.k, most=n)
         if self.k >= m:
             raise InputError(f"{m} batches show at most {m - 1} eigenvalues. Lower k, or use more batches.")

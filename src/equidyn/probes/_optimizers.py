@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from equidyn.errors import InputError
+from equidyn.objective import as_real
 
 Group = dict[str, Any]
 
@@ -29,7 +30,10 @@ class Rule:
 
 def known_optimizer(optimizer: Any) -> optim.Optimizer:
     if optimizer is None:
-        raise InputError("Stability depends on the optimiser. Pass Objective(..., optimizer=optimizer).")
+        raise InputError(
+            "Stability depends on the optimiser. Pass Objective(..., optimizer=optimizer). Several "
+            "optimisers have no single threshold; use HessianSpectrum there."
+        )
     while _WRAPPERS & {kind.__name__ for kind in type(optimizer).__mro__}:
         optimizer = optimizer.optimizer
     step = inspect.unwrap(getattr(type(optimizer), "step", type))
@@ -58,16 +62,20 @@ def rule_of(optimizer: optim.Optimizer, group: Group) -> Rule:
 
 
 def preconditioner(optimizer: optim.Optimizer, group: Group, parameter: Tensor) -> Tensor | None:
-    """What the last step divided this parameter's momentum by. None if it has yet to be set."""
+    """What the last step divided this parameter's momentum by. None if it has yet to be set.
+
+    torch steps a complex parameter as pairs of reals, and so the result is real.
+    """
     if isinstance(optimizer, optim.SGD):
-        return torch.ones_like(parameter)
+        return torch.ones_like(as_real(parameter.detach()))
     state = optimizer.state.get(parameter)  # indexing would add an entry
     if not state or not (steps := float(state["step"])):
         return None
     if isinstance(optimizer, optim.RMSprop):
-        variance = state["square_avg"] - (state["grad_avg"] ** 2 if group["centered"] else 0)
+        variance = as_real(state["square_avg"]) - (
+            as_real(state["grad_avg"]) ** 2 if group["centered"] else 0
+        )
         return variance.clamp(min=0).sqrt() + group["eps"]
     first, second = (1 - float(beta) ** steps for beta in group["betas"])
-    return first * (
-        (state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"] / second).sqrt() + group["eps"]
-    )
+    squares = as_real(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
+    return first * ((squares / second).sqrt() + group["eps"])

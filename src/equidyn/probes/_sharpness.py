@@ -40,13 +40,14 @@ class Sharpness:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_integer("directions", self.directions)
-        check_integer("ascent_steps", self.ascent_steps)
+        check_integer("directions", self.directions, most=10_000)
+        check_integer("ascent_steps", self.ascent_steps, most=10_000)
         check_integer("seed", self.seed, least=0)
         check_number("radius", self.radius)
         check_number("adaptive_radius", self.adaptive_radius)
         if not isinstance(self.distances, Sequence) or not self.distances:
             raise InputError(f"distances is {self.distances!r}. Set it to a list such as [0.1, 0.4].")
+        check_integer("The number of distances", len(self.distances), most=1000)
         for distance in self.distances:
             check_number("A distance", distance)
 

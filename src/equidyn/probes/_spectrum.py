@@ -43,7 +43,7 @@ class HessianSpectrum(OfMatrix, WarmStarted):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_solver(self.k, self.tol, self.max_matvecs, self.seed)
-        check_integer("layer_k", self.layer_k, most=self.max_matvecs or float("inf"))
+        check_integer("layer_k", self.layer_k, most=min(self.max_matvecs or 1000, 1000))
 
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():

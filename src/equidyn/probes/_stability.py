@@ -9,7 +9,7 @@ from torch import Tensor, optim
 
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError
-from equidyn.objective import Objective
+from equidyn.objective import Objective, as_real
 from equidyn.probes._eigen import WarmStarted, check_solver, eigen_metrics
 from equidyn.probes._kinks import warn_about_kinks
 from equidyn.probes._metrics import Metrics
@@ -75,7 +75,7 @@ def _scaling(objective: Objective, optimizer: optim.Optimizer) -> tuple[float, T
     if threshold <= 0:
         raise InputError("The learning rate times the weight decay is 2 or more, which is never stable.")
     scale, decay = torch.zeros_like(objective.point()), torch.zeros_like(objective.point())
-    sizes = [p.numel() for p in parameters]
+    sizes = [as_real(p).numel() for p in parameters]
     for p, own_scale, own_decay in zip(parameters, scale.split(sizes), decay.split(sizes), strict=True):
         moves = p in rules and rules[p].threshold < math.inf
         if moves and (divisor := preconditioner(optimizer, groups[p], p)) is not None:

@@ -30,7 +30,7 @@ class HessianTrace(OfMatrix):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_integer("matvecs", self.matvecs, least=FEWEST_TRACE_MATVECS)
+        check_integer("matvecs", self.matvecs, least=FEWEST_TRACE_MATVECS, most=100_000)
         check_integer("seed", self.seed, least=0)
 
     def __call__(self, objective: Objective) -> Metrics:

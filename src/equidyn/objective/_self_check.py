@@ -1,0 +1,221 @@
+"""Making sure that autograd's derivatives are those of the loss, once for each structure of its graph."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.errors import MeasurementError
+from equidyn.objective._batch_objects import leaves, map_tensors
+from equidyn.objective._batches import first_examples
+from equidyn.objective._cache import UNKEEPABLE
+from equidyn.objective._differences import Inconclusive, Mismatch, find_mismatch
+from equidyn.objective._float64 import widened
+from equidyn.objective._graph import graph_bytes, nodes_of
+from equidyn.objective._parameters import as_real
+from equidyn.objective._plain_forms import plain_operations
+
+if TYPE_CHECKING:
+    from equidyn.objective._objective import Objective
+
+T = TypeVar("T")
+
+_GRAPH_BYTES = 2**26  # a batch with a larger graph is checked on its first examples
+_FIXES = {
+    1: "Look for detach(), no_grad, a straight-through estimator, create_graph=False or a custom backward. "
+    "Write that step differentiably in loss_fn, or freeze the weights before it, or leave them out with "
+    "objective.restricted(). To measure autograd's own gradient, pass check_derivatives=False.",
+    2: "Look for a fused kernel or a custom autograd.Function, and write it in plain torch operations. "
+    "For a loss without kinks, finite_difference=True needs no second derivative.",
+}
+
+
+class _Unchecked(Exception):
+    """Leaves a pass whose graph has a structure that has not been checked."""
+
+    def __init__(self, structure: Hashable, graph_size: int) -> None:
+        self.structure, self.graph_size = structure, graph_size
+
+
+class SelfCheck:
+    """The verdicts on an objective and its views."""
+
+    def __init__(self) -> None:
+        # For a structure: the order and the parameters that were checked, and what is wrong with them.
+        self._verdicts: dict[Hashable, dict[tuple[int, frozenset[str]], str | None]] = {}
+        self._needs_plain: set[Hashable] = set()
+
+    def forms(self, objective: "Objective", order: int) -> AbstractContextManager[None]:
+        """A block with the plain forms of operations, if derivatives of this order need them."""
+        return plain_operations() if _purpose(objective, order) in self._needs_plain else nullcontext()
+
+    def differentiate(
+        self, objective: "Objective", index: int, order: int, compute: Callable[[Callable[[], Tensor]], T]
+    ) -> T:
+        """`compute(forward)`, which takes derivatives up to `order` of the batch's loss `forward()`.
+
+        If the loss turns out to need a check, that pass is dropped and uncounted, and `compute` starts again.
+        """
+        evaluator, purpose = objective._evaluator, _purpose(objective, order)
+        while True:
+            passes = evaluator.passes
+            try:
+                with self.forms(objective, order), torch.enable_grad():
+                    return compute(partial(self._vouched_loss, objective, index, order))
+            except _Unchecked as unchecked:
+                structure, graph_size = unchecked.structure, unchecked.graph_size
+            with self.forms(objective, order):
+                fault = _fault(objective, index, order, graph_size)
+            self._verdicts.setdefault(structure, {})[order, frozenset(objective._named())] = fault
+            if fault is not None:
+                self._needs_plain.add(purpose)
+            evaluator.passes = passes
+
+    def _vouched_loss(self, objective: "Objective", index: int, order: int) -> Tensor:
+        loss = objective._tracked_loss(index)
+        # Within one block the model stays as it is, so one look at each batch's graph is enough.
+        place = (objective._identity, id(objective._names), objective._numbers[index], order)
+        place += (objective._evaluator.mode,)  # type: ignore[assignment]
+        if not objective.check_derivatives or place in objective._evaluator.vouched:
+            return loss
+        nodes, names = nodes_of([loss]), frozenset(objective._named())
+        structure = _structure(objective, nodes)
+        verdicts = self._verdicts.get(structure, {})
+        if fault := verdicts.get((order, names)):
+            raise MeasurementError(fault)
+        if not any(n >= order and names <= checked and not fault for (n, checked), fault in verdicts.items()):
+            raise _Unchecked(structure, graph_bytes(nodes, [loss]))
+        objective._evaluator.vouched[place] = objective._names  # kept, so that its id is not used again
+        return loss
+
+
+def _purpose(objective: "Objective", order: int) -> Hashable:
+    """By the loss's code, since a probe may make a new view with the same closure for each measurement."""
+    return getattr(objective.loss_fn, "__code__", type(objective.loss_fn)), objective._evaluator.mode, order
+
+
+def _structure(objective: "Objective", nodes: set[Any]) -> Hashable:
+    """Which kind of operation feeds which, and the modules. Loops of other lengths give the same."""
+    names = {id(parameter): name for name, parameter in objective._every()}
+
+    def kind(node: Any) -> Hashable:
+        return names.get(id(node.variable)) if hasattr(node, "variable") else type(node)
+
+    edges = frozenset((type(node), *(kind(parent) for parent, _ in node.next_functions)) for node in nodes)
+    modules = tuple((type(module), module.training) for module in objective.model.modules())
+    return _purpose(objective, 0), edges, modules
+
+
+def _fault(objective: "Objective", index: int, order: int, graph_size: int) -> str | None:
+    """What is wrong with the derivatives of one batch's loss. It warns if that cannot be found out."""
+    batch, number = objective.batches[index], objective._numbers[index]
+    candidates = [batch]
+    if _GRAPH_BYTES < graph_size < UNKEEPABLE:
+        candidates.insert(0, first_examples(batch, _GRAPH_BYTES / graph_size))
+    for candidate in candidates:
+        try:
+            with objective.in_float64() as wide:
+                variables = {name: wide(parameter) for name, parameter in objective._named().items()}
+                loss = partial(objective._loss_of, map_tensors(widened, candidate), number)
+                frozen = _padding_rows(objective.model)
+                if (mismatch := find_mismatch(loss, list(variables.values()), order, frozen)) is None:
+                    return None
+                where = _likely_layer(objective, loss, variables, mismatch.order, frozen)
+                return _describe(mismatch, where)
+        except MeasurementError as refusal:
+            return str(refusal)
+        except Inconclusive as doubt:
+            reason = str(doubt)
+        except Exception as error:  # no float64 on this device or in some kernel, or no memory for it
+            reason = f"the loss does not run in float64 ({type(error).__name__}: {error})"
+    warnings.warn(
+        f"The check of autograd's derivatives against finite differences was skipped, since {reason}. If an "
+        "operation drops part of a derivative, the metrics are wrong. Measure once on the CPU, or with a "
+        "smaller model, to have it checked.",
+        stacklevel=1,
+    )
+    return None
+
+
+def _padding_rows(model: nn.Module) -> list[tuple[Tensor, int]]:
+    """torch never trains an embedding's padding row, so it is a constant, unless another layer shares it."""
+    uses = [id(p) for module in model.modules() for p in module.parameters(recurse=False)]
+    return [
+        (module.weight, module.padding_idx)
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and module.padding_idx is not None
+        and uses.count(id(module.weight)) == 1
+    ]
+
+
+def _describe(mismatch: Mismatch, where: str) -> str:
+    what = ("gradient is not that of the loss", "second derivative is not that of the loss")
+    return (
+        f"Autograd's {what[mismatch.order - 1]}: it is off by {mismatch.error:.2g} of its size, against "
+        f"finite differences in float64. The likely cause is {where}. {_FIXES[mismatch.order]}"
+    )
+
+
+def _likely_layer(
+    objective: "Objective",
+    loss: Callable[[], Tensor],
+    variables: dict[str, Tensor],
+    order: int,
+    frozen: Sequence[tuple[Tensor, int]],
+) -> str:
+    """The innermost module that is wrong on its own, or else the last parameter that the fault reaches."""
+
+    def is_wrong(function: Callable[[], Tensor], tensors: Sequence[Tensor]) -> bool:
+        with suppress(Exception):  # a module may not run outside its model
+            return find_mismatch(function, tensors, order, frozen) is not None
+        return False
+
+    measured = set(map(id, variables.values()))
+    for name, module, inputs in _calls(objective.model, loss):
+        tracked = [tensor for _, tensor in leaves(inputs) if tensor.requires_grad]
+        tracked += [parameter for parameter in module.parameters() if id(parameter) in measured]
+        if tracked and is_wrong(partial(_local_loss, objective, module, inputs), tracked):
+            kind = type(module).__name__
+            return f"in the layer {name!r} ({kind})" if name else f"in the forward method of {kind}"
+    names, tensors = list(variables), list(variables.values())
+    low, high = 0, len(names) - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if is_wrong(loss, tensors[middle:]) else (low, middle - 1)
+    return f"in loss_fn or between layers, after the parameter {names[low]!r}"
+
+
+def _calls(model: nn.Module, loss: Callable[[], Tensor]) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module with the inputs of its last call, children before their parents."""
+    calls: dict[str, tuple[nn.Module, Any]] = {}
+
+    def note(name: str, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+        calls[name] = module, map_tensors(_as_leaf, (args, kwargs))
+
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
+        loss()
+    return ((name, *call) for name, call in calls.items())
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _local_loss(objective: "Objective", module: nn.Module, inputs: Any) -> Tensor:
+    """A function of one module's outputs with a slope and a curvature by each."""
+
+    def of_outputs(_: nn.Module, __: None) -> Tensor:
+        args, kwargs = map_tensors(torch.clone, inputs)
+        outputs = [output for _, output in leaves(module(*args, **kwargs))]
+        flat = [as_real(y).flatten() for y in outputs if y.is_floating_point() or y.is_complex()]
+        return torch.stack([(y + torch.arange(len(y), device=y.device)).sin().sum() for y in flat]).sum()
+
+    return objective.substituted(of_outputs)._loss_of(None, 0)
