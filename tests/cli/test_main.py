@@ -1,6 +1,7 @@
 import json
 import math
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -121,7 +122,8 @@ def test_a_typed_length_replaces_the_experiments_own():
 def test_info_names_versions_kernels_and_extras(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
-    assert all(line in output for line in ("  torch: 2.", "kernels\n  ", "steerable models: available"))
+    steerable = "available" if find_spec("escnn") else "The steerable models need escnn"
+    assert all(line in output for line in ("  torch: 2.", "kernels\n  ", f"steerable models: {steerable}"))
 
 
 def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run, tmp_path, capsys):
@@ -131,11 +133,12 @@ def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run,
 
     rows = [json.loads(line) for line in (stored / "metrics.jsonl").read_text().splitlines()]
     rows[-1]["test/rmse"] *= 1.25
-    del rows[-1]["test/mae"]
+    rows[-1]["test/dropped"] = rows[-1].pop("test/mae")
     (stored / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     found = {name: size for name, size in differences(stored, tmp_path / "again").items() if size}
-    assert found == {"test/rmse": pytest.approx(0.2), "test/mae": math.inf}
-    assert "test/rmse: 0.2" in comparison(stored, tmp_path / "again")
+    assert found == {"test/rmse": pytest.approx(0.2), "test/dropped": math.inf}
+    said = comparison(stored, tmp_path / "again")
+    assert "test/rmse: 0.2" in said and "Only the repeat has 1 more, such as test/mae" in said
 
 
 def test_only_the_same_run_is_repeated(refused, run, tmp_path):

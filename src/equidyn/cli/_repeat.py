@@ -38,7 +38,8 @@ def use_threads_of(run: Path) -> None:
 def differences(stored: Path, again: Path) -> dict[str, float]:
     """For each metric that training recorded, its largest difference at any step over its largest size.
 
-    That is infinite if the two runs have it at different steps, or if only one has a null.
+    That is infinite if the two runs have it at different steps, or if only one has a null. A metric that
+    only `again` has is one that equidyn has gained since, and is left out.
     """
     runs: tuple[dict[str, dict[int, float]], ...] = {}, {}
     for curves, folder in zip(runs, (stored, again), strict=True):
@@ -46,7 +47,7 @@ def differences(stored: Path, again: Path) -> dict[str, float]:
             if not measurement:
                 curves.setdefault(metric, {})[step] = value
     found = {}
-    for metric in runs[0] | runs[1]:
+    for metric in runs[0]:
         old, new = (curves.get(metric, {}) for curves in runs)
         a, b = (np.array([curve[step] for step in sorted(curve)]) for curve in (old, new))
         if old.keys() != new.keys() or (np.isnan(a) != np.isnan(b)).any():
@@ -59,8 +60,11 @@ def differences(stored: Path, again: Path) -> dict[str, float]:
 
 def comparison(stored: Path, again: Path) -> str:
     found = differences(stored, again)
+    recorded = {metric for _, _, metric, _, _ in read_metrics(again)}
+    new = sorted(recorded - found.keys())
+    note = f"\nOnly the repeat has {len(new)} more, such as {new[0]}." if new else ""
     if not (differing := {metric: size for metric, size in found.items() if size}):
-        return f"All {len(found)} metrics are exactly those of {stored}, at every step."
+        return f"All {len(found)} metrics are exactly those of {stored}, at every step.{note}"
     shown = [name for name in headlines(Comparison(load_runs(stored))) if name in differing] or [*differing][
         :10
     ]
@@ -68,11 +72,11 @@ def comparison(stored: Path, again: Path) -> str:
         f"{len(differing)} of {len(found)} metrics differ from those of {stored}. Relative to their size:"
     ]
     lines += [f"  {metric}: {differing[metric]:.2g}" for metric in shown]
-    old, new = (read_settings(folder)[1] for folder in (stored, again))
+    old, now = (read_settings(folder)[1] for folder in (stored, again))
     for area in ("versions", "hardware", "data"):
         lines += [
             f"{area}.{key} was {old[area][key]} and is now {value}."
-            for key, value in new.get(area, {}).items()
+            for key, value in now.get(area, {}).items()
             if old.get(area, {}).get(key, value) != value
         ]
-    return "\n".join(lines)
+    return "\n".join(lines) + note
