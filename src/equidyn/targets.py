@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from equidyn.errors import InputError, nearest
+from equidyn.limits import check_content
 
 # Data sets, and the classes of layers and probes. Not `load_model`, whose own arguments could grant trust.
 _OWN_TARGET = re.compile(r"equidyn\.(data\.[a-z]|(models|probes)\.[A-Z])\w*", re.ASCII)
@@ -75,6 +76,7 @@ def check_trusted(
         typed: Dotted keys that the user has just given, which need no trust.
         fix: How the caller's user grants trust.
     """
+    check_content(config, f"The config in {source}")
     if trust:
         return
     for key, target in _targets(config, ""):

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from equidyn.cli._folders import choices, config_dir, find_file, search_path
+from equidyn.cli._scalars import as_written, is_name, with_plain_numbers
 from equidyn.cli._yaml import entries, put
 from equidyn.errors import InputError, check_choice
+from equidyn.limits import check_content, check_counts, check_text
 from equidyn.schedules import RULES
 
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
@@ -52,6 +54,7 @@ def stored_with(folder: Path, typed: dict[str, str], composer: "Composer") -> di
     values = dict(entries(config))
     for key in typed:
         put(stored, key, values[key])
+    check_counts(stored)
     return stored
 
 
@@ -66,7 +69,7 @@ class Composer:
         self._given: dict[frozenset[tuple[str, str]], dict[Path, dict[str, Any]]] = {}  # by own files
 
     def resolve(self, overrides: Mapping[str, str]) -> dict[str, Any]:
-        from equidyn.cli._hydra import interpolate
+        from equidyn.cli._interpolation import interpolate
         from equidyn.cli._keys import check_type, check_typed_key, warn_of_unread
 
         typed = {key: text for key, text in overrides.items() if key not in self._options}
@@ -82,7 +85,9 @@ class Composer:
         )
         for key, text in (_implied(typed) | typed).items():
             put(config, key, read_value(key, text, defaults.get(key)))
+        check_content(config, "The config")
         config = interpolate(config)
+        check_counts(config)
         for key, value in list(entries(config)):
             if value == "???":
                 raise InputError(f"{key} has no default. Add {key}=...")
@@ -172,12 +177,13 @@ def _implied(typed: Mapping[str, str]) -> dict[str, str]:
 
 def read_value(key: str, text: str, default: object = None) -> Any:
     """As it would stand in a config file. `default` tells whether text may do."""
-    from equidyn.cli._hydra import literal, parse
+    from equidyn.cli._hydra import parse
+    from equidyn.cli._interpolation import literal
 
     if is_path(key, text) and not isinstance(default, int | float | list):
         path = typed_path(key, text)
         return path and literal(path)
-    override = parse(text)
+    override = parse(respelled(key, text))
     if override is None and not isinstance(default, int | float | list) and not text.startswith("["):
         return literal(text)  # Hydra's grammar has no accents, and few signs
     if override is None:
@@ -187,7 +193,22 @@ def read_value(key: str, text: str, default: object = None) -> Any:
         )
     if override.is_sweep_override():
         raise InputError(f"{key}={text} is several values. Give each key one value, or add -m to sweep.")
-    return override.value()
+    return as_written(override.value(), text) if is_name(key) else override.value()
+
+
+def respelled(key: str, text: str) -> str:
+    """With 010 as 10, unless `key` is a name, or an argument of the user's own code, which may be one."""
+    from equidyn.cli._keys import shipped_keys
+
+    if is_name(key):
+        return text
+    check_text(text, f"The value of {key}")
+    try:
+        plain = with_plain_numbers(text)
+    except ValueError:
+        raise InputError(f"{key} has a number with thousands of digits. Shorten it.") from None
+    is_theirs = plain != text and key.startswith(("data.", "model.")) and key not in shipped_keys()
+    return text if is_theirs else plain
 
 
 def is_path(key: str, text: str) -> bool:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hydra import version
@@ -17,7 +17,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
@@ -29,8 +29,7 @@ from omegaconf.errors import OmegaConfBaseException
 from equidyn.cli._folders import choices, config_dir, find_file
 from equidyn.cli._yaml import leaves, put, read_yaml
 from equidyn.errors import InputError, nearest
-
-MOST_RUNS = 100_000
+from equidyn.limits import MOST_FILES, MOST_RUNS, check_content, check_depth, check_runs, check_text
 
 
 class _Folders(ConfigSource):
@@ -57,6 +56,8 @@ class _Folders(ConfigSource):
         file = find_file(self.folders, config_path)
         assert file is not None, "Hydra has asked is_config"
         package, content = read_config(file, config_path.rpartition("/")[0])
+        if not file.is_relative_to(config_dir()):
+            _count_extended(self.folders, config_path, {}, ())
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:
@@ -65,6 +66,29 @@ class _Folders(ConfigSource):
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return choices(self.folders).get(config_path, [])
+
+
+def _count_extended(
+    folders: Sequence[Path], name: str, known: dict[Path, int], within: tuple[Path, ...]
+) -> int:
+    """The files that Hydra merges for this one. It follows each mention, however often a file comes."""
+    if (file := find_file(folders, name)) is None:
+        return 0  # Hydra says so, unless it is optional or an override
+    if file in within:
+        raise InputError(f"{file} extends itself. Take it out of the defaults lists.")
+    check_depth(len(within), f"Through defaults lists, {file}")
+    if file not in known:
+        listed, paths = read_yaml(file)[1].get("defaults"), []
+        for entry in listed if isinstance(listed, list) else []:
+            for group, options in entry.items() if isinstance(entry, dict) else [(".", entry)]:
+                folder = str(group).removeprefix("optional ").partition("@")[0]
+                for option in options if isinstance(options, list) else [options]:
+                    paths.append(PurePosixPath(name).parent / folder / str(option).partition("@")[0])
+        counts = (_count_extended(folders, str(path).lstrip("/"), known, (*within, file)) for path in paths)
+        known[file] = 1 + sum(counts)
+        if known[file] > MOST_FILES:
+            raise InputError(f"{file} extends over {MOST_FILES:,} files, through defaults lists. Name fewer.")
+    return known[file]
 
 
 def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
@@ -77,6 +101,7 @@ def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
     content: dict[str, Any] = {}
     for key, value in leaves(written, file).items():
         put(content, key, value)
+    check_content(content, file)
     if "hydra" in content:
         raise InputError(
             f"{file} has a hydra section, which nothing reads. Put a sweep's values and its launcher in a "
@@ -142,33 +167,23 @@ def compose(folders: Sequence[Path], selection: dict[str, str]) -> tuple[dict[st
         raise InputError(f"Cannot compose {files}: there is no {error.missing_cfg_file}.{hint}") from None
     except InputError:
         raise
+    except RecursionError:
+        raise InputError(
+            f"Cannot compose {files}: a file extends itself. Check the defaults lists."
+        ) from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise InputError(f"Cannot compose {files}: {_cause(error)}. Check the keys and defaults.") from None
     config: Any = OmegaConf.to_container(composed)
     return config, config.pop("hydra")["runtime"]["choices"]
 
 
-def interpolate(config: dict[str, Any]) -> dict[str, Any]:
-    if "${" not in repr(config):
-        return config
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(config), resolve=True)
-    except OmegaConfBaseException as error:
-        raise InputError(f"In {error.full_key}: {_cause(error)}. --print-config lists the keys.") from None
-    return resolved
-
-
-def literal(text: str) -> str:
-    """What `interpolate` turns into `text`."""
-    return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)
-
-
 @cache
 def parse(text: str) -> Override | None:
     """A value in Hydra's grammar, or None if it is not one."""
+    check_text(text, f"The value {text[:40]}...")
     try:
         return OverridesParser.create().parse_overrides([f"key={text}"])[0]
-    except HydraException:
+    except (HydraException, ValueError):  # Python refuses an integer of thousands of digits
         return None
 
 
@@ -184,8 +199,13 @@ def expand(key: str, text: str, folders: Sequence[Path]) -> list[str]:
     if "glob(" in text:
         override = OverridesParser.create(_loader(folders)).parse_overrides([f"{key}={text}"])[0]
     try:
-        values = list(islice(override.sweep_string_iterator(), MOST_RUNS + 1))
-    except (HydraException, ValueError) as error:
+        # Hydra lists all of a range in order to shuffle it.
+        if isinstance(sweep := override.value(), RangeSweep):
+            check_runs(sum(1 for _ in islice(sweep.range(), MOST_RUNS + 1)))
+        values = list(override.sweep_string_iterator())
+    except InputError:
+        raise
+    except (HydraException, ValueError, ArithmeticError) as error:
         raise InputError(f"Cannot list the values of {key}={text}: {_cause(error)}.") from None
     if not values:
         raise InputError(f"{key}={text} has no values. Give at least one.")

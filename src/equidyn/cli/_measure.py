@@ -9,6 +9,7 @@ from equidyn.cli._config import resolve_config, split_override, typed_path
 from equidyn.cli._folders import choices
 from equidyn.cli._process import keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
+from equidyn.limits import check_counts
 from equidyn.targets import check_trusted
 
 _DATA_FILES = ("data.path", "data.labels")
@@ -94,6 +95,7 @@ class Request:
                 raise InputError(f"The run of {self.path} has no {key}. Say where its data is with data_dir.")
             config["data"][name] = path
         config["trainer"] |= {key: fresh["trainer"][key] for key in ("accelerator", "devices")}
+        check_counts(config)
         return config
 
 

@@ -1,30 +1,91 @@
 """YAML files as people save them, and dotted keys."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 
+from equidyn.cli._scalars import FLOAT, INTEGER, as_written, is_name, read_integer
 from equidyn.errors import InputError
+from equidyn.limits import MOST_BYTES, check_content, check_depth, check_text, check_yaml, read_bounded
 
 _KEY = re.compile(r"[^\W\d][\w/-]*(\.[^\W\d][\w-]*)*")
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    """With the numbers of YAML 1.2, and no dates."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in rules if tag.endswith((":bool", ":null", ":merge"))]
+        for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def plain(self, node: yaml.Node, key: str = "") -> Any:
+        """The content of `node`, which is the value of `key`. Each use of an alias gets a copy."""
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item, key) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+            # The entries of a defaults list name files, whatever their keys are.
+            return {
+                self._key(name): self.plain(value, key if key == "defaults" else str(name.value))
+                for name, value in node.value
+            }
+        try:
+            value = self.construct_object(node)
+        except (ValueError, KeyError, AttributeError):
+            raise _invalid(f"cannot read {node.value[:40]!r} as {node.tag.split(':')[-1]}", node) from None
+        if not isinstance(value, str | int | float | None):
+            raise _invalid("only text, numbers, true, false and null are values", node)
+        if isinstance(value, str) and "${" in value:
+            check_text(value, f"The value of {key}")
+        return as_written(value, node.value) if is_name(key) else value
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for name, _ in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise _invalid("a list or a mapping cannot be a key", name)
+            if name.value in seen and name.value != "<<":
+                raise _invalid(f"found duplicate key {name.value}", name)
+            seen.add(name.value)
+        return node
+
+    def _key(self, node: yaml.Node) -> Any:
+        """`on` and `no` are words here."""
+        value = self.plain(node)
+        return as_written(value, node.value) if isinstance(value, bool) else value
+
+
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(f"{INTEGER}$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    f"{_TAG}float",
+    re.compile(rf"({FLOAT}|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN))$"),
+    list("-+.0123456789"),
+)
+_Loader.add_constructor(f"{_TAG}int", lambda _, node: read_integer(node.value))
+
+
+def _invalid(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
-    """A file's text and its mapping. `1e-3` is a number, and a key that comes twice is refused."""
-    from omegaconf._utils import get_yaml_loader
-
+    """A file's text and its mapping. A key that comes twice is refused, as is a file past the limits."""
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))  # YAML allows the encodings that JSON does
-        mapping = yaml.load(text, get_yaml_loader())
+        content = read_bounded(path, MOST_BYTES)
+        check_yaml(yaml.parse(content, _Loader), path)
+        loader = _Loader(content)  # which decodes it
+        text = loader.prefix(len(content)).strip("\ufeff\0")
+        root = loader.get_single_node()
+        mapping = root and loader.plain(root)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} has a chain of aliases that nests too deeply. Flatten it.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(
@@ -32,9 +93,12 @@ def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
             "Write `key: value` once for each key, indented with spaces."
         ) from None
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not text: {str(error).splitlines()[0]}. Save it as UTF-8.") from None
+        raise InputError(
+            f"{path} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}. Save it as UTF-8."
+        ) from None
     if not isinstance(mapping, dict):
         raise InputError(f"{path} does not hold keys. Write `key: value` on each line, with the space.")
+    check_content(mapping, path)  # aliases can nest it further than it is written
     return text, mapping
 
 
@@ -67,6 +131,7 @@ def leaves(config: Mapping[str, Any], source: Path) -> dict[str, Any]:
 def put(config: dict[str, Any], key: str, value: object) -> None:
     """Set a dotted key, and make the sections on the way."""
     *sections, last = key.split(".")
+    check_depth(len(sections) + 1, f"The key {key[:40]}...")
     for depth, section in enumerate(sections, start=1):
         config = config.setdefault(section, {})
         if not isinstance(config, dict):

@@ -10,6 +10,7 @@ from typing import Any
 from equidyn.cli._config import typed_path
 from equidyn.cli._yaml import leaves, read_yaml
 from equidyn.errors import InputError
+from equidyn.limits import MOST_FILES, Budget, check_depth
 
 _FILE_KEY = re.compile(r"(config_dir|when|grids)\b")
 
@@ -32,10 +33,20 @@ class SweepFile:
             yield from included.parts()
 
 
-def read_file(file: Path, within: tuple[Path, ...] = ()) -> SweepFile:
+def read_file(file: Path) -> SweepFile:
+    return _read_file(file, (), [], Budget(f"{file}, with the files that it names,"))
+
+
+def _read_file(file: Path, within: tuple[Path, ...], read: list[Path], budget: Budget) -> SweepFile:
+    """`within` are the files that lead to this one. `read` and `budget` count all of the sweep's."""
     if file.resolve() in within:
         raise InputError(f"{file} includes itself. Take it out of `grids`.")
+    check_depth(len(within), f"Through `grids`, {file}")
+    read.append(file)
+    if len(read) > MOST_FILES:
+        raise InputError(f"{read[0]} names over {MOST_FILES:,} files, through `grids`. Name fewer.")
     content = read_yaml(file)[1]
+    budget.add_content(content)
     beside, when = content.pop("config_dir", None), content.pop("when", None) or {}
     entries = content.pop("grids", [{}])
     if not (isinstance(entries, list) and entries and all(isinstance(e, str | dict) for e in entries)):
@@ -57,7 +68,7 @@ def read_file(file: Path, within: tuple[Path, ...] = ()) -> SweepFile:
             "keep their own keys. Set it there, or on the command line."
         )
     named = [file.parent / Path(entry).expanduser() for entry in entries if isinstance(entry, str)]
-    includes = [read_file(other, (*within, file.resolve())) for other in named]
+    includes = [_read_file(other, (*within, file.resolve()), read, budget) for other in named]
     config_dirs = [] if beside is None else [file.parent / Path(str(beside)).expanduser()]
     return SweepFile(file, [common | keys for keys in own], when, includes, config_dirs, launcher, folder)
 
@@ -78,4 +89,6 @@ def take_folder(values: dict[str, Any]) -> Path | None:
 def as_typed(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{json.dumps(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float):
+        return repr(value)  # JSON has other words for inf and nan
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

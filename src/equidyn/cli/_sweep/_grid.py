@@ -5,21 +5,27 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from equidyn.cli._config import is_path, split_override
+from equidyn.cli._config import is_path, respelled, split_override
 from equidyn.cli._folders import search_path
-from equidyn.cli._hydra import MOST_RUNS, expand, parse
+from equidyn.cli._hydra import expand, parse
+from equidyn.cli._scalars import is_name
 from equidyn.cli._sweep._file import SweepFile, as_typed, read_file, take_folder, take_launcher
 from equidyn.cli._yaml import leaves
 from equidyn.errors import InputError, nearest
+from equidyn.limits import check_runs
 from equidyn.runs import is_incidental
+from equidyn.runs._settings import frozen
 
 Axes = dict[str, list[str]]  # the values of each key, as they would be typed
+Case = tuple[dict[str, set[Hashable]], Axes]  # the values that a condition asks for, and what it sets
 _PATHS = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
+_NUMERALS = re.compile(r"[\d._eE+-]+(,[\d._eE+-]+)*")
 
 
 @dataclass(frozen=True)
@@ -48,28 +54,38 @@ def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
         stored = {}  # they are the settings of the other launcher
     folder = take_folder(typed) or source.folder
     typed_axes = _axes(typed, folders)
-    # Typed keys can make two grids' runs the same, which is no slip to warn of.
-    runs: list[dict[str, str]] = []
-    for grid in (grid for part in source.parts() for grid in _runs(part, typed_axes, folders)):
-        earlier = {frozenset(run.items()) for run in runs}
-        runs += [run for run in grid if frozenset(run.items()) not in earlier]
+    runs = _runs(list(source.parts()), typed_axes, folders)
     return Grid(runs, folder or _default_folder(file, typed_axes), stored | given, own_folders)
 
 
-def _runs(source: SweepFile, typed: Axes, folders: Sequence[Path]) -> Iterator[list[dict[str, str]]]:
-    """Those of each of the file's own grids."""
-    grids = [_axes(written, folders) for written in source.grids]
-    values = {key: [value for axes in grids for value in axes.get(key, [])] for axes in grids for key in axes}
-    cases = _cases(source.when, values, source.file, folders) if source.file else []
-    for grid in grids:
-        runs = []
-        for run in _product(grid | typed):
+def _runs(parts: Sequence[SweepFile], typed: Axes, folders: Sequence[Path]) -> list[dict[str, str]]:
+    """The runs are counted before they are listed: first without `when`, which can only add to them."""
+    grids: list[tuple[Axes, list[Case]]] = []
+    count = 0
+    for part in parts:
+        own = []
+        for written in part.grids:
+            own.append(_axes(written, folders))
+            check_runs(count := count + _size(own[-1] | typed))
+        cases = _cases(part.when, own, part.file, folders) if part.file else []
+        grids += [(axes | typed, cases) for axes in own]
+
+    runs: list[dict[str, str]] = []
+    earlier: set[frozenset[tuple[str, str]]] = set()
+    for axes, cases in grids:
+        extended = []
+        for run in _product(axes):
             extra: Axes = {}
-            for condition, axes in cases:
-                if all(_among(run.get(key), values) for key, values in condition.items()):
-                    extra |= {key: values for key, values in axes.items() if key not in typed}
-            runs += [run | more for more in _product(extra)]
-        yield runs
+            for condition, settings in cases:
+                if all(key in run and _meaning(run[key]) in values for key, values in condition.items()):
+                    extra |= {key: values for key, values in settings.items() if key not in typed}
+            check_runs(count := count + _size(extra) - 1)
+            extended.append((run, extra))
+        grid = [run | more for run, extra in extended for more in _product(extra)]
+        # Typed keys can make two grids' runs the same, which is no slip to warn of.
+        runs += [run for run in grid if frozenset(run.items()) not in earlier]
+        earlier.update(frozenset(run.items()) for run in grid)
+    return runs
 
 
 def _is_file(word: str) -> bool:
@@ -104,46 +120,58 @@ def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
             axes[key] = [text]
         elif is_path(key, text) and not re.fullmatch(r"\w+\(.*\)", text):
             axes[key] = _PATHS.findall(text) or [text]  # Hydra would escape a space, and make 0.1 of 0.10
+        elif is_name(key) and _NUMERALS.fullmatch(text):
+            axes[key] = text.split(",")  # Hydra would make 1.1 of 1.10
         else:
-            axes[key] = expand(key, text, folders)
+            axes[key] = expand(key, respelled(key, text), folders)
+        check_runs(sum(map(len, axes.values())) - len(axes))  # there are at least so many
         if not axes[key]:
             raise InputError(f"{key} has no values. For one value that is an empty list, write [[]].")
     return axes
 
 
-def _cases(when: object, grid: Axes, file: Path, folders: Sequence[Path]) -> list[tuple[Axes, Axes]]:
+def _cases(when: object, grids: Sequence[Axes], file: Path, folders: Sequence[Path]) -> list[Case]:
     """Each condition, and what it sets. One that no run of the file meets is a slip of the pen."""
     if not isinstance(when, dict) or not all(isinstance(case, dict) for case in when.values()):
         raise InputError(f"In {file}, `when` needs entries such as `model=cnn: {{optimizer.lr: 1e-2}}`.")
+    keys = {key for axes in grids for key in axes}
+
+    @cache
+    def meanings(key: str) -> dict[Hashable, str]:
+        return {_meaning(value): value for axes in grids for value in axes.get(key, [])}
+
     cases = []
     for text, settings in when.items():
         condition = _axes(dict(map(split_override, str(text).split())), folders)
         for key, values in condition.items():
-            if key not in grid:
+            if key not in keys:
                 raise InputError(
-                    f"In {file}, `when` asks for {key}, which it does not set.{nearest(key, grid)}"
+                    f"In {file}, `when` asks for {key}, which it does not set.{nearest(key, keys)}"
                 )
             for value in values:
-                if not _among(value, grid[key]):
-                    raise InputError(f"In {file}, no run has {key}={value}.{nearest(value, grid[key])}")
+                if _meaning(value) not in meanings(key):
+                    hint = nearest(value, meanings(key).values())
+                    raise InputError(f"In {file}, no run has {key}={value}.{hint}")
         written = leaves(settings, file)
         if take_launcher(written) or take_folder(written):
             raise InputError(f"In {file}, `when` sets the launcher or the folder. All runs share these.")
-        cases.append((condition, _axes(written, folders)))
+        asked = {key: set(map(_meaning, values)) for key, values in condition.items()}
+        cases.append((asked, _axes(written, folders)))
     return cases
 
 
-def _among(text: str | None, values: Sequence[str]) -> bool:
-    """By value, since 1e-3 is 0.001."""
+@cache
+def _meaning(text: str) -> Hashable:
+    """Equal for equal values, since 1e-3 is 0.001."""
+    if re.fullmatch(r"0|[1-9][0-9]{0,17}", text):  # Hydra's parser takes long over a range of seeds
+        return int(text)
+    override = parse(text)
+    return frozen(text if override is None or override.is_sweep_override() else override.value())
 
-    def meaning(text: str) -> object:
-        override = parse(text)
-        return text if override is None or override.is_sweep_override() else override.value()
 
-    return text is not None and meaning(text) in map(meaning, values)
+def _size(axes: Axes) -> int:
+    return math.prod(map(len, axes.values()))
 
 
 def _product(axes: Axes) -> Iterator[dict[str, str]]:
-    if math.prod(map(len, axes.values())) > MOST_RUNS:
-        raise InputError(f"This sweep has over {MOST_RUNS:,} runs. Give fewer values, or split it.")
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))

@@ -14,7 +14,7 @@ from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import replacing
 from equidyn.runs import META, is_held
-from equidyn.runs._settings import parse_yaml, read_mapping
+from equidyn.runs._settings import read_mapping, read_stored_yaml
 
 TICKETS, LOGS = ".sweep", "logs"
 FINISHED, DIVERGED, FAILED, INTERRUPTED = "finished", "diverged", "failed", "interrupted"
@@ -96,7 +96,7 @@ class Job:
 
 
 def read_ticket(path: Path) -> dict[str, Any]:
-    return read_mapping(path, parse_yaml)
+    return read_stored_yaml(path)
 
 
 def run(ticket: Path) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from equidyn.cli._config import read_value
 from equidyn.cli._yaml import put
 from equidyn.errors import InputError, check_choice, check_integer, check_number, nearest
+from equidyn.limits import check_counts
 
 SLURM = "submitit_slurm"
 _LOCAL = ("local", "joblib", "submitit_local", "basic")  # all one, but that `basic` runs one job at a time
@@ -54,6 +55,7 @@ def read_launcher(typed: Mapping[str, str]) -> Launcher:
         del settings["n_jobs"]
     for key in settings.keys() & {*_COUNTS, "n_jobs"}:
         check_integer(f"hydra.launcher.{key}", settings[key])
+    check_counts(settings, "hydra.launcher.")
     if name == SLURM:
         settings = _SLURM_DEFAULTS | settings
         _check_slurm(settings)
