@@ -127,3 +127,68 @@ def test_sbatchs_refusal_is_passed_on(sweep, cluster):
     (cluster / "sbatch").write_text("#!/bin/sh\necho 'sbatch: error: invalid partition' >&2; exit 1\n")
     status, output = sweep(*SLURM)
     assert status == 2 and "SLURM refused the jobs (sbatch: error: invalid partition)" in output
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "sweep=first\necho second",
+        "run_dir=a\rb",
+        "hydra.launcher.comment='one\u2028two'",
+        "hydra.launcher.gres=gpu:1\n#SBATCH --exclusive",
+        "hydra.launcher.additional_parameters.mail-user=me\nyou",
+        "hydra.launcher.additional_parameters.nice\nls=1",
+    ],
+)
+def test_a_line_break_never_reaches_the_script(sweep, cluster, argument):
+    status, output = sweep(*SLURM, argument)
+    assert status == 2 and ("control character" in output or "no option of sbatch" in output)
+    assert [path.name for path in Path().iterdir()] == ["cluster"] and not (cluster / "submitted").exists()
+
+
+def test_a_files_times_and_accounts_reach_sbatch_as_written(sweep, cluster):
+    text = "hydra.launcher: {account: 0042, qos: no, additional_parameters: {time-min: 1:30:00}}"
+    Path("sweep.yaml").write_text(text)
+    sweep("sweep.yaml", *SLURM)
+    lines = (cluster / "1.sh").read_text().splitlines()
+    assert {"#SBATCH --account=0042", "#SBATCH --qos=no", "#SBATCH --time-min=1:30:00"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("keys", "devices", "option"),
+    [
+        (["gpus_per_task=1"], 1, "gpus-per-task=1"),
+        (["gpus_per_task=1"], 4, "gpus-per-node=4"),
+        (["additional_parameters.gpus-per-task=a100:1"], 2, "gpus-per-node=a100:2"),
+        (["gpus_per_task=1", "gres=gpu:2"], 2, "gres=gpu:2"),
+    ],
+)
+def test_the_tasks_of_a_node_see_all_of_its_gpus(sweep, cluster, keys, devices, option):
+    trainer = ("trainer.accelerator=gpu", f"trainer.devices={devices}")
+    sweep(*SLURM, *trainer, *(f"hydra.launcher.{key}" for key in keys))
+    lines = (cluster / "1.sh").read_text().splitlines()
+    assert [line for line in lines if line.startswith("#SBATCH --g")] == [f"#SBATCH --{option}"]
+
+
+@pytest.mark.parametrize(
+    ("key", "devices", "message"),
+    [
+        ("gpus_per_node=1", "1,2", "gives a node 1 GPU, and trainer.devices=2 needs 2"),
+        ("gres=tmp:9,gpu:a100:2", "3", "gives a node 2 GPUs"),
+        ("gres=gpu", "2", "gives a node 1 GPU"),
+        ("gpus_per_task=1", "[2,3]", "needs 4"),
+        ("additional_parameters.gpus=1", "2", "gives a node 1 GPU"),
+        ("additional_parameters.gpu-bind=single:1", "2", "each must see all 2"),
+        ("srun_args=['--gpus-per-task=1']", "2", "each must see all 2"),
+        ("additional_parameters.ntasks=3", "2", "follows from trainer.devices"),
+    ],
+)
+def test_a_request_that_cannot_serve_the_devices_is_not_submitted(sweep, cluster, key, devices, message):
+    status, output = sweep(
+        *SLURM, "trainer.accelerator=auto", f"trainer.devices={devices}", f"hydra.launcher.{key}"
+    )
+    assert status == 2 and message in output and not (cluster / "submitted").exists()
+
+
+def test_gpus_that_nothing_asks_for_are_warned_about(sweep):
+    assert "ask for no GPU" in sweep(*SLURM, "trainer.accelerator=gpu", "--dry-run")[1]

@@ -1,6 +1,7 @@
 """Submitting a sweep's jobs as SLURM arrays, through submitit, and following them."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -9,7 +10,7 @@ import sys
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError, environment_variables
 
 from equidyn.cli._sweep import _job
+from equidyn.cli._sweep._gpus import check_gpus, with_shared_gpus
 from equidyn.cli._sweep._job import DIVERGED, FAILED, FINISHED, QUEUED, RUNNING, Job
 from equidyn.cli._sweep._launcher import SLURM, Launcher
 from equidyn.cli._sweep._signals import caught_signals
@@ -29,6 +31,7 @@ _ENDS = (*_FAILURES, "COMPLETED", "CANCELLED", "PREEMPTED")
 # submitit drops these along with the variables of a job that we may be in.
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SBATCH_")
 _RENAMED = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def slurm_states() -> dict[str, str]:
@@ -60,22 +63,48 @@ def check_submission(jobs: Sequence[Job], launcher: Launcher) -> None:
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         raise InputError(f"hydra/launcher={SLURM} needs sbatch, srun and squeue. Run this on a login node.")
     for job in jobs:
-        _shape(job, launcher)
+        nodes, tasks = _shape(job, launcher)
+        _check_lines(job, _sbatch_parameters(launcher, job.config["sweep"], nodes, tasks))
+        check_gpus(launcher.settings, job.config["trainer"], nodes, tasks)
         if set("%\\") & set(str(job.folder.absolute())):
             raise InputError(f"SLURM cannot write logs below {job.folder.parent}: it has % or \\. Rename it.")
+
+
+def _check_lines(job: Job, parameters: Mapping[str, Any]) -> None:
+    """sbatch reads one option a line, and the shell would run whatever came after a line break."""
+    extra = parameters["additional_parameters"]
+    for name in extra:
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            raise InputError(f"{name!r} is no option of sbatch. Check hydra.launcher.additional_parameters.")
+    folder = {"the sweep's folder": job.folder.absolute()}
+    for name, value in (*folder.items(), *parameters.items(), *extra.items()):
+        if name != "setup" and _CONTROL.search(str(value)):
+            raise InputError(
+                f"For SLURM, {name} is {str(value)!r}, which has a line break or another control "
+                "character. Remove it."
+            )
 
 
 def _shape(job: Job, launcher: Launcher) -> tuple[int, int]:
     """Nodes, and tasks on each: one for each of the run's processes."""
     trainer = job.config["trainer"]
     devices = len(trainer["devices"]) if isinstance(trainer["devices"], list) else trainer["devices"]
-    if not isinstance(devices, int) or devices < 1:
+    indices = trainer["devices"] if isinstance(trainer["devices"], list) else []
+    if not all(isinstance(number, int) for number in (devices, *indices)) or devices < 1:
         raise InputError(f"trainer.devices is {devices!r}. SLURM needs the number, for each node.")
     nodes = trainer.get("num_nodes", 1)
     for key, other, value in (("nodes", "num_nodes", nodes), ("tasks_per_node", "devices", devices)):
         if launcher.settings.get(key, value) != value:
             raise InputError(
                 f"hydra.launcher.{key} follows from trainer.{other}, which is {value}. Set that."
+            )
+    for key, value in launcher.settings.get("additional_parameters", {}).items():
+        # With one task a node, each starts its node's other processes.
+        fitting = {"nodes": [nodes], "ntasks": [nodes * devices, nodes], "ntasks_per_node": [devices, 1]}
+        if str(value) not in map(str, fitting.get(str(key).replace("-", "_"), [value])):
+            raise InputError(
+                f"hydra.launcher.additional_parameters.{key} follows from trainer.devices and "
+                f"trainer.num_nodes, which are {devices} and {nodes}. Set those."
             )
     return nodes, devices
 
@@ -123,7 +152,8 @@ def _submit_array(jobs: Sequence[Job], launcher: Launcher, nodes: int, tasks: in
 
 
 def _sbatch_parameters(launcher: Launcher, name: str, nodes: int, tasks: int) -> dict[str, Any]:
-    settings: dict[str, Any] = {"name": name, "nodes": nodes, "tasks_per_node": tasks, **launcher.settings}
+    settings: dict[str, Any] = {"name": name, "nodes": nodes, "tasks_per_node": tasks}
+    settings |= with_shared_gpus(launcher.settings, tasks)
     del settings["wait"]
     if "cpus_per_gpu" not in settings:
         settings["cpus_per_task"] = launcher.threads
