@@ -1,5 +1,6 @@
 """Writing a file so that readers see all of it or none of it, and noticing one that was damaged later."""
 
+import errno
 import os
 import zipfile
 from collections.abc import Iterator
@@ -27,6 +28,11 @@ def replacing(path: Path) -> Iterator[Path]:
             flush(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Also if a quota or a limit on a file's size was reached."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def flush(path: Path) -> None:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 
 from equidyn.errors import InputError, MeasurementError
+from equidyn.files import is_disk_full
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
@@ -21,6 +22,12 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except (InputError, MeasurementError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        place = f" {error.filename}" if error.filename else ""
+        print(f"error: Cannot write{place}: {error.strerror}. Make room, and try again.", file=sys.stderr)
+        return 1
 
 
 def keep_freed_memory() -> None:

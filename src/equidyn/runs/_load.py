@@ -34,7 +34,8 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
     The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
     `diverged`, `processes` (that trained), `model` (its name), `fingerprint` (of the data), and the config
     under names such as `data.level`. `measurement` is 0 for what training recorded, and n for the n-th
-    `equidyn measure`; the `callbacks.*` columns of those rows are that command's.
+    `equidyn measure`; the `callbacks.*` columns of those rows are that command's, and so is the `status` of
+    one that has not finished.
     """
     return read_runs(paths, keep_empty=False)
 
@@ -65,12 +66,20 @@ def _settings_row(
     folder: Path, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
 ) -> dict[str, Any]:
     record = read_mapping(record_path(folder, number)) if number else meta
+    status = meta.get("status")
+    if number and (own := record.get("status", "finished")) != "finished":  # older records have none
+        status = own
+        warnings.warn(
+            f"Measurement {number} of {folder} has not finished: its status is {own!r}, and so is that of "
+            "its rows. If it was cut short, run it again.",
+            stacklevel=1,
+        )
     config = {**config, "callbacks": record["callbacks"]} if number else config
     # So that a run from before a key was added compares with newer ones.
     flat = completed(config) if "model" in config else flatten(config)
     return flat | {
         "run": folder.as_posix(),
-        "status": meta.get("status"),
+        "status": status,
         # The first release said so in the error alone.
         "diverged": bool(meta.get("diverged", "Training diverged" in str(meta.get("error")))),
         "processes": meta.get("processes", 1),

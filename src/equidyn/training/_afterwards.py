@@ -4,7 +4,8 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,13 +16,28 @@ from torch import Tensor
 
 from equidyn import provenance
 from equidyn.callbacks import draw_objective
-from equidyn.errors import InputError
+from equidyn.errors import InputError, MeasurementError
+from equidyn.files import is_disk_full
 from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
 from equidyn.objective import Objective
-from equidyn.runs import META, Measurement, RunFolder, check_unused, fresh_folder, read_metrics, read_settings
+from equidyn.runs import (
+    FORMAT,
+    META,
+    Measurement,
+    RunFolder,
+    check_unused,
+    differences,
+    fresh_folder,
+    read_metrics,
+    read_settings,
+)
+from equidyn.runs._folder import is_stub, remove_stub
+from equidyn.runs._journal import START
+from equidyn.runs._lock import holding
 from equidyn.training._data import load_splits
 from equidyn.training._measuring import Plan, plan_probes
+from equidyn.training._signals import Interrupted, Signals
 from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import build_trainer
 from equidyn.training._wandb import ARTIFACT, download_checkpoint
@@ -87,7 +103,7 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     The results go to a new run in `config["run_dir"]` if that is set, and otherwise to the checkpoints' own.
     """
     if config["run_dir"] is not None:
-        check_unused(Path(config["run_dir"]))
+        _earlier_attempt(Path(config["run_dir"]), saved, config)
     device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
     task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
     ranks = saved.contents[step].get("ranks", 1)
@@ -116,22 +132,53 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     facts = provenance.circumstances(device) | {"data": data}
     folder = saved.run_dir if config["run_dir"] is None else None
     epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
-    if folder is None:
-        folder = _new_run(config, saved.config["trainer"], facts | {"processes": ranks})
     files = {str(step): str(file) for step, file in saved.files.items()}
     record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
-    measurement = Measurement(folder, record)
-    for step, file in saved.files.items():
-        print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
-        content = saved.contents[step]
-        task.load_state_dict(content["state_dict"])
-        optimizer = task.build_optimizer()
-        optimizer.load_state_dict(content["optimizer_states"][0])
-        for plan, objective in zip(plans, objectives, strict=True):
-            objective.optimizer = optimizer
-            metrics = plan.named(run_probes(objective, [plan.probe], step))
-            measurement.append(step, epochs.get(step, content["epoch"]), metrics)
+    with Signals(), ExitStack() as stack:
+        own_run = None
+        if folder is None:
+            folder = Path(config["run_dir"] or _fresh_folder(config))
+            stack.enter_context(holding(folder))
+            own_run = _open_run(folder, saved, config, facts | {"processes": ranks})
+        measurement = Measurement(folder, record)
+        stack.enter_context(_marking_the_end(measurement, own_run))
+        for step, file in saved.files.items():
+            print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
+            content = saved.contents[step]
+            task.load_state_dict(content["state_dict"])
+            optimizer = task.build_optimizer()
+            optimizer.load_state_dict(content["optimizer_states"][0])
+            for plan, objective in zip(plans, objectives, strict=True):
+                objective.optimizer = optimizer
+                metrics = plan.named(run_probes(objective, [plan.probe], step))
+                measurement.append(step, epochs.get(step, content["epoch"]), metrics)
     return folder, measurement.number
+
+
+@contextmanager
+def _marking_the_end(measurement: Measurement, own_run: RunFolder | None) -> Iterator[None]:
+    """Only a block that ends well is marked finished. A process that is killed leaves it "running"."""
+
+    def mark(**outcome: Any) -> None:
+        measurement.end(**outcome)
+        if own_run is not None:
+            own_run.record(**outcome)
+
+    try:
+        yield
+        mark(status="finished")
+    except BaseException as error:
+        with suppress(OSError):  # on a full disk it stays "running"
+            if isinstance(error, KeyboardInterrupt | Interrupted):
+                mark(status="interrupted")
+            else:
+                mark(status="failed", error=f"{type(error).__name__}: {error}")
+        if isinstance(error, OSError) and is_disk_full(error):
+            raise MeasurementError(
+                f"Cannot write into {measurement.folder}: {error.strerror}. Measurement {measurement.number} "
+                "is unfinished. Make room, and run the command again."
+            ) from None
+        raise
 
 
 def _device(settings: Mapping[str, Any]) -> torch.device:
@@ -144,15 +191,42 @@ def _device(settings: Mapping[str, Any]) -> torch.device:
     return trainer.strategy.root_device
 
 
-def _new_run(config: Mapping[str, Any], trained_with: Mapping[str, Any], facts: Mapping[str, Any]) -> Path:
+def _fresh_folder(config: Mapping[str, Any]) -> Path:
     # These are from the checkpoint, and must not steer the folder out of runs/.
     experiment, model = (
         re.sub(r"[^\w.-]", "_", str(n)) for n in (config["experiment"], config["model"]["name"])
     )
-    folder = Path(config["run_dir"] or fresh_folder({"experiment": experiment, "model": {"name": model}}))
-    stored = {**config, "run_dir": str(folder), "trainer": trained_with}
-    RunFolder(folder, stored, facts).record(status="finished")
-    return folder
+    return fresh_folder({"experiment": experiment, "model": {"name": model}})
+
+
+def _open_run(folder: Path, saved: Saved, config: Mapping[str, Any], facts: Mapping[str, Any]) -> RunFolder:
+    """A run that holds only measurements: a new one, or the one that this command began before."""
+    meta = {**facts, "measurements_only": True}
+    if _earlier_attempt(folder, saved, config):
+        return RunFolder.reopen(folder, {"format": FORMAT, **meta}, START, folder / "set_aside" / "lines.txt")
+    if is_stub(folder):
+        remove_stub(folder)
+    return RunFolder(folder, _to_store(folder, saved, config), meta)
+
+
+def _earlier_attempt(folder: Path, saved: Saved, config: Mapping[str, Any]) -> bool:
+    """Whether `folder` holds this very measurement, cut short. Any other run there is refused."""
+    if (folder / META).is_file():
+        stored, meta = read_settings(folder)
+        is_cut_short = meta.get("measurements_only") and meta.get("status") != "finished"
+        if is_cut_short and not differences(stored, _to_store(folder, saved, config)):
+            return True
+        raise InputError(
+            f"run_dir {folder} already holds a run, which was left as it is. Choose another run_dir, or "
+            "leave run_dir out."
+        )
+    if not is_stub(folder):
+        check_unused(folder)
+    return False
+
+
+def _to_store(folder: Path, saved: Saved, config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, "run_dir": str(folder), "trainer": saved.config["trainer"]}
 
 
 def _objective(task: Task, plan: Plan, batches: Sequence[Sequence[Tensor]], sizes: list[int]) -> Objective:

@@ -21,6 +21,7 @@ from equidyn.training import _slurm
 from equidyn.training._checkpoints import PREVIOUS, STATE
 from equidyn.training._ranks import Finished
 from equidyn.training._task import Diverged
+from equidyn.training._unchanged import check_unchanged
 
 _ASIDE = "set_aside"
 _MISSING = "is missing"
@@ -69,6 +70,8 @@ def find_earlier(config: Mapping[str, Any], processes: int, is_locked: bool = Fa
         return None
 
     stored, meta = read_settings(path)
+    if meta.get("status") != "finished" and meta.get("measurements_only"):
+        raise InputError(f"{path} holds a measurement that was cut short. Run its `equidyn measure` again.")
     if meta.get("status") != "finished" and "resumes" not in meta:
         raise InputError(
             f"{path} was begun by an earlier equidyn, whose checkpoints lack the random generators and "
@@ -87,7 +90,9 @@ def find_earlier(config: Mapping[str, Any], processes: int, is_locked: bool = Fa
             "with that run, give only run_dir and resume=true. For a new one, choose another run_dir."
         )
     earlier = Earlier(path, stored, meta)
-    if _is_as_typed(stored, config):  # or else the data must be compared first
+    is_over = meta.get("status") == "finished" or meta.get("diverged")
+    if is_over and _is_as_typed(stored, config):  # data in another place is compared by `check_data`
+        check_unchanged([(config, meta)])
         _check_not_over(earlier)
     return earlier
 

@@ -27,6 +27,7 @@ def sweep(arguments: Sequence[str], own_folders: Sequence[Path], dry_run: bool) 
     launcher, runs = read_launcher(grid.launcher), compose_runs(grid)
     states = _states(plan_jobs(runs, grid.folder))
     _check(_unfinished(states), launcher)
+    _check_data([job for job, state, _ in states if state in (FINISHED, DIVERGED)])
     _warn_of_threads(states, launcher)
     if dry_run:
         print(f"{_lines(states)}\n\n{_counts(states)} in {grid.folder}")
@@ -98,6 +99,16 @@ def _check(jobs: Sequence[Job], launcher: Launcher) -> None:
                 checked.add(kind)
         except InputError as error:
             raise InputError(f"In the run {job.folder.name}: {error} No run was started.") from None
+
+
+def _check_data(skipped: Sequence[Job]) -> None:
+    """The other runs compare their data themselves, as they resume."""
+    if skipped:
+        from equidyn.cli._process import quiet_lightning
+        from equidyn.training._unchanged import check_unchanged
+
+        quiet_lightning()
+        check_unchanged((job.config, job.meta()) for job in skipped)
 
 
 def _warn_of_threads(states: States, launcher: Launcher) -> None:

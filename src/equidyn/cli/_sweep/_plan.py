@@ -83,9 +83,6 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
             "They are left as they are, and a report of the folder includes them.",
             stacklevel=1,
         )
-    for name in jobs.keys() & earlier.keys() & begun:
-        if (before := earlier[name].config.get("data_dir")) != jobs[name].config["data_dir"]:
-            warnings.warn(f"Runs made with data_dir={before} are taken to have the same data.", stacklevel=1)
     return list(jobs.values())
 
 
