@@ -316,3 +316,27 @@ def test_callbacks_in_a_trainer_divide_the_work_unless_a_rank_lacks_them(on_rank
     assert alone.indices == first[1][2][0][0]
     for name in ("hessian/eig_1", "noise/trace", "noise/grad_sq", "noise/grad_sq_stderr"):
         assert first[1][1][name] == pytest.approx(expected[name], rel=1e-5)
+
+
+def test_a_set_up_that_fails_on_one_rank_switches_the_probes_off_on_all(on_ranks):
+    def train(rank):
+        def fragile(module, batch):
+            return loss_fn(module, batch[0]) * (1 / rank)
+
+        quiet = {f"enable_{part}": False for part in ("checkpointing", "progress_bar", "model_summary")}
+        callback = ProbeCallback([probes.GradientNoise()], fragile, every_n_steps=1)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            callbacks=[callback],
+            max_steps=3,
+            logger=False,
+            **quiet,
+        )
+        trainer.fit(Module(), DataLoader(TensorDataset(*images(24)), 3))
+        return trainer.global_step, list(trainer.callback_metrics)
+
+    found, warned = on_ranks(train)
+    assert found == ((3, ["failed/GradientNoise"]),) * 2
+    assert all("The set-up failed. ZeroDivisionError" in own for own in warned)

@@ -1,4 +1,6 @@
 import pytest
+import torch
+from torch import distributed as dist
 
 from equidyn import InputError, Monitor, Objective, probes
 
@@ -49,3 +51,31 @@ def test_mistakes_in_the_set_up_are_refused(objective):
         Monitor(objective, [probes.Sharpness])
     with pytest.raises(InputError, match="both give 'loss'"):
         Monitor(objective, [loss, loss]).step(0)
+
+
+def test_lazy_layers_postpone_the_first_measurement(mse, examples):
+    model = torch.nn.LazyLinear(2, dtype=torch.float64)
+    monitor = Monitor(Objective(model, mse, [examples]), [loss])
+    assert monitor.step(0) == {} and model.has_uninitialized_params()
+    expected = mse(model, examples).item()
+    assert monitor.step(1) == {"loss": pytest.approx(expected)} and monitor.step(2) == {}
+
+
+@pytest.mark.parametrize("sharder", ["FSDP", "DTensor"])
+def test_sharded_weights_switch_the_probes_off_with_one_warning(objective, tmp_path, monkeypatch, sharder):
+    from torch.distributed import fsdp, tensor
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        mesh = tensor.init_device_mesh("cpu", (1,))
+        if sharder == "FSDP":
+            fsdp.fully_shard(objective.model, mesh=mesh)
+        else:
+            tensor.distribute_module(objective.model, mesh)
+        monitor = Monitor(objective, [loss, probes.LayerNorms()], every_n_steps=1)
+        with pytest.warns(UserWarning, match=f"Under {sharder} the weights") as caught:
+            found = [monitor.step(step) for step in range(3)]
+    finally:
+        dist.destroy_process_group()
+    assert found == [{"failed/loss": 1, "failed/LayerNorms": 1}, {}, {}] and len(caught) == 1

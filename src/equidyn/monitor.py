@@ -1,23 +1,41 @@
 """Running probes on a schedule, in any training loop."""
 
+import io
+import logging
+import pickle
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from equidyn.errors import InputError, check_integer
-from equidyn.objective import Objective, gathered, measure_together, world_size
+from equidyn.objective import Objective, forked_randomness, gathered, measure_together, world_size
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import Schedule, next_affordable_step
 
 _NOTABLE_GAP = 1000  # steps
+_HALF_PRECISIONS = {torch.float16: "16", torch.bfloat16: "bf16"}
+_SHARDERS = {
+    "FullyShardedDataParallel": "FSDP",
+    "XlaFullyShardedDataParallel": "FSDP",
+    "FSDPModule": "FSDP",
+    "FlatParameter": "FSDP",
+    "DeepSpeedEngine": "DeepSpeed",
+    "DTensor": "DTensor",
+    "ShardedTensor": "ShardedTensor",
+}
 
 
 class Monitor:
     """Runs `probes` on `objective` at step 0, on a schedule, and at the last step.
 
     A probe that fails costs a warning and the metric `failed/<probe>` = 1, never the training run.
+    On sharded weights all probes are switched off, with one warning. Lazy layers postpone step 0.
     Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.2.
 
     Args:
@@ -58,6 +76,10 @@ class Monitor:
         self._seen: int | None = None
         self._measured: int | None = None
         self._epoch, self._spent, self._affordable = 0, 0.0, 0.0
+        self._owes_first = False  # step 0 could not be measured
+        self._off: set[int] = set()  # positions in `probes`
+        self._refuses_clashes = True
+        self._complaints: set[str] = set()
 
     @property
     def every_n_steps(self) -> int | None:
@@ -67,17 +89,28 @@ class Monitor:
     def every_n_steps(self, interval: int | None) -> None:
         self._schedule = replace(self._schedule, every_n_steps=interval)
 
-    def step(self, step: int, *, last: bool = False, epoch: int | None = None) -> Metrics:
+    def step(
+        self, step: int, *, last: bool = False, epoch: int | None = None, force: bool = False
+    ) -> Metrics:
         """The metrics after `step` optimiser steps and `epoch` whole epochs, or {} when nothing is due.
 
-        `last` makes it due, except under `at_steps`. A step that comes twice is measured once. A due step
-        that the count jumps over is made up at once.
+        `force` makes it due, and so does `last`, except under `at_steps`. A step that comes twice is measured
+        once. A due step that the count jumps over is made up at once.
         """
         schedule = self._schedule
         if epoch is None and step > 0 and not last and schedule.every_n_epochs is not None:
             raise InputError(
                 "every_n_epochs needs the number of finished epochs. Call step(step, epoch=...)."
             )
+        if len(self._off) == len(self.probes):
+            return {}
+        if self._seen is None or self._measured is None:
+            if sharder := sharded_by(self.objective.model):
+                self._off.update(range(len(self.probes)))
+                return switch_off(self.probes, sharding_reason(sharder))
+            if step == 0 and not last and has_lazy_weights(self.objective.model):
+                self._owes_first = True
+                return {}
         epoch = self._epoch if epoch is None else epoch
         if self._seen is not None and step < self._seen:  # the count has started again
             self._seen = self._measured = None
@@ -85,14 +118,15 @@ class Monitor:
         previous = step - 1 if self._seen is None else self._seen
         proposed = schedule.proposes(step, previous, epoch, self._epoch) and step >= self._affordable
         is_an_end = (last or step == 0) and schedule.at_steps is None
-        due = (is_an_end or proposed) and step != self._measured
+        is_owed = self._owes_first and (schedule.at_steps is None or 0 in schedule.at_steps)
+        due = (is_an_end or proposed or is_owed or force) and step != self._measured
         is_new, self._seen, self._epoch = step != self._seen, step, epoch
 
         self.objective.step = step
         metrics = self._measure(step) if due else {}
-        for probe in self.probes:
-            if is_new and (observe := getattr(probe, "observe", None)):
-                metrics |= _guarded(probe, step, partial(observe, self.objective, step))
+        for probe in self._running():
+            if is_new and hasattr(probe, "observe"):
+                metrics |= _guarded(probe, step, partial(self._observe, probe, step), self._complain)
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,7 +137,7 @@ class Monitor:
             "epoch": self._epoch,
             "spent": self._spent,
             "affordable": self._affordable,
-            "probes": [probe.state_dict() if hasattr(probe, "state_dict") else None for probe in self.probes],
+            "probes": [self._state_of(probe) for probe in self.probes],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -113,15 +147,65 @@ class Monitor:
         self._spent, self._affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
         for probe, saved in zip(self.probes, state.get("probes", ()), strict=False):
             if saved is not None and hasattr(probe, "load_state_dict"):
-                probe.load_state_dict(saved)
+                try:
+                    with forked_randomness():
+                        probe.load_state_dict(saved)
+                except Exception as error:
+                    warn(f"{probe_name(probe)} goes on without its saved state. {describe(error)}")
+
+    def _state_of(self, probe: Any) -> Any:
+        if not hasattr(probe, "state_dict"):
+            return None
+        try:
+            with forked_randomness():
+                state = probe.state_dict()
+            _TrialPickler(io.BytesIO()).dump(state)
+        except Exception as error:
+            warn(f"The state of {probe_name(probe)} is left out of the checkpoint. {describe(error)}")
+            return None
+        return state
+
+    def _running(self) -> list[Probe]:
+        return [probe for i, probe in enumerate(self.probes) if i not in self._off]
+
+    def _observe(self, probe: Any, step: int) -> Metrics:
+        # Ours only read the weights, and the guard would cost a copy of the model at every step.
+        with nullcontext() if _is_ours(probe.observe) else self.objective.measuring():
+            return _floats(probe.observe(self.objective, step) or {})
+
+    def _complain(self, probe: Probe, step: int, error: Exception) -> None:
+        """`observe` runs at every step, so each of its failures is reported once."""
+        if (complaint := f"{probe_name(probe)} {type(error)}") not in self._complaints:
+            self._complaints.add(complaint)
+            _report(probe, step, error)
+
+    def _report_or_switch_off(self, probe: Probe, step: int, error: Exception) -> None:
+        dtypes = {p.dtype for p in self.objective.model.parameters() if p.requires_grad}
+        if not (halves := [dtype for dtype in _HALF_PRECISIONS if dtype in dtypes]):
+            return _report(probe, step, error)
+        self._off.update(i for i, other in enumerate(self.probes) if other is probe)
+        bits = _HALF_PRECISIONS[halves[0]]
+        reason = (
+            f'The weights are in {halves[0]}, as under precision="{bits}-true", which has too few digits to '
+            f'measure. Train float32 weights, as "{bits}-mixed" does. {describe(error)}'
+        )
+        switch_off([probe], reason)
 
     def _measure(self, step: int) -> Metrics:
         self._measured, together = step, self._distributed and world_size() > 1
+        self._owes_first = False
         # Counted from zero, or its rounding would depend on the work before, which a resumed run lacks.
         counter = self.objective._evaluator
         before, counter.passes = counter.passes, 0.0
         try:
-            metrics = run_probes(self.objective, self.probes, step, together)
+            metrics = run_probes(
+                self.objective,
+                self._running(),
+                step,
+                together,
+                report=self._report_or_switch_off,
+                refuse_clashes=self._refuses_clashes and step == 0,
+            )
         finally:
             cost, counter.passes = counter.passes, before + counter.passes
         if together:  # the others wait for the rank that has most to do
@@ -130,11 +214,10 @@ class Monitor:
         if (share := self._schedule.share(step, self._total_steps)) is not None:
             rate = share * self._passes_per_step()
             if not self._affordable and cost / rate > _NOTABLE_GAP:
-                warnings.warn(
+                warn(
                     f"{', '.join(map(probe_name, self.probes))}: one measurement costs as much as "
                     f"{share * cost / rate:.0f} training steps, so a budget of {share:.2g} leaves at least "
-                    f"{cost / rate:.0f} steps between two. For more, raise budget or set every_n_steps.",
-                    stacklevel=3,
+                    f"{cost / rate:.0f} steps between two. For more, raise budget or set every_n_steps."
                 )
             self._affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
         return metrics
@@ -147,40 +230,115 @@ class Monitor:
         return self._examples_per_step or sizes[0] * self.objective.accumulate
 
 
-def run_probes(objective: Objective, probes: Sequence[Probe], step: int, together: bool = False) -> Metrics:
-    """All their metrics, with `failed/<probe>` and a warning for each that raises.
+class _TrialPickler(pickle.Pickler):
+    """Fails where `torch.save` would, without copying any tensor."""
 
-    With `together`, every rank must make this call.
+    def persistent_id(self, obj: Any) -> int | None:
+        return 0 if isinstance(obj, Tensor) else None
+
+
+def warn(message: str) -> None:
+    """A warning that is logged where warnings are errors, since it must not end a training run."""
+    try:
+        warnings.warn(message, stacklevel=2)
+    except Warning:
+        logging.getLogger("equidyn").warning(message)
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _report(probe: Probe, step: int, error: Exception) -> None:
+    warn(f"{probe_name(probe)} failed at step {step}. {describe(error)}")
+
+
+def run_probes(
+    objective: Objective,
+    probes: Sequence[Probe],
+    step: int,
+    together: bool = False,
+    *,
+    report: Callable[[Probe, int, Exception], None] = _report,
+    refuse_clashes: bool = True,
+) -> Metrics:
+    """All their metrics, with `failed/<probe>` and a `report`, by default a warning, for each that raises.
+
+    With `together`, every rank must make this call. Without `refuse_clashes`, a probe that repeats another's
+    metric counts as failed.
     """
 
     def run(probe: Probe) -> Metrics:
         with objective.measuring():  # users' own probes get the same protection as ours
-            return {name: None if v is None else float(v) for name, v in probe(objective).items()}
+            return _floats(probe(objective))
 
     metrics: Metrics = {}
     for probe in probes:
         call = partial(run, probe)
         if together:
             call = partial(measure_together, objective, call, _is_divisible(probe))
-        found = _guarded(probe, step, call)
+        found = _guarded(probe, step, call, report)
         if clashes := (found.keys() & metrics.keys()) - {_failure(probe)}:
-            raise InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
+            error = InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
+            if refuse_clashes:
+                raise error
+            _report(probe, step, error)
+            found = {_failure(probe): 1.0}
         metrics |= found
     return metrics
 
 
+def switch_off(probes: Sequence[Probe], reason: str) -> Metrics:
+    """Say that these probes will not run, and give the metrics that record it."""
+    warn(f"Switched off for this run, which goes on: {', '.join(map(probe_name, probes))}. {reason}")
+    return {_failure(probe): 1.0 for probe in probes}
+
+
+def sharded_by(model: nn.Module) -> str | None:
+    """What spreads the model's weights over ranks, if anything does. By name, so that none is imported."""
+    for part in (*model.modules(), *model.parameters()):
+        for kind in type(part).__mro__:
+            if kind.__name__ in _SHARDERS:
+                return _SHARDERS[kind.__name__]
+        if isinstance(part, Tensor) and hasattr(part, "ds_id"):
+            return "DeepSpeed"
+        if isinstance(part, Tensor) and getattr(part, "_fsdp_flattened", False):
+            return "FSDP"
+    return None
+
+
+def sharding_reason(sharder: str) -> str:
+    return (
+        f"Under {sharder} the weights or their gradients are sharded over the ranks, and a probe needs "
+        "all of them on one. Train with DDP, or measure a saved checkpoint in one process."
+    )
+
+
+def has_lazy_weights(model: nn.Module) -> bool:
+    """Whether a layer awaits its first batch. A probe must not initialise it before training does."""
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
+def _floats(metrics: Metrics) -> Metrics:
+    return {str(name): None if value is None else float(value) for name, value in metrics.items()}
+
+
+def _is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("equidyn.probes.")
+
+
 def _is_divisible(probe: Probe) -> bool:
     """A user's probe must say so, as one that watches the passes through a hook would see only some."""
-    source = getattr(type(probe).__call__, "__module__", "")
-    return getattr(probe, "divisible", source.startswith("equidyn.probes."))
+    return getattr(probe, "divisible", _is_ours(type(probe).__call__))
 
 
-def _guarded(probe: Probe, step: int, call: Callable[[], Metrics | None]) -> Metrics:
+def _guarded(
+    probe: Probe, step: int, call: Callable[[], Metrics], report: Callable[[Probe, int, Exception], None]
+) -> Metrics:
     try:
-        return call() or {}
+        return call()
     except Exception as error:
-        message = f"{probe_name(probe)} failed at step {step}. {type(error).__name__}: {error}"
-        warnings.warn(message, stacklevel=2)
+        report(probe, step, error)
         return {_failure(probe): 1.0}
 
 

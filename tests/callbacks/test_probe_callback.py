@@ -6,9 +6,9 @@ import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDataset
 
-from equidyn import FieldType, InputError, Objective, ProbeCallback, probes
+from equidyn import FieldType, Objective, ProbeCallback, probes
 from equidyn.callbacks import draw_objective
 
 SCALAR = FieldType("c4", ["scalar"])
@@ -219,15 +219,6 @@ def test_batches_pass_through_the_modules_transfer_hooks():
     zeros = TensorDataset(torch.zeros(8, 1, 5, 5), torch.zeros(8, 1, 5, 5))
     callback = ProbeCallback([lambda objective: {"seen": objective.batches[0][0].mean()}], Model.loss)
     assert fit([callback], lambda: DataLoader(zeros, 4), Hooked)[1].callback_metrics["seen"] == 3
-
-
-def test_a_stream_needs_its_measuring_set_given():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(Jittered())
-
-    with pytest.raises(InputError, match=r"Pass batches="):
-        fit([ProbeCallback([loss_probe], Model.loss)], lambda: DataLoader(Stream(), 4))
 
 
 def test_epochs_count_when_they_are_cut_short_and_the_optimiser_is_the_trainers():

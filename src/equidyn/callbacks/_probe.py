@@ -1,24 +1,41 @@
 """The one callback that users add to their own model."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.fabric.utilities import move_data_to_device
 from torch import nn
 
-from equidyn.callbacks._measuring_set import Indices, draw_objective, fetch
+from equidyn.callbacks._measuring_set import DEFAULT_BATCHES, draw_objective, is_storable
+from equidyn.callbacks._preserve import UndrawableError
 from equidyn.callbacks._publish import publish
+from equidyn.callbacks._reading import Indices, as_trained_on, fetch, kept_copy
 from equidyn.callbacks._roll_call import RollCall
-from equidyn.errors import check_choice, check_integer
-from equidyn.monitor import Monitor, check_probes, probe_name
-from equidyn.objective import LossFn, Objective, WeightFn, copy_batch, fixed_batches
+from equidyn.callbacks._watchers import excuse, is_read_after_validation, is_read_next, watchers, withhold
+from equidyn.errors import InputError, check_choice, check_integer
+from equidyn.monitor import (
+    Monitor,
+    check_probes,
+    describe,
+    has_lazy_weights,
+    probe_name,
+    run_probes,
+    sharded_by,
+    sharding_reason,
+    switch_off,
+    warn,
+)
+from equidyn.objective import LossFn, Objective, WeightFn, fixed_batches, gathered
+from equidyn.objective._batches import count_examples
+from equidyn.objective._fingerprint import fingerprint
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
 
+_SHARDING_STRATEGIES = ("FSDP", "DeepSpeed", "ModelParallel")
 _MEASURING_HOOKS = (
     "on_train_start",
     "on_train_batch_end",
@@ -32,6 +49,7 @@ class ProbeCallback(Callback):
     """Runs `probes` at step 0, on a schedule, and at the last step.
 
     The metrics go to the Trainer's loggers and `callback_metrics`. Training is not changed by one bit.
+    If the probes cannot be set up, they are switched off with a warning, and training goes on.
     Under DDP, if every rank has the callback, they divide the work and all get the same metrics.
 
     Args:
@@ -45,6 +63,8 @@ class ProbeCallback(Callback):
         seed: Fixes the drawn set and the dropout masks. Keep it the same in runs that you compare.
         prefix: Put before each metric's name, to tell two callbacks with the same probes apart.
     """
+
+    _expects_late_changes = True  # of the weights, by other callbacks, once training is over
 
     def __init__(
         self,
@@ -90,6 +110,15 @@ class ProbeCallback(Callback):
         self._origin: list[Any] | None = None  # what `indices` were drawn from, and how
         self._roll_call, self._together = RollCall(), False
         self._given: set[str] = set()
+        self._saved: dict[str, Any] = {}  # the state from which this fit goes on
+        self._stage = "idle"  # then "waiting" for a batch, "collecting" batches, "measuring" or "off"
+        self._collected: list[Any] = []
+        self._batches_done = 0
+        self._uncounted = 0  # optimiser steps that `global_step` missed
+        self._before_batch: tuple[int, int | None] = (-1, None)  # `global_step`, and the weights' checksum
+        self._is_complete = False  # whether every probe succeeded at the last measurement
+        self._measured_weights: int | None = None  # their checksum
+        self._callbacks: list[Callback] | None = None  # the Trainer's, while they are in another order
 
     @property
     def state_key(self) -> str:
@@ -103,11 +132,14 @@ class ProbeCallback(Callback):
     def state_dict(self) -> dict[str, Any]:
         if self._restored is not None:  # training has yet to go on from it
             return self._restored
-        monitor = self._monitor
+        monitor, has_indices = self._monitor, is_storable(self.indices)
         return {
             "mode": self.mode,
-            "indices": self.indices,
-            "origin": self._origin,
+            "indices": self.indices if has_indices else None,
+            "origin": self._origin if has_indices else None,
+            "uncounted": self._uncounted,
+            "complete": self._is_complete,
+            "metrics": sorted(self._given),
             "population": monitor and monitor.objective.population,
             "schedule": monitor and monitor.state_dict(),
         }
@@ -116,6 +148,8 @@ class ProbeCallback(Callback):
         self._restored = state_dict
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._stage, self._measured_weights = "idle", None
         # A hook that was replaced may skip some ranks, as one under rank_zero_only does.
         hooks = {name: getattr(getattr(self, name), "__func__", None) for name in _MEASURING_HOOKS}
         if stage == "fit" and all(hook is getattr(ProbeCallback, name) for name, hook in hooks.items()):
@@ -125,48 +159,168 @@ class ProbeCallback(Callback):
         self._roll_call.leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._step_back(trainer)
         with suppress(RuntimeError):  # the store may have gone with rank 0
             self._roll_call.leave()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start(trainer, pl_module)
+        self._begin(trainer)
         self._measure(trainer, trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step_back(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._stage == "collecting" and batch is not None:
+            with _survived("keep a training batch"):
+                self._collected.append(kept_copy(batch, trainer))
+        if not pl_module.automatic_optimization and self._stage not in ("idle", "off"):
+            is_counting = self._before_batch[0] not in (-1, trainer.global_step)
+            self._before_batch = trainer.global_step, None if is_counting else _checksum(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._measure(trainer, trainer.current_epoch)
+        self._batches_done += 1
+        self._count_missed_step(trainer)
+        is_collected = self._stage == "collecting" and self._batches_done >= self._batches_wanted(trainer)
+        if self._stage == "waiting" or is_collected:
+            self._start(trainer)
+        force = is_read_next(trainer, self._given, at_epoch_end=False)
+        if getattr(trainer, "_val_check_time_interval", None) and self._stage == "measuring":
+            force = any(self._on_each_rank(force))  # each rank has a clock of its own
+        self._measure(trainer, trainer.current_epoch, force=force)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._stage == "idle" or trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        is_current = self._monitor is not None and self._monitor._measured == self._step(trainer)
+        if not is_current:  # this validation was not foreseen, and the model is already in eval mode
+            withhold(trainer, [name for name in self._given if is_read_after_validation(trainer, [name])])
+        withhold(trainer, self._missing_metrics(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._measure(trainer, trainer.current_epoch + 1)
+        if self._stage == "collecting" and self._batches_done:
+            self._start(trainer)
+        force = is_read_next(trainer, self._given, at_epoch_end=True)
+        self._measure(trainer, trainer.current_epoch + 1, force=force)
+        withhold(trainer, self._missing_metrics(trainer))
+        self._step_ahead(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step_back(trainer)
         self._measure(trainer, trainer.current_epoch, last=True)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Resumed at its last step, a run skips the hooks above, and that step may still be unmeasured."""
-        schedule = self._restored and self._restored["schedule"]
-        if schedule and schedule["measured"] != trainer.global_step and trainer.train_dataloader is not None:
-            device = pl_module.device  # Lightning has moved it to the CPU by now
-            try:
-                self._start(trainer, pl_module.to(trainer.strategy.root_device))
-                self._measure(trainer, trainer.current_epoch, last=True)
-            finally:
-                pl_module.to(device)
+        schedule = self._restored and self._restored.get("schedule")
+        if self._stage == "measuring":
+            self._measure_returned_weights(trainer)
+        elif self._stage == "idle" and schedule and trainer.train_dataloader is not None:
+            # Resumed at its last step, a run skips the hooks above, and that step may still be unmeasured.
+            self._uncounted = (self._restored or {}).get("uncounted", 0)
+            if schedule.get("measured") != self._step(trainer):
+                with _on_training_device(trainer):
+                    self._begin(trainer)
+                    self._measure(trainer, trainer.current_epoch, last=True)
+        self._stage = "idle"
 
-    def _start(self, trainer: Trainer, module: LightningModule) -> None:
-        if not module.training:
-            self.mode = "eval"  # it is trained in eval mode, so that is what the optimiser sees
+    def _step(self, trainer: Trainer) -> int:
+        return trainer.global_step + self._uncounted
+
+    def _count_missed_step(self, trainer: Trainer) -> None:
+        """Lightning counts only the steps of its own wrapper. A batch that moved the weights was one too."""
+        step, checksum = self._before_batch
+        self._before_batch = step, None
+        if checksum is not None and step == trainer.global_step and self._stage != "off":
+            self._uncounted += any(self._on_each_rank(_checksum(trainer.lightning_module) != checksum))
+
+    def _step_ahead(self, trainer: Any) -> None:
+        """Get `on_train_end` before the callbacks that swap in averaged weights, if this epoch is the last.
+
+        Early stopping decides that only after this hook, so it is done between any two epochs.
+        """
+        if not self._expects_late_changes or self._stage != "measuring" or self not in trainer.callbacks:
+            return
+        earlier = trainer.callbacks[: trainer.callbacks.index(self)]
+        others = [other for other in earlier if not isinstance(other, ProbeCallback)]
+        if any(type(other).on_train_end is not Callback.on_train_end for other in others):
+            self._callbacks = trainer.callbacks
+            trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, ProbeCallback))
+
+    def _step_back(self, trainer: Any) -> None:
+        if self._callbacks is not None:
+            trainer.callbacks, self._callbacks = self._callbacks, None
+
+    def _on_each_rank(self, value: Any) -> list[Any]:
+        return gathered(value) if self._together else [value]
+
+    def _begin(self, trainer: Trainer) -> None:
+        """Take up the state from which this fit goes on, and start if that is possible before a batch."""
         self._together = self._roll_call.is_complete()
-        saved = self._restored or {}
-        if not saved and self._monitor is not None and trainer.global_step > 0:
-            saved = {"schedule": self._monitor.state_dict()}  # fit() was called again, to go on
-        if self._batches is None:
-            objective = self._drawn_objective(trainer, saved)
+        self._saved = self._restored or {}
+        if not self._saved and self._monitor is not None and trainer.fit_loop.total_batch_idx >= 0:
+            # fit() was called again, to go on
+            self._saved = {"schedule": self._monitor.state_dict(), "uncounted": self._uncounted}
+        self._uncounted = self._saved.get("uncounted", 0)
+        self._given |= set(self._saved.get("metrics", ()))
+        self._is_complete = self._saved.get("complete", False)
+        self._monitor, self._before_batch = None, (-1, None)
+        self._stage, self._batches_done, self._collected = "waiting", 0, []
+        if sharder := _sharding_strategy(trainer) or sharded_by(trainer.lightning_module):
+            self._switch_off(trainer, sharding_reason(sharder))
+        elif has_lazy_weights(trainer.lightning_module):
+            warn("The model has lazy layers, so it is first measured after one batch has initialised them.")
         else:
-            objective = self._objective(trainer, self._batches, self.sizes)
+            self._start(trainer)
+
+    def _start(self, trainer: Trainer) -> None:
+        """Make the monitor on all ranks or on none. What fails before the first batch is tried after it."""
+        monitor, problem = None, None
+        try:
+            monitor = self._new_monitor(trainer)
+        except UndrawableError as error:
+            problem = "undrawable", str(error)
+        except Exception as error:
+            problem = "failed", describe(error)
+        problems = [problem for problem in self._on_each_rank(problem) if problem]
+        if not problems:
+            self._monitor, self._stage, self._restored, self._collected = monitor, "measuring", None, []
+            return
+        kind, text = min(problems)
+        if kind == "undrawable" and self._stage != "collecting" and self._batches is None:
+            self._stage, self._batches_done, self.indices, self._origin = "collecting", 0, None, None
+            warn(
+                f"No measuring set can be drawn from the training loader. {text} Without batches=[...], the "
+                f"probes start once training has had {self._batches_wanted(trainer)} batches, and use those."
+            )
+        elif self._batches_done:
+            self._switch_off(trainer, f"The set-up failed. {text}")
+        else:  # the module's own on_train_start comes after this one, and may provide what was missing
+            warn(f"The probes cannot be set up before training, and try again after one batch. {text}")
+
+    def _switch_off(self, trainer: Trainer, reason: str) -> None:
+        self._stage, self._collected, self._is_complete = "off", [], False
+        self._publish(trainer, switch_off(self.probes, reason))
+
+    def _batches_wanted(self, trainer: Trainer) -> int:
+        size = _batch_size(trainer.train_dataloader)
+        return math.ceil(self.examples / size) if self.examples and size else DEFAULT_BATCHES
+
+    def _new_monitor(self, trainer: Trainer) -> Monitor:
+        if not trainer.lightning_module.training:
+            self.mode = "eval"  # it is trained in eval mode, so that is what the optimiser sees
         trained, steps = _batch_size(trainer.train_dataloader), _planned_steps(trainer)
+        if self._batches is not None:
+            objective = self._objective(
+                trainer, as_trained_on(self._batches, trainer, self.seed)[0], self.sizes
+            )
+        elif self._stage == "collecting":
+            objective = self._collected_objective(trainer, trained)
+        else:
+            objective = self._drawn_objective(trainer, self._saved)
         if trainer.world_size > 1:
             _warn_about_synchronised_norms(objective, trained and trained * trainer.world_size)
-        self._monitor = Monitor(
+        monitor = Monitor(
             objective,
             self.probes,
             **Schedule(self.every_n_steps, **self._other_rules)
@@ -176,9 +330,12 @@ class ProbeCallback(Callback):
             examples_per_step=trained and trained * trainer.accumulate_grad_batches,
             distributed=self._together,
         )
-        if saved.get("schedule") is not None:
-            self._monitor.load_state_dict(saved["schedule"])
-        self._restored = None
+        monitor._refuses_clashes = False
+        if self._saved.get("schedule") is not None:
+            monitor.load_state_dict(self._saved["schedule"])
+        else:
+            monitor._owes_first = self._batches_done > 0
+        return monitor
 
     def _loader(self, trainer: Trainer) -> Any:
         """The loader from whose examples the measuring set is drawn."""
@@ -186,59 +343,172 @@ class ProbeCallback(Callback):
 
     def _drawn_objective(self, trainer: Trainer, saved: dict[str, Any]) -> Objective:
         """On the checkpoint's set if it fits, since a sampler may serve other examples in a later epoch."""
-        loader, make = self._loader(trainer), partial(self._objective, trainer)
+        loader, make, read = self._loader(trainer), partial(self._objective, trainer), partial(_read, trainer)
         dataset = getattr(loader, "dataset", None)
-        length = len(dataset) if isinstance(dataset, Sized) else None
+        length = None
+        with suppress(TypeError, NotImplementedError):
+            length = len(dataset) if isinstance(dataset, Sized) else None
         self._origin = [length, self.examples, self.batch_size or _batch_size(loader), self.seed, self.mode]
         if saved.get("origin") == self._origin:
             self.indices = indices = saved["indices"]
-            objective = make(fetch(loader, indices, self.seed)[0], [len(batch) for batch in indices])
-            objective.population = saved["population"]
-        else:
-            objective, self.indices = draw_objective(
-                loader, make, self.examples, self.batch_size, self.seed, all_ranks=self._together
-            )
+            batches, augmented = read(loader, indices, self.seed)
+            if not (augmented and saved["population"]):
+                objective = make(batches, [len(batch) for batch in indices])
+                objective.population = saved["population"]
+                return objective
+        objective, self.indices = draw_objective(
+            loader, make, self.examples, self.batch_size, self.seed, all_ranks=self._together, read=read
+        )
         return objective
 
-    def _objective(self, trainer: Trainer, batches: list[Any], sizes: Sequence[int] | None) -> Objective:
+    def _collected_objective(self, trainer: Trainer, trained: int | None) -> Objective:
+        batches = self._collected
+        if not batches:
+            raise InputError("Training served no batch that could be kept. Pass batches=[...].")
+        counts = [count_examples(batch) for batch in batches]
+        if trained and counts[0] != trained and (len(batches) > 1 or counts[0] is None):
+            # The first axis is not the examples'. An epoch's last batch may be short, by how much is unknown.
+            batches = batches[:-1] if trainer.is_last_batch and len(batches) > 1 else batches
+            return self._objective(trainer, batches, [trained] * len(batches))
+        if None in counts and self.weight_fn is None:  # each counts as much as it does in training
+            return self._objective(trainer, batches, None, lambda batch: 1.0)
+        return self._objective(trainer, batches, None)
+
+    def _objective(
+        self,
+        trainer: Trainer,
+        batches: list[Any],
+        sizes: Sequence[int] | None,
+        weight_fn: WeightFn | None = None,
+    ) -> Objective:
+        # These plugins set the dtype of the tensors that forward makes. The others' context is autocast.
+        sets_dtype = trainer.precision in ("64-true", "16-true", "bf16-true")
         return Objective(
             trainer.lightning_module,
             self.loss_fn,
-            _as_trained_on(batches, trainer),
+            batches,
             mode=self.mode,
-            weight_fn=self.weight_fn,
+            weight_fn=weight_fn or self.weight_fn,
             sizes=sizes,
             seed=self.seed,
             intercept=self._intercept,
             cache_bytes=self._cache_bytes,
+            **({"context": trainer.precision_plugin.forward_context} if sets_dtype else {}),
         )
 
-    def _measure(self, trainer: Trainer, epochs: int, last: bool = False) -> None:
-        assert self._monitor is not None, "on_train_start comes first"
-        # Other callbacks may change either during the run.
-        objective = self._monitor.objective
-        objective.optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
-        objective.accumulate = trainer.accumulate_grad_batches
-        if trainer.global_step:  # a resumed Trainer may go back into an epoch whose end was seen
-            epochs = max(epochs, self._monitor._epoch)
-        if metrics := self._monitor.step(trainer.global_step, last=last, epoch=epochs):
+    def _measure(self, trainer: Trainer, epochs: int, last: bool = False, force: bool = False) -> None:
+        if (monitor := self._monitor) is not None:
+            # Other callbacks may change either during the run.
+            monitor.objective.optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
+            monitor.objective.accumulate = trainer.accumulate_grad_batches
+            if step := self._step(trainer):  # a resumed Trainer may go back into an epoch whose end was seen
+                epochs = max(epochs, monitor._epoch)
+            with _survived(f"measure step {step}"):
+                before = monitor._measured
+                metrics = monitor.step(step, last=last, epoch=epochs, force=force)
+                is_measured = monitor._measured != before
+                if is_measured and self._expects_late_changes:
+                    self._measured_weights = _checksum(trainer.lightning_module)
+                self._publish(trainer, metrics, is_measured)
+        excuse(trainer, self._missing_metrics(trainer))
+
+    def _measure_returned_weights(self, trainer: Trainer) -> None:
+        """If the weights were changed after the last step was measured, measure them too, as `final/`."""
+        monitor, step = self._monitor, self._step(trainer)
+        if monitor is None or not self._expects_late_changes or monitor._measured != step:
+            return
+        is_changed = self._measured_weights not in (None, _checksum(trainer.lightning_module))
+        if any(self._on_each_rank(is_changed)):
+            with _survived("measure the final weights"), _on_training_device(trainer):
+                found = run_probes(
+                    monitor.objective, monitor._running(), step, self._together, refuse_clashes=False
+                )
+                named = {
+                    name if name.startswith("failed/") else f"final/{name}": v for name, v in found.items()
+                }
+                publish(trainer, self._named(named), step)
+
+    def _publish(self, trainer: Trainer, metrics: Metrics, is_measured: bool = False) -> None:
+        if not metrics:
+            return
+        with _survived("log its metrics"):
             named = self._named(metrics)
             self._warn_about_shared_names(trainer, named)
-            publish(trainer, named)
+            if is_measured:
+                self._is_complete = not any(name.startswith("failed/") for name in metrics)
+            try:
+                publish(trainer, named, self._step(trainer))
+            finally:
+                if is_measured:
+                    withhold(trainer, {name for name in self._given if named.get(name) is None})
+
+    def _missing_metrics(self, trainer: Trainer) -> set[str]:
+        """Watched ones that are ours, or may be: a probe that has never succeeded has named none."""
+        names = {watcher.monitor for watcher in watchers(trainer)}
+        if self._is_complete:
+            names &= self._given
+        return names and names - trainer.callback_metrics.keys()
 
     def _warn_about_shared_names(self, trainer: Trainer, metrics: Metrics) -> None:
         new = {name for name in metrics.keys() - self._given if "failed/" not in name}
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(other, ProbeCallback) and (shared := new & other._given):
-                warnings.warn(
+                warn(
                     f"Two ProbeCallbacks both give {min(shared)!r}, so their values are mixed in one curve. "
-                    "Give one of them a prefix.",
-                    stacklevel=1,
+                    "Give one of them a prefix."
                 )
         self._given |= new
 
     def _named(self, metrics: Metrics) -> Metrics:
         return {self.prefix + name: value for name, value in metrics.items()}
+
+
+@contextmanager
+def _survived(aim: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"ProbeCallback could not {aim}. {describe(error)}")
+
+
+@contextmanager
+def _on_training_device(trainer: Trainer) -> Iterator[None]:
+    """For `on_fit_end`, by when Lightning has moved the module and the optimisers' state to the CPU."""
+    module, device = trainer.lightning_module, trainer.strategy.root_device
+    before, states = module.device, [optimizer.state for optimizer in trainer.optimizers]
+    if before == device:
+        yield
+        return
+    kept = [dict(state) for state in states]
+    try:
+        module.to(device)
+        for state, own in zip(states, kept, strict=True):
+            state.update({key: move_data_to_device(value, device) for key, value in own.items()})
+        yield
+    finally:
+        module.to(before)
+        for state, own in zip(states, kept, strict=True):
+            state.update(own)
+
+
+def _read(trainer: Trainer, loader: Any, indices: Indices, seed: int) -> tuple[list[Any], bool]:
+    batches, by_dataset = fetch(loader, indices, seed, in_training=True)
+    batches, by_hooks = as_trained_on(batches, trainer, seed)
+    return batches, by_dataset or by_hooks
+
+
+def _checksum(module: nn.Module) -> int:
+    checksum = 0
+    with _survived("compare the weights"):
+        checksum = fingerprint([p for p in module.parameters() if not nn.parameter.is_lazy(p)])
+    return checksum
+
+
+def _sharding_strategy(trainer: Trainer) -> str | None:
+    names = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+    return next(
+        (name for name in reversed(names) if any(word in name for word in _SHARDING_STRATEGIES)), None
+    )
 
 
 def _batch_size(loader: Any) -> int | None:
@@ -249,10 +519,9 @@ def _batch_size(loader: Any) -> int | None:
 def _warn_about_synchronised_norms(objective: Objective, pooled: int | None) -> None:
     synchronised = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in objective.model.modules())
     if synchronised and objective.mode == "train" and (objective._sizes or [0])[0] != pooled:
-        warnings.warn(
+        warn(
             "In training SyncBatchNorm pools the batches of all ranks, and in a probe it sees one measuring "
-            f"batch. To measure the function that is trained, pass batch_size={pooled or '<their total>'}.",
-            stacklevel=1,
+            f"batch. To measure the function that is trained, pass batch_size={pooled or '<their total>'}."
         )
 
 
@@ -262,11 +531,3 @@ def _planned_steps(trainer: Trainer) -> int | None:
         return trainer.max_steps if trainer.max_steps > 0 else None
     steps = trainer.estimated_stepping_batches
     return int(steps) if 0 < steps < math.inf else None
-
-
-def _as_trained_on(batches: Iterable[Any], trainer: Trainer) -> Iterator[Any]:
-    """The batches after what Lightning does to each before `training_step`: dtype, hooks and device."""
-    for batch in batches:
-        batch = trainer.precision_plugin.convert_input(copy_batch(batch))
-        batch = trainer.lightning_module._on_before_batch_transfer(batch)
-        yield trainer.strategy.batch_to_device(batch)

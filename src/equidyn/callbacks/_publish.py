@@ -7,11 +7,11 @@ import torch
 from lightning import Trainer
 
 
-def publish(trainer: Trainer, metrics: Mapping[str, float | None]) -> None:
+def publish(trainer: Trainer, metrics: Mapping[str, float | None], step: int | None = None) -> None:
     """Send `metrics` to every logger and to `callback_metrics`. None becomes NaN.
 
-    They go under the number of optimiser steps taken so far. `self.log` would file them one step early,
-    and is not allowed in every hook.
+    They go under `step`, by default the number of optimiser steps taken so far. `self.log` would file them
+    one step early, and is not allowed in every hook.
     """
     if not metrics:
         return
@@ -19,5 +19,6 @@ def publish(trainer: Trainer, metrics: Mapping[str, float | None]) -> None:
     trainer.callback_metrics.update(
         {name: torch.tensor(v, dtype=torch.float64) for name, v in values.items()}
     )
+    step = trainer.global_step if step is None else step
     for logger in trainer.loggers:
-        logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=trainer.global_step)
+        logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=step)

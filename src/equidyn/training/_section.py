@@ -11,6 +11,8 @@ from equidyn.training._measuring import Plan
 
 
 class SectionCallback(ProbeCallback):
+    _expects_late_changes = False
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(
             [plan.probe],
@@ -48,8 +50,8 @@ class SectionCallback(ProbeCallback):
         self._latest = metrics
         return self._plan.named(metrics)
 
-    def _measure(self, trainer: Trainer, epochs: int, last: bool = False) -> None:
-        super()._measure(trainer, epochs, last)
+    def _measure(self, trainer: Trainer, epochs: int, last: bool = False, force: bool = False) -> None:
+        super()._measure(trainer, epochs, last, force)
         if last and self._owes_best:
             self._measure_best(trainer)
             self._owes_best = False
@@ -57,8 +59,7 @@ class SectionCallback(ProbeCallback):
     def _measure_best(self, trainer: Any) -> None:
         """Like the test's scores, these are logged at the last step."""
         task, monitor = trainer.lightning_module, self._monitor
-        assert monitor is not None, "training has begun"
-        if (step := task.stopping.best_step) is None:  # the run has no best weights to test either
+        if monitor is None or (step := task.stopping.best_step) is None:  # switched off, or no best weights
             return
         metrics = self._latest
         if not (metrics and step == trainer.global_step == monitor._measured):
