@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from equidyn import Monitor, Objective, probes
 
@@ -44,3 +45,13 @@ def test_its_state_survives_a_checkpoint_and_is_ignored_for_another_model(mlp, m
     mlp[2].bias.data[0] += 2
     assert restored(objective)["norms/update"] == pytest.approx(2)
     assert restored(Objective(nn.Linear(3, 2).double(), mse, [examples]))["norms/update"] is None
+
+
+@pytest.mark.parametrize("is_permanent", [False, True])
+def test_weights_that_change_places_give_no_update(mlp, mse, examples, is_permanent):
+    monitor = Monitor(Objective(mlp, mse, [examples]), [probes.LayerNorms()], every_n_steps=1)
+    monitor.step(0)
+    prune.identity(mlp[0], "weight")  # it puts the weight after the bias
+    if is_permanent:
+        prune.remove(mlp[0], "weight")
+    assert [monitor.step(step)["norms/update"] for step in (1, 2)] == [None, 0]

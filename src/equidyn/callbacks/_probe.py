@@ -29,9 +29,15 @@ from equidyn.monitor import (
     switch_off,
     warn,
 )
-from equidyn.objective import LossFn, Objective, WeightFn, fixed_batches, gathered
-from equidyn.objective._batches import count_examples
-from equidyn.objective._fingerprint import fingerprint
+from equidyn.objective import (
+    LossFn,
+    Objective,
+    WeightFn,
+    count_examples,
+    fingerprint,
+    fixed_batches,
+    gathered,
+)
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
 
@@ -58,7 +64,7 @@ class ProbeCallback(Callback):
         batches: The measuring set. By default it is drawn once from the training loader's examples,
             and `indices` lists them.
         examples, batch_size: The size of a drawn set. By default, 8 batches of the training size.
-        mode, weight_fn, intercept, cache_bytes: As for `Objective`.
+        mode, weight_fn, intercept, cache_bytes, check_derivatives: As for `Objective`.
         sizes: As for `Objective`, with `batches`. The sizes of a drawn set are known.
         seed: Fixes the drawn set and the dropout masks. Keep it the same in runs that you compare.
         prefix: Put before each metric's name, to tell two callbacks with the same probes apart.
@@ -86,6 +92,7 @@ class ProbeCallback(Callback):
         cache_bytes: int = 2**30,
         seed: int = 0,
         prefix: str = "",
+        check_derivatives: bool = True,
     ) -> None:
         check_probes(probes)
         Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps)
@@ -103,6 +110,7 @@ class ProbeCallback(Callback):
             None, every_n_epochs, per_decade, budget, at_steps
         ).given()
         self._intercept, self._cache_bytes = intercept, cache_bytes
+        self._check_derivatives = check_derivatives
         self._batches = None if batches is None else fixed_batches(batches, seed)
         self._monitor: Monitor | None = None
         self._restored: dict[str, Any] | None = None
@@ -393,7 +401,8 @@ class ProbeCallback(Callback):
             seed=self.seed,
             intercept=self._intercept,
             cache_bytes=self._cache_bytes,
-            **({"context": trainer.precision_plugin.forward_context} if sets_dtype else {}),
+            check_derivatives=self._check_derivatives,
+            context=trainer.precision_plugin.forward_context if sets_dtype else None,
         )
 
     def _measure(self, trainer: Trainer, epochs: int, last: bool = False, force: bool = False) -> None:

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor
+from torch import nn
 from torch.utils import data
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from equidyn.callbacks._preserve import preserved
 from equidyn.monitor import warn
-from equidyn.objective import copy_batch, forked_randomness
-from equidyn.objective._fingerprint import fingerprint
+from equidyn.objective import copy_batch, fingerprint, forked_randomness, leaves, map_tensors
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 Indices = list[list[Any]]
 """The data set's keys, batch by batch."""
@@ -86,14 +86,23 @@ def as_trained_on(batches: list[Any], trainer: Trainer, seed: int) -> tuple[list
 
 def kept_copy(batch: Any, trainer: Trainer) -> Any:
     """A copy to measure on, of a batch that is ready for `training_step`."""
-    if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree_leaves(batch)):
+    if _depends_on_weights(batch):
         warn(
-            "A batch hook returns tensors with a gradient. The measuring set is fixed, so the probes do not "
-            "see how it depends on the weights. Move that computation into forward."
+            "A batch hook applies trainable weights. The measuring set is fixed, so the probes do not see "
+            "how it depends on them. Move that computation into forward."
         )
     if str(trainer.precision).endswith("-mixed"):  # autocast takes half inputs, and the probes run without
-        halves = (torch.float16, torch.bfloat16)
-        batch = tree_map_only(
-            Tensor, lambda tensor: tensor.float() if tensor.dtype in halves else tensor, batch
-        )
+        batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, batch)
     return copy_batch(batch)
+
+
+def _depends_on_weights(batch: Any) -> bool:
+    pending = [tensor.grad_fn for _, tensor in leaves(batch)]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if isinstance(getattr(node, "variable", None), nn.Parameter):
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False

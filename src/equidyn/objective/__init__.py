@@ -1,8 +1,9 @@
 """The loss of a model on a fixed measuring set, as a function of its flat parameters."""
 
 from equidyn.objective._batch_objects import copy_batch, leaves, map_tensors
-from equidyn.objective._batches import WeightFn, fixed_batches, standard_error
+from equidyn.objective._batches import WeightFn, count_examples, fixed_batches, standard_error
 from equidyn.objective._evaluator import LossFn, NonFiniteLoss
+from equidyn.objective._fingerprint import fingerprint
 from equidyn.objective._objective import Objective
 from equidyn.objective._parameters import as_real
 from equidyn.objective._products import Product, Sweep, hessian_sweep, kept_gradients, prepare_sweep
@@ -21,6 +22,8 @@ __all__ = [
     "WeightFn",
     "as_real",
     "copy_batch",
+    "count_examples",
+    "fingerprint",
     "fixed_batches",
     "forked_randomness",
     "gathered",

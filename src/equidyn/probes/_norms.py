@@ -16,24 +16,32 @@ class LayerNorms:
     The gradient is that of the measuring set. The update is the change that the last optimiser step really
     made, with momentum, clipping and weight decay; `update_relative` divides it by the weights' norm. It
     is None until `observe` has seen the weights before that step, which a Monitor does. If steps go by
-    unobserved it spans them all, and `norms/update_steps` says how many there were.
+    unobserved it spans them all, and `norms/update_steps` says how many there were. It is None for
+    a step at which weights were registered anew or reordered, as by pruning.
     """
 
     def __init__(self) -> None:
         self._layers: dict[str, list[int]] = {}
+        self._order: list[str] | None = None  # of the parameters; an older checkpoint lacks it
         # The last two steps, since one may be measured after it is seen.
         self._seen: list[tuple[int, Tensor]] = []
 
     def observe(self, objective: Objective, step: int) -> None:
-        layers = _layout(objective)
-        earlier = [seen for seen in self._seen if seen[0] < step] if layers == self._layers else []
-        self._layers, self._seen = layers, [*earlier[-1:], (step, objective.point())]
+        earlier = [seen for seen in self._comparable(objective) if seen[0] < step]
+        self._seen = [*earlier[-1:], (step, objective.point())]
+        self._layers, self._order = _layout(objective), list(objective._named())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"layers": self._layers, "seen": [list(seen) for seen in self._seen]}
+        return {"layers": self._layers, "order": self._order, "seen": [list(seen) for seen in self._seen]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._layers, self._seen = state["layers"], [(step, weights) for step, weights in state["seen"]]
+        self._order = state.get("order")
+
+    def _comparable(self, objective: Objective) -> list[tuple[int, Tensor]]:
+        """The weights that were seen, if each entry still stands for the same weight."""
+        is_alike = _layout(objective) == self._layers and self._order in (None, list(objective._named()))
+        return self._seen if is_alike else []
 
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
@@ -43,8 +51,7 @@ class LayerNorms:
         weights, gradient = objective.point(), objective.loss_and_gradient()[1]
         refuse_infinite(gradient)
         now = objective.step
-        known = self._seen if _layout(objective) == self._layers else []
-        earlier = [seen for seen in known if now is None or seen[0] < now]
+        earlier = [seen for seen in self._comparable(objective) if now is None or seen[0] < now]
         update = weights - earlier[-1][1].to(weights) if earlier else None
 
         metrics: Metrics = {"norms/update_steps": now - earlier[-1][0] if earlier and now else None}

@@ -22,6 +22,7 @@ class SectionCallback(ProbeCallback):
             batch_size=plan.batch_size,
             mode=plan.mode,
             seed=plan.seed,
+            check_derivatives=plan.check_derivatives,
         )
         self._plan, self._long_budget = plan, plan.long_budget
         self._owes_best = plan.at_best
