@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from equidyn.float64 import is_narrow
 from equidyn.objective._evaluator import NonFiniteLoss
-from equidyn.objective._float64 import is_narrow
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._parameters import as_tensors, assign, flatten, unflatten
 from equidyn.objective._retained import RetainedGradient, add_parts, pull_back

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
+from equidyn.float64 import in_float64
 from equidyn.objective import _parameters
 from equidyn.objective._batches import (
     UNCLEAR_SIZE,
@@ -19,7 +20,6 @@ from equidyn.objective._batches import (
     standard_error,
 )
 from equidyn.objective._evaluator import Evaluator, Identity, LossFn
-from equidyn.objective._float64 import in_float64
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._products import hessian_sweep
 from equidyn.objective._self_check import SelfCheck

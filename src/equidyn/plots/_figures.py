@@ -2,7 +2,8 @@
 
 from matplotlib.figure import Figure
 
-from equidyn.plots._comparison import Runs, compare
+from equidyn.plots._centred import FORMS, centred_or_relative
+from equidyn.plots._comparison import Comparison, Runs, compare
 from equidyn.plots._panels import BASELINES, Panel, draw
 from equidyn.plots._sheet import as_text
 
@@ -13,12 +14,20 @@ _WORST_SHARPNESS = Panel("sharpness/worst", "Worst-case sharpness", "Rise in los
 _NOISE_SCALE = Panel("noise/scale", "Gradient noise scale", r"$\mathrm{tr}\,\Sigma\;/\;\|G\|^2$")
 
 
-def _relative(name: str, title: str, axis_label: str) -> Panel:
-    floor = (f"equivariance/{name}_floor_relative", "floor of the grid")
-    return Panel(f"equivariance/{name}_relative", title, axis_label, reference=floor)
-
-
-_RELATIVE_ERROR = _relative("error", "Equivariance error", "Error / output norm")
+def _error_panels(
+    runs: Comparison,
+    name: str = "error",
+    title: str = "Equivariance error",
+    axis_label: str = "Error / output {}",
+) -> list[Panel]:
+    """The centred form, the relative one, or both. `axis_label` has a place for the denominator."""
+    panels = []
+    for metric in centred_or_relative(runs, f"equivariance/{name}_centred"):
+        form = metric.rpartition("_")[2]
+        denominator, floor = FORMS[form]
+        reference = (f"equivariance/{name}_floor_{form}", floor)
+        panels.append(Panel(metric, title, axis_label.format(denominator), reference=reference))
+    return panels
 
 
 def overview(runs: Runs) -> Figure:
@@ -27,9 +36,9 @@ def overview(runs: Runs) -> Figure:
     In every figure the runs of a model share its colour. Where runs differ only in their seeds, a line is
     their mean and a band its 95% interval. If there are no such runs, a band is one standard error.
     """
-    return draw(
-        runs, [_TRAIN_LOSS, _VAL_LOSS, _TOP_EIGENVALUE, _WORST_SHARPNESS, _NOISE_SCALE, _RELATIVE_ERROR]
-    )
+    runs = compare(runs)
+    panels = [_TRAIN_LOSS, _VAL_LOSS, _TOP_EIGENVALUE, _WORST_SHARPNESS, _NOISE_SCALE]
+    return draw(runs, [*panels, *_error_panels(runs)])
 
 
 def loss(runs: Runs) -> Figure:
@@ -86,14 +95,15 @@ def noise(runs: Runs) -> Figure:
 
 def equivariance(runs: Runs) -> Figure:
     """Every measure of equivariance, each with its floor. Strict models lie at the level of rounding."""
+    runs = compare(runs)
     panels = [
-        _RELATIVE_ERROR,
+        *_error_panels(runs),
         Panel("equivariance/error", "Absolute error", r"Mean $\|f(gx) - gf(x)\|$"),
-        _relative("rotation_error", "At any angle", "Error / output norm"),
-        _relative("lie", "Lie derivative, rotation", "Norm / output norm"),
-        _relative("lie_translation", "Lie derivative, translation", "Norm / output norm"),
-        _relative("lie_scale", "Lie derivative, scale", "Norm / output norm"),
-        _relative("loss", "Non-equivariant loss", "Share of the loss"),
+        *_error_panels(runs, "rotation_error", "At any angle"),
+        *_error_panels(runs, "lie", "Lie derivative, rotation", "Norm / output {}"),
+        *_error_panels(runs, "lie_translation", "Lie derivative, translation", "Norm / output {}"),
+        *_error_panels(runs, "lie_scale", "Lie derivative, scale", "Norm / output {}"),
+        *_error_panels(runs, "loss", "Non-equivariant loss", "Share of the loss"),
     ]
     return draw(runs, panels)
 
@@ -119,4 +129,5 @@ def split(runs: Runs, area: str = "split") -> Figure:
     ]
     # Beside a random vector's share, the weights' would lie flat on the axis.
     weights = Panel(f"{area}/weight_share", "Weights", "Breaking share", log=False)
-    return draw(runs, [_RELATIVE_ERROR, weights, *shares, *ends])
+    runs = compare(runs)
+    return draw(runs, [*_error_panels(runs), weights, *shares, *ends])

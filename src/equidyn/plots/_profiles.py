@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from equidyn.plots._centred import FORMS, centred_or_relative
 from equidyn.plots._comparison import Runs
 from equidyn.plots._convergence import convergence_flag
 from equidyn.plots._sheet import Sheet
@@ -99,29 +100,33 @@ def landscape(runs: Runs) -> Figure:
 
 
 def angles(runs: Runs) -> Figure:
-    """The relative equivariance error by angle, at the last measured step."""
-    sheet, pattern = Sheet(runs), re.compile(r"equivariance/rotation_error_at_(-?[\d.]+)_relative")
-    names = sorted(
-        (float(m[1]), name[: -len("_relative")])
-        for name in sheet.runs.metrics
-        if (m := pattern.fullmatch(name))
-    )
-    with sheet.panels(1) as (axes,):
-        for run, table in sheet.having("equivariance/rotation_error").items():
-            found = table.iloc[-1]
-            if not (
-                own := [(angle, name) for angle, name in names if pd.notna(found.get(f"{name}_relative"))]
-            ):
-                continue
-            values, stderr, floor = (
-                np.array([found.get(name + suffix, np.nan) for _, name in own])
-                for suffix in ("_relative", "_relative_stderr", "_floor_relative")
-            )
-            degrees, style = [angle for angle, _ in own], sheet.style_of(run)
-            axes.errorbar(degrees, values, stderr, **style)
-            axes.plot(degrees, floor, color=style["color"], **sheet.mark("floor of the grid"))
-        axes.set(title="Equivariance by angle", xlabel="Angle in degrees", ylabel="Error / output norm")
+    """The equivariance error by angle, at the last measured step."""
+    sheet = Sheet(runs)
+    shown = centred_or_relative(sheet.runs, "equivariance/rotation_error_centred")
+    with sheet.panels(len(shown)) as all_axes:
+        for axes, metric in zip(all_axes, shown, strict=True):
+            _draw_angles(sheet, axes, form=metric.rpartition("_")[2])
     return sheet.figure
+
+
+def _draw_angles(sheet: Sheet, axes: Axes, form: str) -> None:
+    pattern, (denominator, mark) = (
+        re.compile(rf"(equivariance/rotation_error_at_(-?[\d.]+))_{form}"),
+        FORMS[form],
+    )
+    names = sorted((float(m[2]), m[1]) for name in sheet.runs.metrics if (m := pattern.fullmatch(name)))
+    for run, table in sheet.having("equivariance/rotation_error").items():
+        found = table.iloc[-1]
+        if not (own := [(angle, name) for angle, name in names if pd.notna(found.get(f"{name}_{form}"))]):
+            continue
+        values, stderr, floor = (
+            np.array([found.get(name + suffix, np.nan) for _, name in own])
+            for suffix in (f"_{form}", f"_{form}_stderr", f"_floor_{form}")
+        )
+        degrees, style = [angle for angle, _ in own], sheet.style_of(run)
+        axes.errorbar(degrees, values, stderr, **style)
+        axes.plot(degrees, floor, color=style["color"], **sheet.mark(mark))
+    axes.set(title="Equivariance by angle", xlabel="Angle in degrees", ylabel=f"Error / output {denominator}")
 
 
 def _array(found: pd.Series, pattern: str) -> np.ndarray:

@@ -8,7 +8,8 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from equidyn.plots import _figures, _profiles
-from equidyn.plots._comparison import Runs
+from equidyn.plots._centred import centred_or_relative
+from equidyn.plots._comparison import Runs, compare
 from equidyn.plots._layers import layers, layers_of
 from equidyn.plots._scores import scores
 from equidyn.plots._stability import stability
@@ -70,4 +71,6 @@ def sections(metrics: Collection[str], has_seeds: bool = False) -> list[Section]
 
 
 def _by_layer(metrics: list[str], runs: Runs) -> Figure:
-    return layers(runs, *metrics)
+    runs = compare(runs)
+    asked = (re.sub("^(equivariance/.*)_relative$", r"\1_centred", metric) for metric in metrics)
+    return layers(runs, *(shown for metric in asked for shown in centred_or_relative(runs, metric)))

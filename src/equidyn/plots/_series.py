@@ -68,4 +68,4 @@ def _agree(a: Settings, b: Settings) -> bool:
     shared = [
         k for k in a.keys() & b.keys() if k.startswith("callbacks.") and not CHANGES_NO_VALUE.fullmatch(k)
     ]
-    return all(a[key] == b[key] for key in ("fingerprint", *shared))
+    return all(a[key] == b[key] for key in ("fingerprint", "status", *shared))

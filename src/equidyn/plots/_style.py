@@ -27,7 +27,8 @@ MARKS: dict[str, dict[str, Any]] = {
     "one run, outside the mean": {"marker": "none", "linewidth": 0.5, "alpha": 0.6},
     "95% interval over seeds": {"linewidth": 6, "alpha": 0.2},
     **dict.fromkeys(("repeating the last frame", "interpolation"), _THIN_DASHES),
-    **dict.fromkeys(("floor of the grid", "threshold", "a random vector's share", "held out"), _THIN_DASHES),
+    **dict.fromkeys(("floor of the grid", "floor of grid and rounding"), _THIN_DASHES),
+    **dict.fromkeys(("threshold", "a random vector's share", "held out"), _THIN_DASHES),
 }
 
 RC: Any = {

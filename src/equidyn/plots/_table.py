@@ -5,6 +5,7 @@ import re
 
 import pandas as pd
 
+from equidyn.plots._centred import centred_or_relative
 from equidyn.plots._comparison import Comparison, Runs, compare
 from equidyn.plots._record import Curve, Record
 
@@ -19,9 +20,9 @@ _MEASUREMENTS = (
     "sharpness/worst",
     "sharpness/adaptive",
     "noise/scale",
-    "equivariance/error_relative",
-    "equivariance/error_on_grid_relative",
-    "equivariance/lie_relative",
+    "equivariance/error_centred",
+    "equivariance/error_on_grid_centred",
+    "equivariance/lie_centred",
     "split/weight_share",
 )
 # Shown as part of another metric's cell, or only in figures: the layers' and the entries of arrays.
@@ -83,7 +84,7 @@ def headlines(runs: Comparison) -> list[str]:
     scores = [f"{split}/{score}" for split in tested_splits(runs) for score in _SCORES]
     names = ("early_stopping/best_step", "train/loss", "val/loss", *scores, *_MEASUREMENTS)
     names += tuple(f"best/{name}" for name in _MEASUREMENTS)
-    return [name for name in names if name in runs.metrics]
+    return [shown for name in names for shown in centred_or_relative(runs, name) if shown in runs.metrics]
 
 
 def single_valued(runs: Comparison) -> list[str]:

@@ -1,14 +1,15 @@
 """The non-equivariant loss (after Shen et al. 2025)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from equidyn.errors import InputError, check_choice
-from equidyn.objective import Objective
+from equidyn.errors import InputError, MeasurementError, check_choice
+from equidyn.objective import Objective, copy_batch
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._modules import named_modules, own_types
 from equidyn.probes._on_inputs import gap_metrics
@@ -32,7 +33,8 @@ class NonEquivariantLoss:
 
     The predictor takes f's place inside `loss_fn`, in every call, so rollouts roll it out. Its own loss is
     `equivariance/averaged_loss`. The suffixes are those of `Equivariance`; `_relative` divides by the loss,
-    and `_stderr` is over batches. The model runs in eval mode.
+    and `_stderr` is over batches. `_centred` differs from `_relative` only off the grid, where its mask fades
+    the input to its mean. The model runs in eval mode.
 
     Args:
         in_type, out_type, group: As for `Equivariance`.
@@ -56,23 +58,19 @@ class NonEquivariantLoss:
             module = self._predictor(objective)
             types = declared_types(module, self.in_type, self.out_type)
             own = objective.batch_losses()
-            averaged, interpolates = self._losses(objective, module, types, floor=False)
-            blurred = self._losses(objective, module, types, floor=True)[0] if interpolates else own
-
-        def mean(values: Sequence[float]) -> float:
-            return sum(weight * value for weight, value in zip(objective.weights, values, strict=True))
-
-        gains = [a - b for a, b in zip(own, averaged, strict=True)]
-        gain, floor, loss = mean(gains), abs(mean(own) - mean(blurred)), mean(own)
-        relative = relative_stderr = floor_relative = None
-        if loss:
-            relative, floor_relative = gain / abs(loss), floor / abs(loss)
-            linearised = [(d - gain / loss * a) / loss for d, a in zip(gains, own, strict=True)]
-            relative_stderr = of_mean(objective, linearised)
-        stderr = of_mean(objective, gains)
-        gap = EquivarianceGap(gain, relative, stderr, relative_stderr, floor, floor_relative)
+            losses = partial(self._losses, objective, module, types)
+            averaged, interpolates = losses()
+            gap = centred = _gain(objective, own, averaged, losses(floor=True)[0] if interpolates else own)
+            if interpolates:
+                centred = _gain(objective, own, losses(to_mean=True)[0], losses(floor=True, to_mean=True)[0])
+        gap = replace(
+            gap,
+            centred=centred.relative,
+            centred_stderr=centred.relative_stderr,
+            floor_centred=centred.floor_relative,
+        )
         return gap_metrics("equivariance/loss", gap) | {
-            "equivariance/averaged_loss": mean(averaged),
+            "equivariance/averaged_loss": _mean(objective, averaged),
             "equivariance/averaged_loss_stderr": of_losses(objective, averaged),
         }
 
@@ -91,7 +89,12 @@ class NonEquivariantLoss:
         return modules[typed[0]]
 
     def _losses(
-        self, objective: Objective, module: nn.Module, types: Sequence[Declared], floor: bool
+        self,
+        objective: Objective,
+        module: nn.Module,
+        types: Sequence[Declared],
+        floor: bool = False,
+        to_mean: bool = False,
     ) -> tuple[list[float], bool]:
         """Each batch's loss under the averaged predictor, and whether that had to interpolate."""
         forward, group = module.forward, named_group(self.group) if self.group else None
@@ -101,21 +104,25 @@ class NonEquivariantLoss:
         def predict(*args: Any, **kwargs: Any) -> Any:
             nonlocal interpolates
             x, output = _only_field(args, kwargs), None
+            unused, untouched = [(args[1:], kwargs)], _copies(args[1:], kwargs)
 
             def run(moved: Tensor) -> Any:
                 nonlocal output
-                output = forward(_like(args[0], moved), *args[1:], **kwargs)
+                # `forward` may change its other arguments. The caller sees what the first call does to them.
+                others, named = unused.pop() if unused else _copies(*untouched)
+                output = forward(_like(args[0], moved), *others, **named)
                 return output
 
             f = FieldMap(run, types, group, x)
-            y = group_average(f, x, floor)
+            y = group_average(f, x, floor, to_mean)
+            f.refuse_trivial_action(x)
             forwards_per_call.append(f.examples / len(x))
             interpolates = not f.group.keeps_grid
             return _like(output, y)
 
         def measure(index: int) -> tuple[float, bool]:
             forwards_per_call.clear()
-            loss = view.on_batches([index]).loss()
+            loss = _lean_loss(view.on_batches([index]))
             if not forwards_per_call:
                 raise InputError(f"loss_fn never calls the module {self.module!r}. Name one that it calls.")
             objective.count((forwards_per_call[0] - 1) / 3, index)  # the view has counted one
@@ -124,6 +131,48 @@ class NonEquivariantLoss:
         with overridden(objective, lambda: {(module, "forward"): predict}) as view:
             found = view._divide(measure)
         return [loss for loss, _ in found], any(interpolated for _, interpolated in found)
+
+
+def _lean_loss(objective: Objective) -> float:
+    """Without the activations, which there are a group's worth of, unless the loss calls autograd."""
+
+    def refuse(_: None) -> Tensor:
+        raise RuntimeError("The activations were not kept.")
+
+    try:
+        with saved_tensors_hooks(lambda _: None, refuse):
+            return objective.loss()
+    except MeasurementError:
+        raise
+    except RuntimeError:  # one that has another cause comes again
+        return objective.loss()
+
+
+def _mean(objective: Objective, values: Sequence[float]) -> float:
+    return sum(weight * value for weight, value in zip(objective.weights, values, strict=True))
+
+
+def _gain(
+    objective: Objective, own: Sequence[float], averaged: Sequence[float], blurred: Sequence[float]
+) -> EquivarianceGap:
+    """From each batch's loss: under f, under the averaged predictor, and under interpolation alone."""
+    gains = [a - b for a, b in zip(own, averaged, strict=True)]
+    gain, loss = _mean(objective, gains), _mean(objective, own)
+    floor, stderr = abs(loss - _mean(objective, blurred)), of_mean(objective, gains)
+    if not loss:
+        return EquivarianceGap(gain, None, stderr, None, floor, None)
+    linearised = [(d - gain / loss * a) / loss for d, a in zip(gains, own, strict=True)]
+    relative_stderr = of_mean(objective, linearised)
+    return EquivarianceGap(gain, gain / abs(loss), stderr, relative_stderr, floor, floor / abs(loss))
+
+
+def _copies(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Tensors keep their graphs, since the loss may differentiate by them."""
+
+    def copy(value: Any) -> Any:
+        return value.clone() if isinstance(value, Tensor) else copy_batch(value)
+
+    return tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()}
 
 
 def _outermost_calls(objective: Objective) -> list[str]:

@@ -25,15 +25,19 @@ from equidyn.symmetry import (
     named_group,
     random_rotations,
     rotation,
+    rows_interact,
 )
+
+_MOST_ANGLES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Equivariance(OnInputs):
     """`equivariance/error`: the mean of ||f(g x) - g f(x)||; see `equidyn.equivariance_error`.
 
-    It has a `_stderr` over inputs, a `_relative` with its `_relative_stderr`, and the `_floor` and
-    `_floor_relative` that interpolation causes. `OnInputs` describes the other arguments.
+    It has a `_stderr` over inputs, and the `_floor` that interpolation causes. `_centred` divides it by the
+    output's spread about its mean, which no offset in the data changes, and `_relative` by the output's norm.
+    Both have a standard error and a floor too. `OnInputs` describes the other arguments.
 
     If the types' own group leaves the grid, `error_on_grid` is the error under the subgroup that keeps it.
     `error` is then None for inputs that are too small to be turned by interpolation.
@@ -80,7 +84,8 @@ class RotationEquivariance(OnInputs):
 
     Args:
         angles: A count, or a list in degrees. With a count, each example gets that many uniformly random
-            rotations of its own, so `_stderr` covers their choice too. Each angle of a list also gives
+            rotations of its own, so `_stderr` covers their choice too; rows that interact, such as the
+            points of one cloud, are then refused. An angle of a list rotates the whole batch, and also gives
             `equivariance/rotation_error_at_<angle>`.
         axis: In 3D, the `(x, y, z)` about which listed angles turn.
     """
@@ -93,7 +98,9 @@ class RotationEquivariance(OnInputs):
         super().__post_init__()
         check_integer("seed", self.seed, least=0)
         if not isinstance(self.angles, Sequence):
-            check_integer("angles (a count, or a list of degrees)", self.angles)
+            check_integer("angles (a count, or a list of degrees)", self.angles, most=_MOST_ANGLES)
+        elif len(self.angles) > _MOST_ANGLES:
+            raise InputError(f"angles lists {len(self.angles)} angles. List at most {_MOST_ANGLES}.")
         elif not _are_numbers(self.angles) or len(set(self._names())) != len(self.angles):
             raise InputError(f"angles is {self.angles!r}. Set it to a count, or a list of distinct degrees.")
         if not _are_numbers(self.axis) or len(self.axis) != 3 or not any(self.axis):
@@ -108,6 +115,7 @@ class RotationEquivariance(OnInputs):
 
         def estimate(x: Tensor, before: int) -> list[Gaps]:
             if isinstance(self.angles, int):
+                _refuse_interacting_rows(f, x, is_first=not before)
                 while len(drawn) < before + len(x):
                     drawn.append(random_rotations(self.angles, dim, generator))
                 matrices = list(torch.stack(drawn[before : before + len(x)], dim=1))
@@ -121,6 +129,17 @@ class RotationEquivariance(OnInputs):
 
     def _names(self) -> list[str]:
         return [] if isinstance(self.angles, int) else [f"rotation_error_at_{a:g}" for a in self.angles]
+
+
+def _refuse_interacting_rows(f: FieldMap, x: Tensor, is_first: bool) -> None:
+    """Fields are checked on the first batch alone. Which points interact depends on the batch."""
+    f.source.check(x)
+    if (is_first or not f.source.has_pixels(x)) and rows_interact(f, x):
+        raise Undefined(
+            f"The rows of an input of shape {tuple(x.shape)} interact, as the points of one cloud or the "
+            "nodes of a graph do, so they cannot have rotations of their own. List the angles, as in "
+            "angles=[30, 100], to rotate each batch as a whole."
+        )
 
 
 def _are_numbers(values: object) -> bool:

@@ -22,11 +22,13 @@ class LieDerivative(OnInputs):
     Gives `equivariance/lie` (per radian), `equivariance/lie_translation` (per input pixel) and
     `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
     uses central differences and turns the vectors. `OnInputs` describes the other arguments.
+    Translation and scale move pixels, so they are refused for inputs that have none, such as points.
 
     Args:
         stride: The model's input pixels to one output pixel, if it takes only one size of input.
         finite_difference: Take J's products by central differences. They are also taken, with a warning,
-            where forward-mode autograd fails; `equivariance/lie_finite_difference` says whether they were.
+            where forward-mode autograd fails or disagrees with float64 differences;
+            `equivariance/lie_finite_difference` says whether they were.
     """
 
     motions: Sequence[str] = tuple(_NAMES)
@@ -46,7 +48,8 @@ class LieDerivative(OnInputs):
         jacobians = []
 
         def estimators(f: FieldMap, is_layer: bool) -> Estimators:
-            jacobian, stride = Jacobian(f, self.finite_difference), None if is_layer else self.stride
+            jacobian = Jacobian(f, self.finite_difference, objective.in_float64)
+            stride = None if is_layer else self.stride
             jacobians.append(jacobian)
 
             def estimate(motion: str, x: Tensor, before: int) -> list[Gaps]:

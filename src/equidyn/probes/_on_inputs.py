@@ -22,9 +22,10 @@ from equidyn.symmetry import (
     Gaps,
     Group,
     Undefined,
+    call_on_copy,
     check_given,
     declared_types,
-    in_form_for,
+    is_one_example,
     mean_gap,
     plain_tensor,
 )
@@ -54,11 +55,14 @@ class Measured:
                 if not is_layer:
                     raise
                 self.undefined.update(names)
+        if any(found.values()) and is_one_example(self.f, x):
+            return {name: gaps and replace(gaps, is_one_example=True) for name, gaps in found.items()}
         return found
 
 
 def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
-    parts = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
+    parts: tuple[str, ...] = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
+    parts += ("centred", "centred_stderr", "floor_centred")
     names = {"absolute": name} | {part: f"{name}_{part}" for part in parts}
     return {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
 
@@ -116,6 +120,8 @@ class OnInputs:
             for name, x in inputs.items():
                 if name not in measured:
                     f = FieldMap(layers.get(name, run), types[name], group, x)
+                    if not name:
+                        f.refuse_trivial_action(x)
                     measured[name] = Measured(f, estimators(f, bool(name)))
                     group = group or f.group  # layers that declare no group take the model's
                     if name and self.layers is True and not has_action(layers[name]):
@@ -151,10 +157,11 @@ class OnInputs:
 
 
 def _stated_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
-    gap, freedom = mean_gap(batches), sum(len(gaps.error) for gaps in batches) - 1
+    gap, freedom = mean_gap(batches), sum(gaps.examples for gaps in batches) - 1
     stderr = gap.stderr and of_size(gap.absolute, gap.stderr, freedom)
     relative = gap.relative_stderr and of_size(gap.relative or 0.0, gap.relative_stderr, freedom)
-    return replace(gap, stderr=stderr, relative_stderr=relative)
+    centred = gap.centred_stderr and of_size(gap.centred or 0.0, gap.centred_stderr, freedom)
+    return replace(gap, stderr=stderr, relative_stderr=relative, centred_stderr=centred)
 
 
 def _first_item(batch: Any) -> Tensor:
@@ -171,11 +178,11 @@ def _layer_inputs(layers: Mapping[str, nn.Module], run: Callable[[Any], Any], x:
     def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if len(args) != 1 or kwargs or not isinstance(plain_tensor(args[0]), Tensor):
             raise InputError(f"The layer {name} is not called with one tensor. Name its parent in layers.")
-        inputs.setdefault(name, plain_tensor(args[0]).clone())
+        inputs.setdefault(name, plain_tensor(args[0]).detach().clone())
 
     if layers:
         with ExitStack() as hooks:
             for name, layer in layers.items():
                 hooks.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
-            run(in_form_for(run, x.clone()))
+            call_on_copy(run, x)
     return inputs

@@ -130,6 +130,11 @@ class SymmetrySplit(WarmStarted):
         shared = named_group(self.group) if self.group else declared_group(every)
         splits = {}
         for name, filter in filters.items():
+            if filter.is_complex():
+                raise InputError(
+                    f"The layer {name!r} has a complex filter, and the split is of real ones. Use "
+                    "FilterSpectrum, or leave the layer out with objective.restricted."
+                )
             group = shared or default_group(filter.ndim - 2)
             types = declared[name][:: -1 if is_transposed(layers[name]) else 1]
             source, target = (declared_action(one, group) for one in types)

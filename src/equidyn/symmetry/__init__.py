@@ -5,6 +5,7 @@ from equidyn.symmetry._check import assert_equivariant, equivariance_error
 from equidyn.symmetry._declared import (
     Declared,
     FieldMap,
+    call_on_copy,
     check_declared,
     check_given,
     declared_action,
@@ -22,12 +23,14 @@ from equidyn.symmetry._gaps import (
     averaged,
     group_average,
     group_gaps,
+    is_one_example,
     mean_gap,
     motion_gaps,
 )
 from equidyn.symmetry._groups import Group, exact_tensor, named_group, random_rotations, rotation
 from equidyn.symmetry._jacobian import Jacobian
 from equidyn.symmetry._lie import lie_gaps
+from equidyn.symmetry._rows import rows_interact
 from equidyn.symmetry._subspace import FilterSplit
 
 __all__ = [
@@ -43,6 +46,7 @@ __all__ = [
     "Undefined",
     "assert_equivariant",
     "averaged",
+    "call_on_copy",
     "check_declared",
     "check_given",
     "declared_action",
@@ -55,6 +59,7 @@ __all__ = [
     "group_gaps",
     "in_form_for",
     "is_field_type",
+    "is_one_example",
     "lie_gaps",
     "mean_gap",
     "motion_gaps",
@@ -62,4 +67,5 @@ __all__ = [
     "plain_tensor",
     "random_rotations",
     "rotation",
+    "rows_interact",
 ]

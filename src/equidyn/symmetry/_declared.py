@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, check_choice
-from equidyn.symmetry._action import Action
+from equidyn.symmetry._action import Action, scalar
 from equidyn.symmetry._escnn import escnn_action, escnn_group, is_escnn
 from equidyn.symmetry._fields import KINDS, FieldType, fields_of
 from equidyn.symmetry._groups import Group, named_group
@@ -93,6 +94,20 @@ def in_form_for(f: Any, x: Tensor) -> Any:
     return f.in_type(x) if is_escnn(f, "EquivariantModule") else x
 
 
+def call_on_copy(f: Callable[[Any], Any], x: Tensor) -> Any:
+    """f(x), where f may work in place, or call autograd as a force field does.
+
+    Gradients stay off unless f turns out to need them.
+    """
+    try:
+        return f(in_form_for(f, x.clone()))
+    except RuntimeError as error:
+        if "require grad" not in str(error):
+            raise
+    with torch.inference_mode(False), torch.enable_grad():
+        return f(in_form_for(f, x.clone().requires_grad_(x.is_floating_point())))
+
+
 class FieldMap:
     """A function `f` of plain tensors, with the actions on its input (`source`) and its output (`target`).
 
@@ -110,7 +125,7 @@ class FieldMap:
     def __call__(self, x: Tensor) -> Tensor:
         self.source.check(x)
         self.examples += len(x)
-        y = plain_tensor(self.f(in_form_for(self.f, x.clone())))  # f may work in place
+        y = plain_tensor(call_on_copy(self.f, x))
         if not isinstance(y, Tensor) or y.shape[:1] != x.shape[:1]:
             got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
             raise InputError(
@@ -119,3 +134,14 @@ class FieldMap:
             )
         self.target.check(y)
         return y
+
+    def refuse_trivial_action(self, x: Tensor) -> None:
+        """Raise InputError if no motion changes the input or the output, so that any f would read 0."""
+        self.source.check(x)
+        are_scalars = all(run.rho is scalar for run in (*self.source.runs, *self.target.runs))
+        if are_scalars and not self.source.has_pixels(x) and not self.target.has_pixels(self(x)):
+            raise InputError(
+                f"Inputs of shape {tuple(x.shape)} have no pixels, and they and the outputs are declared as "
+                "scalars, so no rotation changes them and any model would read 0. Declare coordinates as "
+                "'vector', or give images the shape (batch, channels, y, x)."
+            )

@@ -24,6 +24,8 @@ def move_pixels(x: Tensor, matrix: Tensor, outside: str) -> Tensor:
         axes, directions = permutation  # coordinate i of (x, y, ...) is tensor axis -1 - i
         x = x.permute(0, 1, *(x.ndim - 1 - axis for axis in reversed(axes)))
         return x.flip([-1 - i for i, direction in enumerate(directions) if direction < 0]).contiguous()
+    if x.is_complex():
+        return torch.complex(move_pixels(x.real, matrix, outside), move_pixels(x.imag, matrix, outside))
     from equidyn import ops  # only now, since it loads the compiled kernels
 
     dim = x.ndim - 2

@@ -14,6 +14,7 @@ from equidyn.symmetry._gaps import Gaps, check_real, norms
 from equidyn.symmetry._grid import box, positions
 from equidyn.symmetry._groups import exact_tensor, rotation_generators
 from equidyn.symmetry._jacobian import Jacobian
+from equidyn.symmetry._spread import moments
 
 _WIDEST_REACH = 32  # pixels to each side, of the stencil that stands in for the true slope
 _GROWTH = 96  # pixels: a multiple of all the usual strides
@@ -28,7 +29,12 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     """
     check_real(x)
     f = jacobian.f
-    y = f(x)
+    y = f(x).detach()
+    if motion != "rotation" and not f.source.has_pixels(x):
+        raise Undefined(
+            f"Inputs of shape {tuple(x.shape)} have no pixels, and a {motion} acts only by moving pixels, so "
+            "its Lie derivative would say nothing of the model. Pass motions=['rotation']."
+        )
     region = box(y, 1 + margin) if f.target.has_pixels(y) else None
     if motion == "translation" and region is not None:
         stride = stride or _stride(f, x, y)
@@ -38,7 +44,8 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     ):
         errors.append(norms(jacobian.product(x, rate_x) - rate_y, region))
         floors.append(norms(jacobian.product(x, slip_x) - slip_y, region))
-    return Gaps(torch.stack(errors).norm(dim=0), torch.stack(floors).norm(dim=0), norms(y, region))
+    error, floor = torch.stack(errors).norm(dim=0), torch.stack(floors).norm(dim=0)
+    return Gaps(error, floor, norms(y, region), moments(y, f.target.has_pixels(y), region))
 
 
 def _rates(action: Action, x: Tensor, motion: str, stride: float) -> Iterator[tuple[Tensor, Tensor]]:

@@ -197,7 +197,8 @@ def test_the_relative_standard_error_is_the_jackknifes():
 def test_work_is_counted():
     objective = Objective(nn.Conv2d(1, 1, 1), None, list(torch.randn(2, 3, 1, 6, 6)))
     probes.Equivariance("scalar", "scalar", group="c8")(objective)
-    assert objective.passes == pytest.approx(6 * (1 + 8 + 4) / 3)  # f(x), each element, and the floors
+    # f(x), each element, and the floors; with the corners faded to zero, and to the mean.
+    assert objective.passes == pytest.approx(2 * 6 * (1 + 8 + 4) / 3)
 
 
 @pytest.mark.parametrize(

@@ -165,3 +165,58 @@ def test_models_that_are_random_or_jump_are_refused(measure):
         measure(probes.LieDerivative("scalar", "scalar"), lambda x: x + torch.randn_like(x), x)
     with pytest.raises(MeasurementError, match="do not settle"):
         measure(probes.LieDerivative("scalar", "scalar", finite_difference=True), torch.round, x)
+
+
+class _WrongSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_forward(x)
+        return x.sin()
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return 0.99 * ctx.saved_tensors[0].cos() * tangent
+
+
+@pytest.mark.parametrize(
+    ("faulty", "plain"),
+    [
+        (lambda x: x + 0.01 * x.detach().sin(), lambda x: x + 0.01 * x.sin()),
+        (lambda x: x / x.detach().std((2, 3), keepdim=True), lambda x: x / x.std((2, 3), keepdim=True)),
+        (lambda x: x + (x.tanh() - x).detach(), torch.tanh),
+        (_WrongSine.apply, torch.sin),
+    ],
+    ids=["a small detached branch", "a detached scale", "straight through a tanh", "a wrong custom function"],
+)
+def test_a_dropped_derivative_is_found_among_kinks(measure, faulty, plain):
+    net = nn.Sequential(*[part for _ in range(3) for part in (nn.Conv2d(4, 4, 3, padding=1), nn.ReLU())])
+    x, probe = torch.randn(2, 4, 12, 12), probes.LieDerivative("scalar", "scalar")
+    with pytest.warns(UserWarning, match="finite differences"):
+        found = measure(probe, lambda x: net(faulty(x)), x)
+    expected = measure(probe, lambda x: net(plain(x)), x)
+    assert expected["lie_finite_difference"] == 0
+    for name in ("lie", "lie_translation", "lie_scale"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The Lie derivative uses finite")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "f",
+    [lambda x: x + (x.mul(64).round() / 64 - x).detach(), lambda x: x + (x.sign() - x).detach(), torch.round],
+    ids=["quantised, straight through", "a sign, straight through", "rounded"],
+)
+def test_a_map_that_jumps_is_refused_whatever_autograd_makes_of_it(measure, f, dtype):
+    with pytest.raises(MeasurementError, match="straight-through"):
+        measure(probes.LieDerivative("scalar", "scalar"), f, torch.randn(2, 1, 8, 8, dtype=dtype))
+
+
+def test_a_model_that_cannot_run_in_float64_is_measured_with_a_warning(measure):
+    def single_only(x):
+        if x.element_size() != 4:
+            raise TypeError("float32 only")
+        return x**3
+
+    x, probe = torch.randn(2, 2, 6, 6), probes.LieDerivative("vector", "vector")
+    with pytest.warns(UserWarning, match="check against float64 differences was skipped.*float32 only"):
+        assert measure(probe, single_only, x) == measure(probe, lambda x: x**3, x)
