@@ -11,11 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from equidyn.data._arrays import arrays_in
-from equidyn.data._axes import evident_order
 from equidyn.data._download import download
-from equidyn.data._files import files_in
-from equidyn.data._series import Part, choose
+from equidyn.data.files._axes import evident_order
+from equidyn.data.files._finding import files_in
+from equidyn.data.files._formats import arrays_in
+from equidyn.data.files._keys import choose
+from equidyn.data.files._series import Part
 from equidyn.errors import InputError, check_choice
 from equidyn.symmetry import FieldType
 

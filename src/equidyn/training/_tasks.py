@@ -1,5 +1,7 @@
 """The tasks: what is predicted, and how it is scored."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -28,8 +30,13 @@ class Regression(Task):
 
     def adapt_to(self, splits: Splits) -> None:
         super().adapt_to(splits)
-        if not self.network.change > 0:
-            raise InputError("The training targets follow from the inputs without a network. Check the data.")
+        scale, change = float(self.network.scale), float(self.network.change)
+        if not change > 0:
+            raise InputError(
+                "The training targets follow from the inputs without a network, as far as float32 can tell. "
+                "Check the data."
+            )
+        _check_float32(scale, change, self.config["batch_size"] * torch.as_tensor(splits.train[0][1]).numel())
 
     def _scores(self, prediction: Tensor, target: Tensor) -> Scores:
         if prediction.shape != target.shape:  # they might broadcast
@@ -139,6 +146,23 @@ _TASKS = {"forecast": Forecasting, "super_resolve": SuperResolution, "classify":
 
 def build_task(network: Network, config: Mapping[str, Any]) -> Task:
     return _TASKS[config["task"]["name"]](network, config)
+
+
+def _check_float32(scale: float, change: float, count: int) -> None:
+    """Refuse fields of the size `scale` if float32 cannot sum `count` squares of the size `change`."""
+    limits = torch.finfo(torch.float32)
+    if not math.sqrt(limits.tiny) < change < math.sqrt(limits.max / count) / 2:
+        raise InputError(
+            f"The errors to learn from are about {change:.2g} in the data's units, and their squares are "
+            f"beyond float32. Divide the data by about {scale:.1e}; with data=fields, set data.scale."
+        )
+    if change < 5 * limits.eps * scale:
+        warnings.warn(
+            f"The errors to learn from are about {change:.2g}, on values of about {scale:.6g}, so float32 "
+            "rounds the predictions by a good part of them. Take the mean off the data; with data=fields, "
+            "set data.offset.",
+            stacklevel=1,
+        )
 
 
 def _errors(prediction: Tensor, target: Tensor) -> Scores:

@@ -13,12 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from equidyn.data._arrays import Array, arrays_in
-from equidyn.data._cutting import Cutting, field_sizes
-from equidyn.data._files import check_consecutive, files_in, matches
-from equidyn.data._series import Part, StoredSeries
 from equidyn.data._splits import Splits
 from equidyn.data._staged import Load, staged
+from equidyn.data.files._array import Array
+from equidyn.data.files._cutting import Cutting, field_sizes
+from equidyn.data.files._finding import files_in, matches
+from equidyn.data.files._formats import arrays_in
+from equidyn.data.files._keys import check_link
+from equidyn.data.files._numbering import check_consecutive
+from equidyn.data.files._series import Part, StoredSeries
 from equidyn.errors import InputError
 
 _VELOCITY = re.compile(r"[Vv]elocity_(\d+)")
@@ -58,6 +61,7 @@ def jhtdb_cutouts(
                     f"{file.name} and {first[0]} cover different points. Use cutouts of one region."
                 )
             for time, array in velocities.items():
+                check_link(array)
                 if array.shape != (expected := (*map(len, points), 3)):
                     raise InputError(
                         f"{array.name} has the shape {array.shape}, where its zcoor, ycoor and xcoor call "

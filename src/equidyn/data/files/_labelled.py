@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from equidyn.data._arrays import arrays_in
-from equidyn.data._files import File
-from equidyn.data._roles import splits_by_name
-from equidyn.data._series import StoredSeries, choose, in_memory_if_small
 from equidyn.data._windows import Series, three_ranges
+from equidyn.data.files._finding import File
+from equidyn.data.files._formats import arrays_in
+from equidyn.data.files._keys import choose
+from equidyn.data.files._roles import splits_by_name
+from equidyn.data.files._series import StoredSeries, in_memory_if_small
 from equidyn.errors import InputError
 from equidyn.seeds import private_generator
 
@@ -35,7 +36,7 @@ class _Labelled(Dataset[tuple[Tensor, Tensor]]):
 
 
 def read_labels(
-    labels: str, files: Sequence[File], keys: Sequence[str] | None, data_dir: Path, classes: int
+    labels: str, files: Sequence[File], keys: Sequence[str] | None, data_dir: Path, classes: int, legacy: bool
 ) -> Tensor:
     """The class indices in the file `labels` if there is one, and else under that key in each of `files`.
 
@@ -43,9 +44,10 @@ def read_labels(
     """
     own = Path(labels).expanduser()
     patterns = [key for key in keys or () if key.count("*") == labels.count("*") > 0]
-    wanted, parts = None if own.is_file() else [*patterns, labels], []
-    for file in [File(own)] if own.is_file() else files:
-        for *_, array in choose(arrays_in(file, data_dir), wanted, file.name, 1):
+    is_file = own.is_file() or own.suffix == ".zarr"
+    wanted, parts = None if is_file else [*patterns, labels], []
+    for file in [File(own)] if is_file else files:
+        for *_, array in choose(arrays_in(file, data_dir, legacy), wanted, file.name, 1, signed=not legacy):
             values = torch.from_numpy(array.read((slice(None),) * len(array.shape)))
             if values.squeeze().ndim > 1 or (values != values.round()).any():
                 raise InputError(

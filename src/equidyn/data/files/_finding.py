@@ -2,20 +2,20 @@
 
 import glob
 import hashlib
-import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path, PurePath
 
 from equidyn.data._cache import made_once
+from equidyn.data.files._numbering import natural
 from equidyn.errors import InputError
 
-SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".hdf", ".nc", ".mat")
-_NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
+_LEGACY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".hdf", ".nc", ".mat")
+SUFFIXES = (*_LEGACY_SUFFIXES, ".nc3", ".nc4", ".cdf", ".zarr")
+_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
@@ -66,55 +66,48 @@ def matches(pattern: object) -> list[Path]:
     return found
 
 
-def files_in(paths: Sequence[Path]) -> list[File]:
-    """The files among `paths`, and the array files at any depth of its folders and zips, in natural order."""
-    files = set()
+def files_in(paths: Sequence[Path], legacy: bool = False) -> list[File]:
+    """The files among `paths`, and the array files at any depth of its folders and zips, in natural order.
+
+    A Zarr store counts as one file. `legacy` finds and sorts as `data.reader=1` does.
+    """
+    files, suffixes = set(), _LEGACY_SUFFIXES if legacy else SUFFIXES
     for path in paths:
-        if path.is_dir():
-            files |= {File(one) for one in _below(path) if _is_data(one.relative_to(path))}
+        if _is_zarr_folder(path):
+            files.add(File(path))
+        elif path.is_dir():
+            files |= {
+                File(one)
+                for one in _below(path)
+                if _is_data(one.relative_to(path), suffixes) or (one.is_dir() and not legacy)
+            }
         elif path.suffix.lower() == ".zip":
             with reading(path):
                 archive = zipfile.ZipFile(path)  # closed with the last of its files
             # Some Windows archivers write backslashes.
             members = {member: PurePath(member.replace("\\", "/")) for member in archive.namelist()}
-            files |= {
-                File(path / name, archive, member) for member, name in members.items() if _is_data(name)
+            found = {
+                File(path / name, archive, member)
+                for member, name in members.items()
+                if _is_data(name, suffixes) and not member.endswith("/")
             }
+            files |= found or ({File(path)} if zarr_roots(archive) else set())
         else:
             files.add(File(path))
     if not files:
         raise InputError(f"{paths[0]} holds no file that ends in {', '.join(SUFFIXES)}. Correct the path.")
-    return sorted(files, key=lambda file: natural(str(file.name)))
+    return sorted(files, key=lambda file: natural(str(file.name), signed=not legacy))
 
 
-def natural(name: str) -> tuple[list[str | float], str]:
-    """A key that sorts 1, 2, 10, and 0.25, 0.5."""
-    return [float(part) if i % 2 else part for i, part in enumerate(_NUMBER.split(name))], name
+def zarr_roots(archive: zipfile.ZipFile) -> list[str]:
+    """The folders of `archive` at which Zarr stores begin; "" stands for the archive itself."""
+    nodes = {path.parent for path in map(PurePath, archive.namelist()) if path.name in _ZARR_MARKERS}
+    return sorted("/".join(node.parts) for node in nodes if nodes.isdisjoint(node.parents))
 
 
-def check_consecutive(names: Sequence[str]) -> None:
-    """Refuse frames, in natural order, whose names do not count up evenly."""
-    parts = [natural(name)[0] for name in names]
-    for (name, a), (other, b) in pairwise(zip(names, parts, strict=True)):
-        if a[::2] != b[::2] or a == b:
-            raise InputError(
-                f"{name} and {other} would be successive frames, but their names do not count up. "
-                "Choose one series with a pattern, such as data.path='flow/velocity_*.npy'."
-            )
-    counters = [column for column in zip(*parts, strict=True) if len(set(column)) > 1]
-    for steps in ([float(b) - float(a) for a, b in pairwise(column)] for column in counters):
-        if min(steps) <= 0:
-            at = steps.index(min(steps))
-            raise InputError(
-                f"{names[at]} and {names[at + 1]} may belong to different simulations: the names hold more "
-                "than one counter. Give each simulation a folder of its own, with frames that count up."
-            )
-        if max(steps) > 1.5 * min(steps):  # leaves room for times that were rounded
-            at = steps.index(max(steps))
-            raise InputError(
-                f"Frames are missing between {names[at]} and {names[at + 1]}: elsewhere the numbers are "
-                f"{min(steps):g} apart. Add the frames, or renumber them if they are evenly spaced in time."
-            )
+def _is_zarr_folder(path: Path) -> bool:
+    with reading(path):
+        return path.is_dir() and any((path / marker).is_file() for marker in _ZARR_MARKERS)
 
 
 def _below(folder: Path) -> Iterator[Path]:
@@ -122,9 +115,9 @@ def _below(folder: Path) -> Iterator[Path]:
     with reading(folder):
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     for entry in entries:
-        yield from _below(entry) if entry.is_dir() else [entry]
+        yield from _below(entry) if entry.is_dir() and not _is_zarr_folder(entry) else [entry]
 
 
-def _is_data(name: PurePath) -> bool:
+def _is_data(name: PurePath, suffixes: Sequence[str]) -> bool:
     hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-    return name.suffix.lower() in SUFFIXES and not hidden
+    return name.suffix.lower() in suffixes and not hidden

@@ -13,17 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from equidyn import FieldType, InputError
-from equidyn.data import _series, fields
+from equidyn.data import fields
+from equidyn.data.files import _series
 
 TASK = {"name": "forecast", "inputs": ["vector", "scalar"], "frames": 2}
 # Exact in every precision down to bfloat16, and of another size along each axis.
 CLEAN = np.random.default_rng(0).integers(-128, 128, (14, 3, 6, 8)).astype(np.float32) / 8
 LAST = CLEAN.transpose(0, 2, 3, 1)
-
-
-@pytest.fixture(autouse=True)
-def _in_tmp_path(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(params=["in memory", "lazy"])

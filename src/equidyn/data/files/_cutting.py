@@ -6,10 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from equidyn.data._axes import warn_if_misoriented
 from equidyn.data._memory import check_fits
-from equidyn.data._roles import splits_by_name
-from equidyn.data._series import StoredSeries, in_memory_if_small
 from equidyn.data._splits import Splits
 from equidyn.data._windows import (
     Forecasts,
@@ -22,6 +19,9 @@ from equidyn.data._windows import (
     check_refinement,
     three_ranges,
 )
+from equidyn.data.files._orientation import warn_if_misoriented
+from equidyn.data.files._roles import splits_by_name
+from equidyn.data.files._series import StoredSeries, in_memory_if_small
 from equidyn.errors import InputError, check_choice, check_integer
 
 SPLITS = ("time", "simulation", "name")

@@ -1,0 +1,147 @@
+"""Which axis of a user's array is which.
+
+An order is a string of letters: n for simulations or examples, t for time, c for channels, and z, y, x.
+`_` stands for an axis of length 1 that has no part in the task, such as the one level of a 2D field.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+from equidyn.data.files._array import Array
+from equidyn.errors import InputError
+
+
+def space_of(dimensions: int) -> str:
+    return "zyx"[-dimensions:]
+
+
+def check_order(axes: object, dimensions: int) -> None:
+    space = space_of(dimensions)
+    if not (
+        isinstance(axes, str) and len(set(axes)) == len(axes) and {*space} <= {*axes} <= {*"ntc", *space}
+    ):
+        raise InputError(
+            f"data.axes is {axes!r}, and task.dimensions is {dimensions}. Give one letter an axis, such as "
+            f"t{space}c: each of {', '.join(space)}, and any of n (simulation or example), t (time) "
+            "and c (channel)."
+        )
+
+
+def given_order(array: Array, axes: str, channels: int, dimensions: int) -> str:
+    """The order of `array` by `data.axes`, with a warning if its file says otherwise."""
+    if len(axes) != len(array.shape):
+        raise InputError(f"{array.name} has the shape {array.shape}. Give data.axes one letter an axis.")
+    if array.is_transposed:
+        return _matlab_order(array, axes, channels)
+    named = _named_letters(array, dimensions)
+    if any(
+        own not in ("", "_", given) and {own, given} != {"n", "t"}
+        for own, given in zip(named, axes, strict=True)
+    ):
+        warnings.warn(
+            f"{array.name} names its axes {_names(array)}, and is read as data.axes={axes} all the same. "
+            "Set data.axes=null to read it by the names.",
+            stacklevel=1,
+        )
+    return axes
+
+
+def evident_order(array: Array, channels: int, dimensions: int) -> str:
+    """The one order that fits the names of the axes and this many `channels`.
+
+    Axes without a known name are in a usual order: n, t, then space, with c on either side of it.
+    """
+    shape, named = array.shape, _named_letters(array, dimensions)
+    orders = _usual_orders(shape, named, channels, dimensions)
+    if array.is_transposed:
+        backwards = [order[::-1] for order in _usual_orders(shape[::-1], named, channels, dimensions)]
+        if len(backwards) == 1 and backwards != orders:
+            order = orders[0] if len(orders) == 1 else backwards[0]
+            _warn_of_matlab(array, order)
+            return order
+    described = f"{array.name} has the shape {shape}" + (f" along {_names(array)}" if any(named) else "")
+    if len(orders) > 1:
+        raise InputError(f"{described}, which is ambiguous. Set data.axes={' or data.axes='.join(orders)}.")
+    if not orders:
+        raise InputError(
+            f"{described}, which is no usual layout of {channels} channel(s) in {dimensions}D. Correct "
+            f"task.inputs and task.dimensions, or name the axes, as in data.axes=tc{space_of(dimensions)}."
+        )
+    return orders[0]
+
+
+def descending_axes(array: Array, order: str) -> str:
+    """The letters of the axes along which the file's coordinates fall."""
+    return "".join(
+        letter
+        for letter, axis in zip(order, array.axes, strict=False)
+        if letter in "tzyx"
+        and axis.points is not None
+        and len(axis.points) > 1
+        and (axis.points[1:] < axis.points[:-1]).all()
+    )
+
+
+def _names(array: Array) -> str:
+    return f"({', '.join(axis.name or '?' for axis in array.axes)})"
+
+
+def _named_letters(array: Array, dimensions: int) -> list[str]:
+    """For each axis the letter that its file gives it, or ""."""
+    letters = [axis.letter for axis in array.axes] or [""] * len(array.shape)
+    letters = [letter if letters.count(letter) == 1 else "" for letter in letters]
+    if dimensions == 3 or "z" not in letters:
+        return letters
+    space = sorted(letter for letter in letters if letter in ("x", "y", "z"))
+    flat = [letter for letter in space if array.shape[letters.index(letter)] == 1]
+    if flat:
+        letters[letters.index(flat[-1])] = "_"
+        space.remove(flat[-1])
+    # In a vertical plane, z takes the place of y.
+    plane = dict(zip(space, "xy", strict=True)) if len(space) == 2 else {"z": ""} if len(space) == 1 else {}
+    return [plane.get(letter, letter) for letter in letters]
+
+
+def _usual_orders(shape: tuple[int, ...], named: Sequence[str], channels: int, dimensions: int) -> list[str]:
+    space, known = space_of(dimensions), {*named} - {"", "_"}
+
+    def completed(usual: list[str]) -> list[str]:
+        """The named letters, with the others of each usual order in the gaps between them."""
+        orders = []
+        for order in usual:
+            rest = [letter for letter in order if letter not in known]
+            if known <= {*order} and len(rest) == named.count("") and not ("n" in rest and named[0]):
+                orders.append("".join(letter or rest.pop(0) for letter in named))
+        return list(dict.fromkeys(orders))
+
+    leads = ["", "t", "nt", *(["n"] if "n" in known else [])]
+    orders = completed([lead + rest for lead in leads for rest in ("c" + space, space + "c")])
+    orders = [order for order in orders if "c" in known or shape[order.index("c")] == channels]
+    if not orders and (channels == 1 or all(named)):
+        orders = completed([lead + space for lead in leads if lead != "nt" or known & {"n", "t"}])
+    for order in tuple(orders) if known.isdisjoint("t" + space) else ():
+        if (at := order.find("t" + space)) >= 0:
+            *sides, last = shape[at : at + dimensions + 1]
+            if len(set(sides)) == 1 and last != sides[0]:  # the equal sides come first, so time may be last
+                orders.append(order.replace("t" + space, space + "t"))
+    return orders
+
+
+def _matlab_order(array: Array, axes: str, channels: int) -> str:
+    """`axes` as MATLAB shows the array, unless the channels prove that it is as h5py shows it."""
+    fitting = [
+        order for order in (axes, axes[::-1]) if "c" in order and array.shape[order.index("c")] == channels
+    ]
+    order = fitting[0] if fitting else axes
+    if fitting != [axes]:
+        _warn_of_matlab(array, order)
+    return order
+
+
+def _warn_of_matlab(array: Array, order: str) -> None:
+    sizes = ", ".join(f"{letter}={size}" for letter, size in zip(order, array.shape, strict=True))
+    warnings.warn(
+        f"{array.name} is read with {sizes}. If that is wrong, give data.axes in the order of MATLAB's "
+        f"size(), which is {array.shape}: HDF5 tools show it in reverse.",
+        stacklevel=1,
+    )

@@ -1,0 +1,205 @@
+"""HDF5 files, among them those of netCDF-4 and MATLAB 7.3."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+from numpy.typing import NDArray
+
+from equidyn.data.files._array import Array, Arrays, Axis, Index, Unreadable
+from equidyn.data.files._benchmarks import with_benchmark_axes
+from equidyn.data.files._conventions import (
+    NETCDF_FILLS,
+    PACKING,
+    coordinates_named_by,
+    decoded,
+    named_axis,
+    netcdf_fills,
+    text,
+)
+from equidyn.data.files._hdf5_parts import filters_of, missing_part
+
+_ATTRIBUTES = (*PACKING, "_Unsigned", "_FillValue", "missing_value", "coordinates", "bounds")
+_AXIS_ATTRIBUTES = (*PACKING, "_Unsigned", "axis", "units", "standard_name")
+_NO_COORDINATES = "This is a netCDF dimension but not a netCDF variable"
+_FILTERS = {4: "SZIP", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "Bitshuffle", 32015: "Zstandard"}
+
+
+def is_hdf5(path: Path) -> bool:
+    return h5py.is_hdf5(path)
+
+
+def in_hdf5(path: Path, legacy: bool = False) -> Arrays:
+    """With `legacy`, no link is followed, and only the scale and offset of an array are heeded."""
+    with h5py.File(path, "r") as file:
+        if legacy:
+            return _legacy_arrays(path, file)
+        arrays: Arrays = {}
+        scales: dict[Hashable, Axis] = {}
+        grid: set[str] = set()
+        for key, item, is_linked in _walk(file, "", False, ()):
+            if isinstance(item, str):
+                arrays[key] = Array((), None, partial(_fetch, path, key, None), broken_link=item)
+            elif "MATLAB_class" in item.attrs or _is_matlab(path, file):
+                arrays.update(_matlab_arrays(path, key, item))
+            else:
+                attributes = _attributes(item, _ATTRIBUTES)
+                grid |= {key[: key.rfind("/") + 1] + name for name in coordinates_named_by(attributes)}
+                array = replace(
+                    _stored(path, key, item),
+                    axes=_axes(item, scales),
+                    is_coordinate=item.is_scale,
+                    identity=_identity(item),
+                    is_linked=is_linked,
+                )
+                arrays[key] = decoded(array, attributes, _fills(item, attributes))
+        arrays |= {key: replace(arrays[key], is_coordinate=True) for key in grid & arrays.keys()}
+        return with_benchmark_axes(file, arrays)
+
+
+def _walk(
+    group: Any, prefix: str, is_linked: bool, above: tuple[Any, ...]
+) -> Iterator[tuple[str, Any, bool]]:
+    """Each key below `group`; its data set, or the target if it is a broken link; and whether it is linked.
+
+    h5py's own `visit` passes over soft and external links.
+    """
+    above = (*above, _identity(group))
+    for name in group:
+        key, link = f"{prefix}{text(name)}", group.get(name, getlink=True)
+        through_link = is_linked or not isinstance(link, h5py.HardLink)
+        try:
+            item = group[name]
+        except (KeyError, OSError, RuntimeError):
+            if isinstance(link, h5py.HardLink):
+                raise
+            yield key, f"{link.filename}:{link.path}" if hasattr(link, "filename") else link.path, True
+            continue
+        if isinstance(item, h5py.Group):
+            if _identity(item) not in above and key not in ("#refs#", "#subsystem#"):  # MATLAB's own
+                yield from _walk(item, f"{key}/", through_link, above)
+        elif isinstance(item, h5py.Dataset) and item.shape is not None:
+            yield key, item, through_link
+
+
+def _identity(item: Any) -> Hashable:
+    return Path(item.file.filename).resolve(), h5py.h5o.get_info(item.id).addr
+
+
+def _attributes(dataset: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    found = {name: dataset.attrs[name] for name in names if name in dataset.attrs}
+    return {name: value for name, value in found.items() if not isinstance(value, h5py.Empty)}
+
+
+def _stored(path: Path, key: str, dataset: Any) -> Array:
+    return Array(dataset.shape, dataset.dtype, partial(_fetch, path, key, missing_part(dataset)))
+
+
+def _axes(dataset: Any, scales: dict[Hashable, Axis]) -> tuple[Axis, ...]:
+    """From its dimension scales, which is how netCDF-4 names axes, or else from its labels."""
+    axes = []
+    for dimension in dataset.dims:
+        try:
+            scale = dimension[0] if len(dimension) else None
+        except (RuntimeError, OSError):  # a data set that was copied from another file, without its scales
+            scale = None
+        if scale is None:
+            axes.append(named_axis(dimension.label))
+            continue
+        if (identity := _identity(scale)) not in scales:
+            title = text(scale.attrs.get("NAME", ""))
+            points = None if title.startswith(_NO_COORDINATES) or scale.ndim != 1 else scale[()]
+            attributes = _attributes(scale, _AXIS_ATTRIBUTES)
+            axis = named_axis((scale.name or "").rpartition("/")[2], attributes, points)
+            letter = axis.letter or ("" if points is None else named_axis(title).letter)
+            scales[identity] = replace(axis, letter=letter)
+        labelled = named_axis(dimension.label)
+        axes.append(
+            replace(labelled, points=scales[identity].points) if labelled.letter else scales[identity]
+        )
+    return tuple(axes)
+
+
+def _fills(dataset: Any, attributes: dict[str, Any]) -> list[Any]:
+    """The fill values that no attribute declares. HDF5's own default is zero, which is also data."""
+    if dataset.dtype.kind not in "fiu":
+        return []
+    is_netcdf = "_NCProperties" in dataset.file.attrs or "DIMENSION_LIST" in dataset.attrs
+    own = dataset.fillvalue
+    is_default = dataset.dtype.itemsize == 1 and own in (-127, 255)
+    if is_default or own == NETCDF_FILLS.get(dataset.dtype.str[1:]):
+        return netcdf_fills(dataset.dtype, attributes)
+    return [*([own] if own else []), *(netcdf_fills(dataset.dtype, attributes) if is_netcdf else [])]
+
+
+def _is_matlab(path: Path, file: Any) -> bool:
+    if not file.userblock_size:
+        return False
+    with path.open("rb") as stream:
+        return stream.read(10) == b"MATLAB 7.3"
+
+
+def _matlab_arrays(
+    path: Path, key: str, item: Any, above: tuple[Any, ...] = ()
+) -> Iterator[tuple[str, Array]]:
+    """As MATLAB shows them: it writes column by column, so HDF5 has the axes in reverse."""
+    if item in above or "MATLAB_empty" in item.attrs or text(item.attrs.get("MATLAB_class")) == "char":
+        return
+    if isinstance(item, h5py.Group):  # a struct in a cell
+        for name, field in item.items():
+            yield from _matlab_arrays(path, f"{key}/{name}", field, (*above, item))
+    elif h5py.check_ref_dtype(item.dtype) is h5py.Reference:
+        # A cell array; or, without a class, one field of an array of structs, whose index goes first.
+        parent, slash, field = key.rpartition("/")
+        for i, reference in enumerate(item[()].ravel()):
+            own = f"{key}/{i}" if "MATLAB_class" in item.attrs else f"{parent}{slash}{i}/{field}"
+            yield from _matlab_arrays(path, own, item.file[reference], (*above, item))
+    else:
+        yield key, _stored(path, item.name if above else key, item).transposed()
+
+
+def _legacy_arrays(path: Path, file: Any) -> Arrays:
+    keys: list[str] = []
+    file.visit(keys.append)
+    return {
+        key: decoded(
+            Array(item.shape, item.dtype, partial(_fetch, path, key, None)), _attributes(item, PACKING)
+        )
+        for key in keys
+        if isinstance(item := file[key], h5py.Dataset) and item.shape is not None
+    }
+
+
+def _fetch(path: Path, key: str, missing: str | None, index: Index) -> NDArray[Any]:
+    if missing:
+        raise Unreadable(missing)
+    with h5py.File(path, "r") as file:
+        try:
+            return file[key][index]
+        except OSError:
+            if not _missing_filters(file[key]):
+                raise
+    try:
+        import hdf5plugin  # noqa: F401  (importing it registers its filters)
+    except ImportError:
+        fix = "Run `pip install hdf5plugin`, which has the usual ones"
+    else:
+        fix = "Point HDF5_PLUGIN_PATH to the filter"
+    with h5py.File(path, "r") as file:
+        if filters := _missing_filters(file[key]):
+            raise Unreadable(
+                f"needs the compression filter {' and '.join(filters)}, which is not installed. "
+                f"{fix}, or save the file again with gzip."
+            )
+        return file[key][index]
+
+
+def _missing_filters(dataset: Any) -> list[str]:
+    return [
+        f"{_FILTERS.get(number) or text(name) or 'of number'} ({number})"
+        for number, name in filters_of(dataset).items()
+        if not h5py.h5z.filter_avail(number)
+    ]

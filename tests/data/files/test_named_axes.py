@@ -1,0 +1,127 @@
+import warnings
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+
+from equidyn import InputError
+from equidyn.data import fields
+from equidyn.data.files import _series
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+WRITERS = {
+    "a.nc": lambda data: data.to_netcdf("a.nc", engine="netcdf4"),
+    "a.cdf": lambda data: data.to_netcdf("a.cdf", engine="netcdf4", format="NETCDF3_CLASSIC"),
+    "2.zarr": lambda data: data.to_zarr("2.zarr", zarr_format=2),
+    "3.zarr": lambda data: data.to_zarr("3.zarr", zarr_format=3),
+}
+
+
+def labelled(values, labels, name="a.h5"):
+    with h5py.File(name, "w") as file:
+        for dimension, label in zip(file.create_dataset("u", data=values).dims, labels, strict=True):
+            dimension.label = label
+    return name
+
+
+def components(flow, dims=("time", "y", "x"), **coordinates):
+    return xr.Dataset({"u": (dims, flow[:, 0]), "v": (dims, flow[:, 1])}, coordinates)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_that_names_its_axes_is_read_by_them(name, flow, frames_of):
+    data = xr.Dataset(
+        {"u": (("lon", "component", "lat", "valid_time"), flow.transpose(3, 1, 2, 0))},
+        {"area": (("lat", "lon"), np.ones((4, 5))), "lat": np.arange(4.0)},
+    )
+    WRITERS[name](data)
+    assert_array_equal(frames_of(name), flow)
+
+
+def test_any_order_of_named_axes_gives_the_same_frames_in_3d(frames_of):
+    flow = np.random.default_rng(0).normal(size=(8, 3, 3, 3, 3)).astype(np.float32)
+
+    @settings(max_examples=15)
+    @given(st.permutations(range(5)))
+    def check(order):
+        path = labelled(flow.transpose(order), [["t", "channel", "z", "y", "x"][i] for i in order])
+        assert_array_equal(frames_of(path, dimensions=3), flow)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "labels", [("", "", "x", "y"), ("Time", "uv", "west_east", "south_north"), ("step", "", "nx", "")]
+)
+def test_axes_without_a_known_name_take_the_places_that_are_left(labels, flow, frames_of):
+    assert_array_equal(frames_of(labelled(flow.swapaxes(2, 3), labels)), flow)
+
+
+def test_the_attributes_of_a_coordinate_name_its_axis(flow, frames_of):
+    data = components(
+        flow.transpose(3, 1, 0, 2),
+        ("a", "b", "d"),
+        a=("a", np.arange(5), {"axis": "X"}),
+        b=("b", np.arange(8), {"units": "hours since 2000-01-01"}),
+        d=("d", np.arange(4), {"units": "degrees_north"}),
+    )
+    data.to_netcdf("a.nc", engine="netcdf4")
+    assert_array_equal(frames_of("a.nc", key=["u", "v"]), flow)
+
+
+def test_a_single_level_and_a_vertical_plane_are_2d(flow, frames_of):
+    assert_array_equal(frames_of(labelled(flow[:, :, None], ("t", "c", "depth", "y", "x"))), flow)
+    assert_array_equal(frames_of(labelled(flow.swapaxes(2, 3), "tcxz")), flow)
+
+
+def test_two_levels_of_a_scalar_are_not_taken_for_a_vector(flow, frames_of):
+    with pytest.raises(InputError, match=r"along \(time, level, y, x\), which is no usual layout"):
+        frames_of(labelled(flow, ("time", "level", "y", "x")))
+
+
+def test_an_axis_of_examples_is_not_taken_for_time(flow, frames_of):
+    with pytest.raises(InputError, match=r"none of time.*data.axes=tcyx"):
+        frames_of(labelled(flow, ("sample", "c", "y", "x")))
+
+
+def test_data_axes_overrules_the_names_with_a_warning(flow, frames_of):
+    path = labelled(flow, "tcxy")
+    with pytest.warns(UserWarning, match=r"names its axes \(t, c, x, y\), and is read as data.axes=tcyx"):
+        assert_array_equal(frames_of(path, axes="tcyx"), flow)
+    with warnings.catch_warnings(action="error"):
+        frames_of(path, axes="tcxy")
+
+
+def test_channels_are_chosen_without_data_axes_only_where_axes_have_names(flow, frames_of):
+    assert_array_equal(frames_of(labelled(flow[:, [1, 1, 0]], "tcyx"), channels=[2, 0]), flow)
+    np.save("a.npy", flow)
+    with pytest.raises(InputError, match=r"To use data.channels, set data.axes"):
+        frames_of("a.npy", channels=[1, 0])
+
+
+@pytest.mark.filterwarnings("ignore:The frames of")
+def test_falling_coordinates_are_read_backwards_even_patch_by_patch(flow, frames_of, monkeypatch):
+    monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
+    data = components(flow, time=np.arange(8), y=np.arange(4), x=np.arange(5))
+    data.isel(y=slice(None, None, -1), time=slice(None, None, -1)).to_netcdf("a.nc", engine="netcdf4")
+    assert_array_equal(frames_of("a.nc", key=["u", "v"]), flow)
+    splits = fields(Path(), "a.nc", {"name": "forecast", "inputs": ["vector"]}, key=["u", "v"], patch=3)
+    assert_array_equal(splits.train[1][0], flow[1, :, :3, :3])
+    with pytest.warns(UserWarning, match="fall along t and y"):
+        frames_of("a.nc", key=["u", "v"], axes="tyx")
+
+
+def test_files_of_one_time_each_are_frames_and_a_gap_in_time_gets_a_warning(flow, frames_of):
+    Path("flow").mkdir()
+    for t in range(8):
+        components(flow[t : t + 1], time=[t + (t > 4)]).to_netcdf(f"flow/{t}.nc", engine="scipy")
+    components(flow, time=[0, 1, 2, 3, 4, 6, 7, 8]).to_netcdf("a.nc", engine="netcdf4")
+    for path in ("flow", "a.nc"):
+        with pytest.warns(UserWarning, match="1 to 2 apart in time"):
+            assert_array_equal(frames_of(path, key=["u", "v"]), flow)
