@@ -55,5 +55,5 @@ def test_a_missing_codec_is_named(flow, frames_of):
 
 def test_no_chunk_is_unpickled(flow, frames_of):
     edit(f"{save(flow, version=2)}/.zarray", compressor={"id": "pickle"})
-    with pytest.raises(InputError, match="pickled"):
+    with pytest.raises(InputError, match=r"a.zarr is .*pickle"):
         frames_of("a.zarr")

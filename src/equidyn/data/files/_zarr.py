@@ -37,11 +37,6 @@ def in_zarr(path: Path, name: Path, root: str = "") -> Arrays:
                 "Install the package that has this codec, or save the data again with Zarr's default."
             ) from None
         stored = {key: one for key, one in sorted(members, key=lambda m: m[0]) if isinstance(one, zarr.Array)}
-        for key, one in stored.items():
-            codecs = [*one.filters, one.serializer, *one.compressors]
-            if any(type(codec).__name__ == "Pickle" for codec in codecs):
-                raise InputError(f"{name}:{key} holds pickled objects, which could run code. Remove it.")
-
         arrays: Arrays = {}
         axes: dict[str, Axis] = {}
         grid: set[str] = set()
