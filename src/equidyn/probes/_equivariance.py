@@ -115,7 +115,7 @@ class RotationEquivariance(OnInputs):
 
         def estimate(x: Tensor, before: int) -> list[Gaps]:
             if isinstance(self.angles, int):
-                _refuse_interacting_rows(f, x, is_first=not before)
+                _refuse_interacting_rows(f, x, is_first=not before, is_layer=is_layer)
                 while len(drawn) < before + len(x):
                     drawn.append(random_rotations(self.angles, dim, generator))
                 matrices = list(torch.stack(drawn[before : before + len(x)], dim=1))
@@ -131,11 +131,11 @@ class RotationEquivariance(OnInputs):
         return [] if isinstance(self.angles, int) else [f"rotation_error_at_{a:g}" for a in self.angles]
 
 
-def _refuse_interacting_rows(f: FieldMap, x: Tensor, is_first: bool) -> None:
+def _refuse_interacting_rows(f: FieldMap, x: Tensor, is_first: bool, is_layer: bool) -> None:
     """Fields are checked on the first batch alone. Which points interact depends on the batch."""
     f.source.check(x)
     if (is_first or not f.source.has_pixels(x)) and rows_interact(f, x):
-        raise Undefined(
+        raise (Undefined if is_layer else InputError)(
             f"The rows of an input of shape {tuple(x.shape)} interact, as the points of one cloud or the "
             "nodes of a graph do, so they cannot have rotations of their own. List the angles, as in "
             "angles=[30, 100], to rotate each batch as a whole."

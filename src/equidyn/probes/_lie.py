@@ -10,7 +10,7 @@ from equidyn.errors import InputError, check_choice, check_number
 from equidyn.objective import Objective
 from equidyn.probes._metrics import Metrics
 from equidyn.probes._on_inputs import Estimators, OnInputs
-from equidyn.symmetry import FieldMap, Gaps, Jacobian, lie_gaps
+from equidyn.symmetry import FieldMap, Gaps, Jacobian, Undefined, lie_gaps
 
 _NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
 
@@ -53,6 +53,12 @@ class LieDerivative(OnInputs):
             jacobians.append(jacobian)
 
             def estimate(motion: str, x: Tensor, before: int) -> list[Gaps]:
+                f.source.check(x)
+                if motion != "rotation" and not f.source.has_pixels(x):
+                    raise (Undefined if is_layer else InputError)(
+                        f"Inputs of shape {tuple(x.shape)} have no pixels, and {motion} acts only by moving "
+                        "pixels, so its Lie derivative would say nothing. Pass motions=['rotation']."
+                    )
                 return [lie_gaps(jacobian, x, motion, self.margin, stride)]
 
             return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}

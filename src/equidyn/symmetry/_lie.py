@@ -30,11 +30,6 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     check_real(x)
     f = jacobian.f
     y = f(x).detach()
-    if motion != "rotation" and not f.source.has_pixels(x):
-        raise Undefined(
-            f"Inputs of shape {tuple(x.shape)} have no pixels, and a {motion} acts only by moving pixels, so "
-            "its Lie derivative would say nothing of the model. Pass motions=['rotation']."
-        )
     region = box(y, 1 + margin) if f.target.has_pixels(y) else None
     if motion == "translation" and region is not None:
         stride = stride or _stride(f, x, y)
