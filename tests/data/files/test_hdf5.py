@@ -78,7 +78,13 @@ def packed(name):
         file["u"].attrs["scale_factor"] = 0.5
 
 
+def masked(name, value):
+    with h5py.File(name, "a") as file:
+        file["u"].attrs["_FillValue"] = value
+
+
 DAMAGES = {
+    r"index \[., ., ., .\], or a fill value": lambda flow: masked("run/3.h5", flow[3, 0, 0, 0]),
     r"source 3.h5:u is missing\. Put": lambda flow: Path("run/3.h5").unlink(),
     r"source 3.h5:u is missing from its file": lambda flow: save("run/3.h5", {"v": flow[3]}),
     r"source 3.h5:u is missing a part": lambda flow: save("run/3.h5", {"u": flow[3, :1]}),

@@ -75,6 +75,14 @@ def test_the_attributes_of_a_coordinate_name_its_axis(flow, frames_of):
     assert_array_equal(frames_of("a.nc", key=["u", "v"]), flow)
 
 
+@pytest.mark.parametrize(("name", "labels"), [("a.nc", ["p", "v", "u"]), ("2.zarr", ["rho", "Vy", "Vx"])])
+def test_components_that_are_named_out_of_order_are_refused(name, labels, flow, frames_of):
+    WRITERS[name](xr.Dataset({"u": (tuple("tcyx"), flow[:, [0, 1, 0]])}, {"c": labels}))
+    with pytest.raises(InputError, match=r"Set 'data.channels=\[0,2,1\]'"):
+        frames_of(name, ["scalar", "vector"])
+    assert_array_equal(frames_of(name, ["scalar", "vector"], channels=[0, 2, 1]), flow[:, [0, 0, 1]])
+
+
 def test_a_single_level_and_a_vertical_plane_are_2d(flow, frames_of):
     assert_array_equal(frames_of(labelled(flow[:, :, None], ("t", "c", "depth", "y", "x"))), flow)
     assert_array_equal(frames_of(labelled(flow.swapaxes(2, 3), "tcxz")), flow)

@@ -27,12 +27,14 @@ class Axis:
     Attributes:
         name: The file's name for it, or "".
         letter: One of n, t, c, z, y and x, or "" if the file does not tell which.
-        points: Its coordinates, if the file has them.
+        points: Its coordinates, if the file has them and they are numbers.
+        labels: Its coordinates, if they are text, such as the names of channels.
     """
 
     name: str = ""
     letter: str = ""
     points: NDArray[np.float64] | None = None
+    labels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,13 @@ class Array:
     broken_link: str = ""
     is_transposed: bool = False
 
+    @property
+    def is_real(self) -> bool:
+        return self.dtype is not None and self.dtype.kind in "fiub"
+
     def read(self, index: Index, dtype: type[np.floating[Any]] = np.float32) -> NDArray[Any]:
         """`array[index]`, with one entry of `index` an axis, as finite numbers."""
-        if self.dtype is None or self.dtype.kind not in "fiub":
+        if not self.is_real:
             raise InputError(f"{self.name} holds objects, text or complex numbers. Save it as real numbers.")
         with reading(self.name), np.errstate(over="ignore"):
             try:

@@ -63,6 +63,8 @@ def named_axis(name: str, attributes: Mapping[str, Any] | None = None, points: A
         letter = _letter(name) or _letter(text(attributes.get("standard_name", "")))
         if not letter and units.startswith("degree"):
             letter = _letter(units)
+    if points is not None and points.ndim == 1 and points.dtype.kind in "OSUT":
+        return Axis(name, letter, labels=tuple(map(text, points)))
     if points is None or points.ndim != 1 or points.dtype.kind not in "fiu":
         return Axis(name, letter)
     coordinates = decoded(Array(points.shape, points.dtype, points.__getitem__), attributes)
@@ -80,6 +82,10 @@ def _letter(name: str) -> str:
 def coordinates_named_by(attributes: Mapping[str, Any]) -> list[str]:
     """The variables that, by these attributes of another, describe its grid."""
     return [name for key in ("coordinates", "bounds") for name in text(attributes.get(key, "")).split()]
+
+
+def declared_fills(attributes: Mapping[str, Any]) -> list[Any]:
+    return [value for key in ("_FillValue", "missing_value") for value in np.ravel(attributes.get(key, []))]
 
 
 def netcdf_fills(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> list[float]:
@@ -102,10 +108,7 @@ def decoded(array: Array, attributes: Mapping[str, Any], fills: Iterable[Any] = 
     if "_Unsigned" in attributes and dtype.kind in "iu":
         encoding["_Unsigned"] = "true" if _is_unsigned(attributes) else "false"
         meant = np.dtype(f"{'u' if _is_unsigned(attributes) else 'i'}{dtype.itemsize}")
-    declared = [
-        value for key in ("_FillValue", "missing_value") for value in np.ravel(attributes.get(key, []))
-    ]
-    if missing := _as_stored([*declared, *fills], dtype, meant):
+    if missing := _as_stored([*declared_fills(attributes), *fills], dtype, meant):
         encoding["missing_value"] = np.array(missing, meant)
     if not encoding:
         return array

@@ -15,12 +15,13 @@ from equidyn.data.files._conventions import (
     NETCDF_FILLS,
     PACKING,
     coordinates_named_by,
+    declared_fills,
     decoded,
     named_axis,
     netcdf_fills,
     text,
 )
-from equidyn.data.files._hdf5_parts import filters_of, missing_part
+from equidyn.data.files._hdf5_parts import filters_of, missing_part, sources_of
 
 _ATTRIBUTES = (*PACKING, "_Unsigned", "_FillValue", "missing_value", "coordinates", "bounds")
 _AXIS_ATTRIBUTES = (*PACKING, "_Unsigned", "axis", "units", "standard_name")
@@ -55,7 +56,7 @@ def in_hdf5(path: Path, legacy: bool = False) -> Arrays:
                     identity=_identity(item),
                     is_linked=is_linked,
                 )
-                arrays[key] = decoded(array, attributes, _fills(item, attributes))
+                arrays[key] = decoded(array, attributes, [*_fills(item, attributes), *_source_fills(item)])
         arrays |= {key: replace(arrays[key], is_coordinate=True) for key in grid & arrays.keys()}
         return with_benchmark_axes(file, arrays)
 
@@ -133,6 +134,15 @@ def _fills(dataset: Any, attributes: dict[str, Any]) -> list[Any]:
     if is_default or own == NETCDF_FILLS.get(dataset.dtype.str[1:]):
         return netcdf_fills(dataset.dtype, attributes)
     return [*([own] if own else []), *(netcdf_fills(dataset.dtype, attributes) if is_netcdf else [])]
+
+
+def _source_fills(dataset: Any) -> list[Any]:
+    """A virtual data set has none of its sources' attributes, but it has their fill values among its data."""
+    fills = []
+    for source in sources_of(dataset) if dataset.is_virtual and not missing_part(dataset) else ():
+        attributes = _attributes(source, _ATTRIBUTES)
+        fills += [*declared_fills(attributes), *_fills(source, attributes), *_source_fills(source)]
+    return list(dict.fromkeys(fills))
 
 
 def _is_matlab(path: Path, file: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,18 @@ def filters_of(dataset: Any) -> dict[int, bytes]:
     """The names of the filters that reading `dataset` needs, by their numbers."""
     plist = dataset.id.get_create_plist()
     filters = {number: name for number, *_, name in map(plist.get_filter, range(plist.get_nfilters()))}
+    for source in sources_of(dataset):
+        filters |= filters_of(source)
+    return filters
+
+
+def sources_of(dataset: Any) -> Iterator[Any]:
+    """The data sets that a whole virtual `dataset` is made of, each open until the next is asked for."""
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         if path := _locate(source.file_name, dataset):
             with h5py.File(path, "r") as file:
-                filters |= filters_of(file[source.dset_name])
-    return filters
+                if source.dset_name in file:
+                    yield file[source.dset_name]
 
 
 def _missing_source(dataset: Any, depth: int) -> str | None:
@@ -57,7 +65,7 @@ def _missing_source(dataset: Any, depth: int) -> str | None:
                 return f"{name} is missing from its file. Restore it."
             if _is_too_small(part, source):
                 return f"{name} is missing a part: its shape is only {part.shape}. Restore it."
-            if unheeded := [key for key in PACKING if _differs(key, part, dataset)]:
+            if unheeded := [key for key in (*PACKING, "_Unsigned") if _differs(key, part, dataset)]:
                 return (
                     f"{name} has a {unheeded[0]} of its own, which HDF5 drops. Read the sources themselves."
                 )

@@ -74,6 +74,7 @@ def _listing(arrays: Arrays) -> str:
 def _only_field(arrays: Arrays, file: Path, dimensions: int) -> Array:
     fields = [array for array in arrays.values() if len(array.shape) >= dimensions or len(arrays) == 1]
     preferences: list[Callable[[Array], bool]] = [
+        lambda array: array.is_real,
         lambda array: not array.is_coordinate,
         lambda array: sum(size > 1 for size in array.shape) >= dimensions,  # MATLAB's numbers are 1 x 1
         lambda array: not array.is_linked,

@@ -1,5 +1,6 @@
 """Noticing vectors whose components do not point along the axes that they are taken for."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from itertools import permutations, product
@@ -8,6 +9,29 @@ import torch
 from torch import Tensor
 
 from equidyn.data._windows import Series
+from equidyn.data.files._array import Array
+from equidyn.errors import InputError
+
+_COMPONENT = re.compile(r"([uvw])\d*|(?:.*[^a-z]|[a-z])?([xyz])")  # such as u10, Vx and velocity_y
+
+
+def check_components(array: Array, order: str, sizes: Sequence[int]) -> None:
+    """Refuse fields of `sizes` channels if the file lists the components of a vector out of order."""
+    labels = array.axes[order.index("c")].labels if array.axes and "c" in order else ()
+    if len(labels) != sum(sizes):
+        return
+    hits = [_COMPONENT.fullmatch(label.lower()) for label in labels]
+    directions = [-1 if hit is None else "uvwxyz".index(hit[1] or hit[2]) % 3 for hit in hits]
+    channels: list[int] = []
+    for size in sizes:
+        own = range(len(channels), len(channels) + size)
+        is_vector = sorted(directions[i] for i in own) == list(range(size))
+        channels += sorted(own, key=directions.__getitem__) if is_vector else own
+    if channels != sorted(channels):
+        raise InputError(
+            f"{array.name} has the channels {', '.join(labels)}, and a vector's must begin with x. "
+            f"Set 'data.channels=[{','.join(map(str, channels))}]'."
+        )
 
 
 def warn_if_misoriented(series: Series, name: str, fields: Sequence[str]) -> None:

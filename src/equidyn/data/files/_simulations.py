@@ -16,6 +16,7 @@ from equidyn.data.files._finding import File
 from equidyn.data.files._formats import arrays_in
 from equidyn.data.files._keys import choose
 from equidyn.data.files._numbering import check_consecutive
+from equidyn.data.files._orientation import check_components
 from equidyn.data.files._series import Block, Part, StoredSeries
 from equidyn.data.files._units import Units
 from equidyn.errors import InputError
@@ -120,6 +121,8 @@ def _part(array: Array, channels: int, is_joined: bool, wanted: Wanted) -> Part:
         raise InputError(f"{array.name} does not name its axes. To use data.channels, set data.axes.")
     else:
         order = _fitted_to_task(array, evident_order(array, channels, wanted.dimensions), wanted.successive)
+    if wanted.channels is None and not is_joined:
+        check_components(array, order, wanted.sizes)
     # A vector's components point along growing coordinates. A scalar field is merely mirrored.
     matter = "t" * wanted.successive + ("zyx" if "vector" in wanted.inputs else "")
     flipped = "".join(axis for axis in descending_axes(array, order) if axis in matter)
