@@ -91,6 +91,8 @@ def test_the_rows_of_a_stopped_measurement_do_not_pass_for_the_runs(monkeypatch)
     with pytest.warns(UserWarning, match="has not finished"):
         runs = load_runs(RUN)
     assert runs.groupby("measurement")["status"].first().to_dict() == {0: "finished", 1: "interrupted"}
+    summary = plots.summary(runs).set_index("metric")
+    assert summary.loc["val/loss", "n"] == 1 and not summary.filter(like="norm", axis=0)["n"].any()
 
 
 @pytest.mark.parametrize("failing", ["equidyn.runs._measurement.append_metrics", "os.fsync"])

@@ -40,6 +40,7 @@ def _elsewhere(tmp_path, monkeypatch):
         ("logger.project=é,'b'", ["é", "'b'"]),
         ("data.path=a (1)/é.npy,b.npy", ["a (1)/é.npy", "b.npy"]),
         ("data.path=my data/a.npy, 0.10,'b,c:d'", ["my data/a.npy", "0.10", "'b,c:d'"]),
+        ("sweep=a,1.10,007", ["a", "1.10", "007"]),
         ("data_dir=r/epoch=1,step=8", ["r/epoch=1,step=8"]),
     ],
 )

@@ -25,7 +25,7 @@ from equidyn.runs._settings import frozen
 Axes = dict[str, list[str]]  # the values of each key, as they would be typed
 Case = tuple[dict[str, set[Hashable]], Axes]  # the values that a condition asks for, and what it sets
 _PATHS = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
-_NUMERALS = re.compile(r"[\d._eE+-]+(,[\d._eE+-]+)*")
+_WORDS = re.compile(r"[\w.+-]+(,[\w.+-]+)*")
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
             axes[key] = [text]
         elif is_path(key, text) and not re.fullmatch(r"\w+\(.*\)", text):
             axes[key] = _PATHS.findall(text) or [text]  # Hydra would escape a space, and make 0.1 of 0.10
-        elif is_name(key) and _NUMERALS.fullmatch(text):
+        elif is_name(key) and _WORDS.fullmatch(text):
             axes[key] = text.split(",")  # Hydra would make 1.1 of 1.10
         else:
             axes[key] = expand(key, respelled(key, text), folders)
