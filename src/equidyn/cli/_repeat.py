@@ -11,6 +11,7 @@ from equidyn.errors import InputError
 from equidyn.plots._comparison import Comparison
 from equidyn.plots._table import headlines
 from equidyn.runs import META, is_incidental, load_runs, read_metrics, read_settings
+from equidyn.training import as_recorded
 
 
 def config_to_repeat(run: Path, overrides: Sequence[str], own_folders: Sequence[Path]) -> dict[str, Any]:
@@ -23,7 +24,8 @@ def config_to_repeat(run: Path, overrides: Sequence[str], own_folders: Sequence[
             f"With another {changes[0]} it would be another run. Leave out that key, or --repeat."
         )
     fresh = {"run_dir": "null", "resume": "false", "sweep": "null", "logger": "none"}
-    return stored_with(run, fresh | typed, Composer(own_folders))
+    config = stored_with(run, fresh | typed, Composer(own_folders))
+    return as_recorded(config, read_settings(run)[1].get("data", {}))
 
 
 def use_threads_of(run: Path) -> None:

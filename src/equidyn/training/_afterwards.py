@@ -110,9 +110,9 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     plans = plan_probes(config["callbacks"], task, ranks)
     if not plans:
         raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
-    splits = load_splits(config)
-    data = {"fingerprint": splits.fingerprint()}
     trained_on = read_settings(saved.run_dir)[1]["data"] if saved.run_dir else saved.contents[step]
+    splits = load_splits(config, trained_on)
+    data = {"fingerprint": splits.fingerprint()}
     if trained_on.get("fingerprint") not in (None, data["fingerprint"]):  # older checkpoints have none
         path = config["data"].get("path")
         key, place = ("data.path", path) if path else ("data_dir", config["data_dir"])

@@ -21,19 +21,20 @@ def check_unchanged(runs: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]])
     """
     alike = defaultdict(list)
     for config, meta in runs:
-        if trained_on := meta.get("data", {}).get("fingerprint"):
-            alike[repr([config.get(key) for key in _DATA_KEYS])].append((config, meta, trained_on))
+        if (trained_on := meta.get("data", {})).get("fingerprint"):
+            source = repr([trained_on.get("reader"), *(config.get(key) for key in _DATA_KEYS)])
+            alike[source].append((config, trained_on))
     for group in alike.values():
-        config, meta, _ = group[0]
-        is_simulated = _is_simulated(config, meta)
+        config, trained_on = group[0]
+        is_simulated = _is_simulated(config, trained_on)
         if is_simulated and not Path(config["data_dir"]).is_dir():
             continue  # nothing is stored that could have changed
         try:
-            today = load_splits(config).fingerprint()
+            today = load_splits(config, trained_on).fingerprint()
         except Exception as error:  # a user's function may raise anything
             _warn(config, len(group), f"its data cannot be read, and so was not compared: {error}")
             continue
-        others = [(config, trained_on) for config, _, trained_on in group if trained_on != today]
+        others = [(config, trained_on) for config, trained_on in group if trained_on["fingerprint"] != today]
         if others and is_simulated:
             cause = "Simulations round differently on other machines and versions."
             _warn(others[0][0], len(others), f"its data has changed since. {cause}")
@@ -41,31 +42,31 @@ def check_unchanged(runs: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]])
             _check_as_in_training(others)
 
 
-def _is_simulated(config: Mapping[str, Any], meta: Mapping[str, Any]) -> bool:
+def _is_simulated(config: Mapping[str, Any], trained_on: Mapping[str, Any]) -> bool:
     """Each of equidyn's other data sets records the files that it came from."""
     is_own = config["data"]["_target_"].startswith("equidyn.")
-    return is_own and meta["data"].get("source", "simulated") == "simulated"
+    return is_own and trained_on.get("source", "simulated") == "simulated"
 
 
-def _check_as_in_training(runs: list[tuple[Mapping[str, Any], str]]) -> None:
+def _check_as_in_training(runs: list[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> None:
     """A user's function may draw from the global generators, which each run seeds for itself."""
     for config, trained_on in runs:
-        if (today := _seeded_fingerprint(config)) == trained_on:
+        if (today := _seeded_fingerprint(config, trained_on)) == trained_on["fingerprint"]:
             continue
-        if today != _seeded_fingerprint(config):
+        if today != _seeded_fingerprint(config, trained_on):
             _warn(config, len(runs), "its data differs each time that it is read. Seed it.")
             return
         place = config["data"].get("path") or config["data_dir"]
         raise InputError(
             f"The data has changed: {_named(config, len(runs))} ended on data with the fingerprint "
-            f"{trained_on[:12]}, and {place} now gives {today[:12]}. Nothing was trained or changed. "
+            f"{trained_on['fingerprint'][:12]}, and {place} now gives {today[:12]}. Nothing was changed. "
             "Restore the data, or choose another run_dir to train on it as it is now."
         )
 
 
-def _seeded_fingerprint(config: Mapping[str, Any]) -> str:
+def _seeded_fingerprint(config: Mapping[str, Any], trained_on: Mapping[str, Any]) -> str:
     Parts(config, elsewhere=True)  # which leaves the generators as a run has them when it reads its data
-    return load_splits(config).fingerprint()
+    return load_splits(config, trained_on).fingerprint()
 
 
 def _warn(config: Mapping[str, Any], count: int, problem: str) -> None:
