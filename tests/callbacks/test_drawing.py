@@ -168,6 +168,18 @@ def test_a_file_that_is_opened_lazily_is_not_left_open(train, pairs, tmp_path, w
     assert trainer.logger.curve("loss")[-1] == (8, pytest.approx(expected))
 
 
+def test_a_loader_that_is_given_as_the_measuring_set_leaves_its_data_set_as_it_was(pairs):
+    class Counting(TensorDataset):
+        reads = 0
+
+        def __getitem__(self, i):
+            self.reads += 1
+            return super().__getitem__(i)
+
+    callback(batches=DataLoader(dataset := Counting(*pairs), 4))
+    assert dataset.reads == 0
+
+
 def test_a_reader_that_trades_one_open_file_for_another_is_left_working(train_unchanged, pairs, tmp_path):
     for shard in range(2):
         (tmp_path / str(shard)).write_bytes(bytes(range(8 * shard, 8 * shard + 8)))

@@ -13,7 +13,7 @@ from torch import nn
 from equidyn.callbacks._measuring_set import DEFAULT_BATCHES, draw_objective, is_storable
 from equidyn.callbacks._preserve import UndrawableError
 from equidyn.callbacks._publish import publish
-from equidyn.callbacks._reading import Indices, as_trained_on, fetch, kept_copy
+from equidyn.callbacks._reading import Indices, as_trained_on, fetch, given_batches, kept_copy
 from equidyn.callbacks._roll_call import RollCall
 from equidyn.callbacks._watchers import excuse, is_read_after_validation, is_read_next, watchers, withhold
 from equidyn.errors import InputError, check_choice, check_integer
@@ -35,7 +35,6 @@ from equidyn.objective import (
     WeightFn,
     count_examples,
     fingerprint,
-    fixed_batches,
     gathered,
 )
 from equidyn.probes import Metrics, Probe
@@ -111,7 +110,7 @@ class ProbeCallback(Callback):
         ).given()
         self._intercept, self._cache_bytes = intercept, cache_bytes
         self._check_derivatives = check_derivatives
-        self._batches = None if batches is None else fixed_batches(batches, seed)
+        self._batches = None if batches is None else given_batches(batches, seed)
         self._monitor: Monitor | None = None
         self._restored: dict[str, Any] | None = None
         self._long_budget: float | None = None  # for a long run, if the schedule has no budget

@@ -1,6 +1,7 @@
 """Reading the batches of a measuring set the way training gets them, and leaving no trace of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,9 @@ from lightning import Trainer
 from torch import nn
 from torch.utils import data
 
-from equidyn.callbacks._preserve import preserved
+from equidyn.callbacks._preserve import UndrawableError, preserved
 from equidyn.monitor import warn
-from equidyn.objective import copy_batch, fingerprint, forked_randomness, leaves, map_tensors
+from equidyn.objective import copy_batch, fingerprint, fixed_batches, forked_randomness, leaves, map_tensors
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -64,6 +65,18 @@ def _read(
     if again:
         augmented |= fingerprint(batches.pop()) != fingerprint(batches[0])
     return batches, augmented
+
+
+def given_batches(batches: Iterable[Any], seed: int) -> list[Any]:
+    """A user's own measuring set. If it is a loader, training may share its data set."""
+    if isinstance(batches, data.DataLoader):
+        # A running generator that the user hands over is there to be read.
+        with (
+            suppress(UndrawableError),
+            preserved([batches.dataset, batches.batch_sampler, batches.collate_fn]),
+        ):
+            return fixed_batches(batches, seed)
+    return fixed_batches(batches, seed)
 
 
 def as_trained_on(batches: list[Any], trainer: Trainer, seed: int) -> tuple[list[Any], bool]:
