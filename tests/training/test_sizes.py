@@ -1,5 +1,7 @@
 """What cannot run is refused before it is allocated, and before a folder is made."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from equidyn import InputError
 from equidyn.cli._config import resolve_config
 from equidyn.data import _memory
 from equidyn.training import _sizes, check, train
+from equidyn.training._measuring import plan_probes
 
 from .attempts import configured
 
@@ -75,8 +78,8 @@ def test_a_check_for_another_machine_asks_nothing_of_this_ones_devices():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_batch_is_sized_by_what_autograd_keeps(tmp_path, monkeypatch):
-    # An example keeps the input and the result of one activation, 1,024 channels of 4x4 floats each.
+def test_a_batch_is_sized_by_the_tensors_of_its_step(tmp_path, monkeypatch):
+    # An activation's input and the gradients on both its sides: 1,024 channels of 4x4 floats each.
     changes = {"model.width": 1024, "model.norm": "none", "model.dropout": 0, "batch_size": 10**6}
     sizes = []
     monkeypatch.setattr(_sizes, "_PROCESS_BYTES", 0)
@@ -87,5 +90,47 @@ def test_a_batch_is_sized_by_what_autograd_keeps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"A training step on 18 examples needs .* Lower batch_size"):
         train(configured(None, changes | {"resume": False}))
-    assert (sizes[-1] - sizes[-2]) / 18 == pytest.approx(2 * 1024 * 16 * 4, rel=0.01)
+    assert (sizes[-1] - sizes[-2]) / 18 == pytest.approx(3 * 1024 * 16 * 4, rel=0.03)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        SimpleNamespace(get_device_properties=lambda device: SimpleNamespace(total_memory=5)),
+        SimpleNamespace(recommended_max_memory=lambda: 5),
+        SimpleNamespace(),
+    ],
+)
+def test_any_accelerators_memory_is_asked_of_its_backend(backend, monkeypatch):
+    monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (1, 5), raising=False)
+    assert _memory.device_memory(torch.device("xpu")) == 5
+    assert _memory.device_memory(torch.device("cpu")) is None
+
+
+class OwnNorm(torch.nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_own_norm():
+    return OwnNorm(2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "between CPUs"),
+        ({"model._target_": f"{__name__}.with_own_norm"}, "lose the forward method of OwnNorm"),
+    ],
+)
+def test_batch_norm_that_cannot_be_synchronised_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        check(configured(None, {"trainer.devices": 2, "trainer.sync_batchnorm": True, **changes}))
+
+
+def test_probes_measure_synchronised_batch_norm_on_the_batches_of_all_ranks(task):
+    for flag, size in (("false", 8), ("true", 24)):
+        built = task("model.norm=batch", f"trainer.sync_batchnorm={flag}")
+        assert {plan.batch_size for plan in plan_probes(built.config["callbacks"], built, ranks=3)} == {size}

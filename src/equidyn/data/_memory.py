@@ -1,8 +1,10 @@
 """Refusing work that cannot fit in memory."""
 
 from pathlib import Path
+from typing import Any
 
 import psutil
+import torch
 
 from equidyn.errors import InputError
 
@@ -14,6 +16,21 @@ def check_fits(size: float, what: str, fix: str, gpu_bytes: int | None = None) -
             f"{what} needs about {size / 2**30:,.1f} GiB of memory, "
             f"and {'the GPU has' if gpu_bytes else 'there are'} {limit / 2**30:,.1f} GiB. {fix}"
         )
+
+
+def device_memory(device: torch.device) -> int | None:
+    """All of an accelerator's memory, in use or not. None for the CPU, and where the backend does not say."""
+    if device.type == "cpu":
+        return None
+    backend: Any = torch.get_device_module(device)
+    if hasattr(backend, "get_device_properties"):  # CUDA, ROCm and XPU. Unlike the last, it makes no context
+        return backend.get_device_properties(device).total_memory
+    if hasattr(backend, "recommended_max_memory"):  # MPS
+        return backend.recommended_max_memory()
+    try:
+        return torch.accelerator.get_memory_info(device)[1] or None
+    except RuntimeError:
+        return None
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -20,7 +20,7 @@ from equidyn.training._task import Task
 _OWN_KEYS = ("enabled", "share", "budget", *RULES, "at_best", "examples", "batch_size")
 
 
-def _total_loss(task: Task, batch: Batch) -> Tensor:
+def total_loss(task: Task, batch: Batch) -> Tensor:
     return task.penalised_scores(batch)["loss"]
 
 
@@ -34,7 +34,7 @@ def _penalty_loss(task: Task, batch: Batch) -> Tensor:
     return penalty
 
 
-_LOSSES = {"total": _total_loss, "task": _task_loss, "penalty": _penalty_loss}
+_LOSSES = {"total": total_loss, "task": _task_loss, "penalty": _penalty_loss}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """All of a run that follows from its config alone. Building it is what checks the config."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning import seed_everything
@@ -10,7 +10,7 @@ from equidyn.models import build_network
 from equidyn.targets import bind
 from equidyn.training._checkpoints import Checkpoints
 from equidyn.training._loggers import check_logger
-from equidyn.training._measuring import plan_probes
+from equidyn.training._measuring import Plan, plan_probes
 from equidyn.training._scores import ScoreKeeper
 from equidyn.training._section import SectionCallback
 from equidyn.training._sizes import BoundedTensors, check_sizes, check_weights
@@ -43,11 +43,15 @@ class Parts:
         if config["trainer"].get("sync_batchnorm"):
             check_synchronised_norms(self.trainer, network)
         self.task = build_task(network, config)
-        plans = plan_probes(config["callbacks"], self.task, self.trainer.world_size)
-        self._probes: dict[str, Any] = {plan.name: SectionCallback(plan) for plan in plans}
-        vars(self.trainer)["callbacks"][:0] = [ScoreKeeper(), *self._probes.values()]
+        self.plans = plan_probes(config["callbacks"], self.task, self.trainer.world_size)
+        self._probes: dict[str, Any] = {}
         if not elsewhere:
             check_weights(self.task, self.trainer)
+
+    def add_callbacks(self, plans: Sequence[Plan]) -> None:
+        """Give the trainer its callbacks, with those of the `plans` that turned out to fit in memory."""
+        self._probes = {plan.name: SectionCallback(plan) for plan in plans}
+        vars(self.trainer)["callbacks"][:0] = [ScoreKeeper(), *self._probes.values()]
 
     def measuring_sets(self) -> dict[str, Any]:
         return {name: probe.record() for name, probe in self._probes.items()}

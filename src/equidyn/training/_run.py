@@ -27,16 +27,22 @@ from equidyn.training._checkpoints import PREVIOUS
 from equidyn.training._data import load_splits
 from equidyn.training._loggers import FolderLogger, close_mirror, mirror_logger
 from equidyn.training._parts import Parts
+from equidyn.training._probe_sizes import Room, fitted, misfits
 from equidyn.training._ranks import Alone, Finished, Ranks
 from equidyn.training._resume import Earlier, check_data, find_earlier, reopen, with_own_run
 from equidyn.training._signals import Interrupted, Signals
-from equidyn.training._sizes import check_step
+from equidyn.training._sizes import check_step, training_tracer
 from equidyn.training._task import Diverged, named_splits
 from equidyn.training._trainer import check_batches, check_shares
 
+_LEFT_OUT = "left_out_probes"  # in meta.json
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Lightning's advice on what is taken care of here.
-_MISPLACED_ADVICE = ("You're resuming from a checkpoint that ended before", "The `srun` command is available")
+_MISPLACED_ADVICE = (
+    "You're resuming from a checkpoint that ended before",
+    "The `srun` command is available",
+    "Be aware that when using `ckpt_path`, callbacks used",  # of a probe that is left out from here on
+)
 
 
 def check(config: Mapping[str, Any], *, elsewhere: bool = False) -> None:
@@ -100,11 +106,12 @@ class _Run:
             batches = TrainingBatches(splits.train, config["batch_size"], config["seed"], parts.trainer)
             check_batches(parts.trainer, len(batches))
             check_shares(parts.trainer, splits, config["batch_size"])
-            check_step(parts.task, splits.train, parts.trainer)
+            left_out = self._check_memory(parts, splits, earlier)
 
             self._signals.defer()
             self.path, stored, checkpoint = ranks.first(partial(self._open, parts, splits, fingerprint))
             self._first_step = checkpoint["global_step"] if checkpoint else 0
+            self._note_left_out(left_out, earlier)
             vars(parts.checkpoints).update(
                 folder=self._folder,
                 config=stored,
@@ -112,6 +119,10 @@ class _Run:
                 batches=batches,
                 ranks=ranks,
                 signals=self._signals,
+            )
+            sets = earlier.meta.get("measuring_sets", {}) if earlier else {}  # also of probes since left out
+            parts.checkpoints.on_first_step = lambda: self._record(
+                measuring_sets=sets | parts.measuring_sets()
             )
             ckpt_path = parts.checkpoints.prepare(parts.trainer, parts.task, checkpoint)
             del checkpoint
@@ -160,6 +171,36 @@ class _Run:
         if self._is_first:
             print(message, file=sys.stderr)
 
+    def _check_memory(self, parts: Parts, splits: Splits, earlier: Earlier | None) -> dict[str, str]:
+        """Refuse a step that cannot fit, and set up the probes that can. Returns why the others cannot.
+
+        What one rank cannot fit, all leave out. What was left out before a resume stays out, or its curve
+        would start in the middle of the run.
+        """
+        trainer, count = parts.trainer, len(splits.train)
+        tracer = training_tracer(parts.task, splits.train, trainer)
+        check_step(tracer, count, trainer)
+        before = earlier.meta.get(_LEFT_OUT, {}) if earlier else {}
+        reasons = {name: entry["reason"] for name, entry in before.items()}
+        room = Room(tracer, count, trainer.world_size, trainer.num_devices)
+        for found in self._ranks.each(misfits(fitted(parts.plans, reasons), room)):
+            reasons |= {name: reason for name, reason in found.items() if name not in reasons}
+        parts.add_callbacks(fitted(parts.plans, reasons))
+        return reasons
+
+    def _note_left_out(self, reasons: Mapping[str, str], earlier: Earlier | None) -> None:
+        if not reasons or not self._is_first:
+            return
+        before = earlier.meta.get(_LEFT_OUT, {}) if earlier else {}
+        entries = {
+            name: {"from_step": self._first_step, "reason": reason} for name, reason in reasons.items()
+        }
+        for name, entry in before.items():  # a resume may go back to before it was left out
+            entries[name]["from_step"] = min(entry["from_step"], self._first_step)
+        self._record(**{_LEFT_OUT: entries})
+        for name, reason in reasons.items():
+            warnings.warn(f"As before this resume: {reason}" if name in before else reason, stacklevel=1)
+
     def _open(self, parts: Parts, splits: Splits, fingerprint: str) -> tuple[Path, dict[str, Any], Any]:
         """Make or reopen the folder. Returns it, its stored config, and the checkpoint to go on from."""
         config, trainer, checkpoint = parts.config, parts.trainer, None
@@ -202,7 +243,6 @@ class _Run:
     ) -> None:
         trainer, task, seed = parts.trainer, parts.task, parts.config["seed"]
         loader = partial(evaluation_batches, batch_size=parts.config["batch_size"], trainer=trainer)
-        parts.checkpoints.on_first_step = lambda: self._record(measuring_sets=parts.measuring_sets())
         if not self._is_first:  # or all ranks would draw the same dropout masks
             seed = salted(seed, f"rank {trainer.global_rank}")
         # Seeding again makes dropout independent of whether the data was cached, and the test of any resume.

@@ -1,6 +1,6 @@
 """Refusing a run that cannot fit in memory, before allocating it.
 
-Every estimate here is a lower bound, so a run that passes may still run out.
+The estimates count tensors alone, so a run that passes may still run out.
 """
 
 import math
@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from lightning import Trainer
-from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
-from equidyn.data._memory import check_fits
+from equidyn.data._memory import check_fits, device_memory
+from equidyn.errors import InputError
+from equidyn.training._measuring import total_loss
+from equidyn.training._peak_memory import PassTracer
 from equidyn.training._task import Task
 
 _PROCESS_BYTES = 200 * 2**20  # Python with torch and Lightning
@@ -62,25 +63,53 @@ class BoundedTensors(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def check_weights(task: Task, trainer: Trainer) -> int:
-    """Returns the bytes of the weights, their gradients and the optimiser's state."""
-    copies, count = _copies(task.config), sum(p.numel() for p in task.parameters())
-    size = sum(p.nbytes * (copies if p.requires_grad else 1) for p in task.parameters())
-    _check_device(size, trainer, f"Training a network of {count:,} parameters", _SMALLER_MODEL)
-    return size
+def check_weights(task: Task, trainer: Trainer) -> None:
+    count = sum(p.numel() for p in task.parameters())
+    _check_device(weight_bytes(task), trainer, f"Training a network of {count:,} parameters", _SMALLER_MODEL)
 
 
-def check_step(task: Task, examples: Any, trainer: Trainer) -> None:
-    """From what autograd keeps of one example and of two. None of it is held, and nothing is changed."""
-    batch_size = min(task.config["batch_size"], math.ceil(len(examples) / trainer.world_size))
+def weight_bytes(task: Task) -> int:
+    """Of the weights, their gradients and the optimiser's state."""
+    return sum(p.nbytes * (_copies(task.config) if p.requires_grad else 1) for p in task.parameters())
+
+
+def training_tracer(task: Task, examples: Any, trainer: Trainer) -> PassTracer:
+    dtype = torch.float64 if str(trainer.precision).startswith("64") else torch.float32
     with torch.random.fork_rng(devices=[]):
-        task.eval()
-        one, two = (_kept_bytes(task, default_collate([examples[0]] * count)) for count in (1, 2))
-        task.train()
+        pair = default_collate([examples[0], examples[0]])
+    return PassTracer(task, pair, trainer.strategy.root_device, dtype)
+
+
+def check_step(tracer: PassTracer, example_count: int, trainer: Trainer) -> None:
+    """From the tensors of a forward and a backward pass, with the twins where the device has no kernels."""
+    task = tracer.task
+    batch_size = min(task.config["batch_size"], math.ceil(example_count / trainer.world_size))
+    # A user's module is sized without dropout, which keeps torch from fusing attention on the CPU alone.
+    mode = "eval" if task.config["model"].get("_target_") else "train"
     halved = str(trainer.precision).startswith(("16", "bf16"))
-    size = check_weights(task, trainer) + batch_size * max(two - one, 0) // (2 if halved else 1)
+    size = tracer.usage("step", total_loss, batch_size, mode).peak // (2 if halved else 1)
+    gradients = sum(p.nbytes for p in task.parameters() if p.requires_grad)  # which both terms count
     fix = "Lower batch_size (trainer.accumulate_grad_batches makes up for it), or make the model smaller."
-    _check_device(size, trainer, f"A training step on {batch_size:,} examples", fix)
+    what = f"A training step on {batch_size:,} examples"
+    try:
+        _check_device(weight_bytes(task) + max(size - gradients, 0), trainer, what, fix)
+    except InputError as error:
+        raise InputError(f"{error}{twins_note(tracer)}") from None
+
+
+def twins_note(tracer: PassTracer) -> str:
+    """A sentence, after a space, if compiled kernels would save much of a pass's memory."""
+    if tracer.device.type == "cpu":
+        return ""
+    kernels = PassTracer(tracer.task, tracer.pair, torch.device("cpu"), tracer.dtype)
+    here, compiled = (one.usage("gradient", total_loss, 1).peak for one in (tracer, kernels))
+    if not compiled or here < 1.5 * compiled:
+        return ""
+    return (
+        f" equidyn.ops has no kernels for {tracer.device.type}, and its plain torch twins make a pass take "
+        f"{here / compiled:.0f} times the memory."
+        + (" Reinstall equidyn with nvcc on the PATH to build them." if tracer.device.type == "cuda" else "")
+    )
 
 
 def _copies(config: Mapping[str, Any]) -> int:
@@ -88,31 +117,9 @@ def _copies(config: Mapping[str, Any]) -> int:
     return 2 if config["optimizer"].get("name") == "sgd" else 4
 
 
-def _kept_bytes(task: Task, batch: Sequence[Tensor]) -> int:
-    sizes: dict[StorageWeakRef, int] = {}
-
-    def note(tensor: Tensor) -> None:
-        if tensor.layout == torch.strided:
-            sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
-
-    def refuse(_: None) -> Tensor:
-        raise _NeedsGraph
-
-    try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, refuse):
-            task.training_scores(batch)
-    except _NeedsGraph:
-        return 0
-    return sum(sizes.values())
-
-
-class _NeedsGraph(Exception):
-    """The model differentiates within its forward pass, so it cannot be sized like this."""
-
-
 def _check_device(size: int, trainer: Trainer, what: str, fix: str) -> None:
-    if (device := trainer.strategy.root_device).type != "cuda":
+    if (own := device_memory(trainer.strategy.root_device)) is None:
         processes = trainer.num_devices
         check_fits(size * processes, what + f" in each of {processes} processes" * (processes > 1), fix)
     else:
-        check_fits(size, what, fix, torch.cuda.get_device_properties(device).total_memory)
+        check_fits(size, what, fix, own)

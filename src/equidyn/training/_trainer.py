@@ -92,8 +92,8 @@ def check_synchronised_norms(trainer: Trainer, network: nn.Module) -> None:
     for name, norm in norms.items():
         if type(norm).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, FieldBatchNorm.forward):
             raise InputError(
-                f"trainer.sync_batchnorm=true would replace {name}, a {type(norm).__name__}, and lose its "
-                "forward method. Make the batch norm a child of that module, and not its base class."
+                f"trainer.sync_batchnorm=true would replace {name}, and lose the forward method of "
+                f"{type(norm).__name__}. Make the batch norm a child of that module, and not its base class."
             )
     if trainer.strategy.root_device.type == "cpu":
         raise InputError(
