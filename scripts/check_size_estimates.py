@@ -1,5 +1,6 @@
 """The size check's estimate for each probe against the peak of the resident memory, on the CPU. Linux only.
 
+Both leave out the first measurement's check of derivatives.
 Run it with MALLOC_MMAP_THRESHOLD_=65536, so that glibc gives freed tensors back to the system.
 """
 
@@ -54,12 +55,12 @@ def compare(name: str) -> None:
     dim = task.in_type.group.dim
     halved = [(*shape[:-dim], *(side // 2 for side in shape[-dim:])) for shape in shapes]
     for plan in plan_probes(config["callbacks"], task):
-        estimate = room.estimate(plan, with_check=True)
+        estimate = room.estimate(plan)
         for sized in (halved, shapes):  # a smaller run first, which loads the libraries' code
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = resident("VmRSS")
             batches = [[torch.randn(size, *shape) for shape in sized] for _ in range(3)]
-            plan.probe(Objective(task, plan.loss_fn, batches))
+            plan.probe(Objective(task, plan.loss_fn, batches, check_derivatives=False))
             peak = resident("VmHWM") - before
             del batches
         print(

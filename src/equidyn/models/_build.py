@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from equidyn.errors import InputError, check_choice, check_integer
+from equidyn.limits import check_counts
 from equidyn.models._architecture import own_layers
 from equidyn.models._foreign import foreign_module
 from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver
@@ -24,6 +25,7 @@ def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
     skeleton, filled with `model.layer`.
     """
     model, task = {**_MODEL_DEFAULTS, **model}, {**_TASK_DEFAULTS, **task}
+    check_counts({"model": model, "task": task})
     _check(model, task)
     frame = out_type = FieldType(model["group"], task["inputs"])
     in_type = FieldType(frame.group, frame.fields * task["frames"])

@@ -6,6 +6,7 @@ from typing import Any
 from lightning import seed_everything
 
 from equidyn.errors import InputError, check_integer
+from equidyn.limits import check_counts
 from equidyn.models import build_network
 from equidyn.targets import bind
 from equidyn.training._checkpoints import Checkpoints
@@ -32,6 +33,7 @@ class Parts:
         bind(config["data"], "data")
         self.checkpoints = Checkpoints(config["checkpoint_every_n_steps"])
         check_sizes(config)
+        check_counts(config)
         check_logger(config["logger"])
         self.trainer = build_trainer(
             config["trainer"], [self.checkpoints], config["model"]["name"], elsewhere

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import psutil
@@ -22,8 +22,8 @@ from equidyn.objective._guard import guarded
 from equidyn.ops._dispatch import meta_as
 from equidyn.training._task import Task
 
-Pass = Literal["forward", "gradient", "step", "hessian", "gauss_newton"]
-"""A batch's loss without a graph; its gradient in a probe, or in training; or a product with that matrix."""
+Pass = Literal["forward", "loss", "gradient", "step", "hessian", "gauss_newton"]
+"""A forward pass without a graph, or with one; a gradient in a probe, or in training; a matrix's product."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PassTracer:
         self.task, self.device, self.dtype, self.pair = task, device, dtype, pair
         self._known: dict[tuple[Any, ...], Usage] = {}
 
-    @property
+    @cached_property
     def example_bytes(self) -> int:
         return sum(_on_meta(part[:1], self.dtype).nbytes for part in self.pair)
 
@@ -146,7 +146,7 @@ def _run(
     """Returns the bytes of the graph that products share."""
     with torch.set_grad_enabled(kind != "forward"):
         loss = forward()
-    if kind == "forward" or not loss.requires_grad:
+    if kind == "loss" or not loss.requires_grad:
         return 0
     if kind in ("gradient", "step"):
         torch.autograd.grad(loss, weights, allow_unused=True)

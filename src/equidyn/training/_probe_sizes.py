@@ -27,9 +27,10 @@ _USABLE = 0.9  # of the memory. The rest is for libraries' workspaces and the al
 _CACHE_BYTES = 2**30  # an Objective's
 _WIDE_MARGIN = 16  # gradients. A product of any of our models takes fewer than 6
 # An Objective checks its derivatives in float64, on the part of a batch with such a graph or on two examples.
-_CHECKED_GRAPH_BYTES, _CHECKED_EXAMPLES, _CHECK_VECTORS = 2**26, 2, 8
+_CHECKED_GRAPH_BYTES, _CHECKED_EXAMPLES, _CHECK_VECTORS = 2**26, 2, 12
 _CHECK = ".check_derivatives"  # after a section's name: only that check is left out
 
+_NO_DERIVATIVES = ("forward", "loss")
 _SECOND_ORDER = (OfMatrix, probes.Stability, probes.BatchSharpness, probes.HessianNoise)
 _FIRST_ORDER = (probes.Sharpness, probes.GradientNoise, probes.NoiseSpectrum, probes.LayerNorms)
 _IN_FILTER_SPACE = (probes.FilterSpectrum, probes.SymmetrySplit, probes.LossLandscape)
@@ -71,7 +72,7 @@ class Room:
             work += usage_of("gradient").peak
         if usage.graph and not isinstance(probe, probes.BatchSpectra):  # the other batches' graphs
             work += min(batches - 1, _CACHE_BYTES // usage.graph) * usage.graph
-        if with_check and kind != "forward":
+        if with_check and kind not in _NO_DERIVATIVES:
             affordable = batch_size * _CHECKED_GRAPH_BYTES // max(usage_of("gradient").peak, 1)
             checked = min(batch_size, max(affordable, _CHECKED_EXAMPLES))
             precise = usage_of(
@@ -91,8 +92,10 @@ class Room:
         """Training's state, the two copies of the weights that measuring keeps, and the measuring sets."""
         tracer = self.tracer
         weights = sum(p.numel() for p in tracer.task.parameters()) * tracer.dtype.itemsize
-        examples = sum(math.prod(self.batches(plan)) for plan in plans)
-        return weight_bytes(tracer.task) + 2 * weights + examples * tracer.example_bytes
+        return weight_bytes(tracer.task) + 2 * weights + sum(map(self.set_bytes, plans))
+
+    def set_bytes(self, plan: Plan) -> int:
+        return math.prod(self.batches(plan)) * self.tracer.example_bytes
 
     def _vector_bytes(self, plan: Plan, by: frozenset[str] | None) -> int:
         length, dtype = _vector_length(plan.probe, self.tracer.task, by), self.tracer.dtype
@@ -132,49 +135,52 @@ def misfits(plans: Sequence[Plan], room: Room) -> dict[str, str]:
     """
     if not plans or room.is_ample(plans):
         return {}
-    limit, kept, needs = room.limit, list[Plan](), {}
-    # All measuring sets are held throughout, so a probe must also leave room for those before it.
-    for plan in plans:
-        if _all_fit([*kept, plan], room):
-            kept.append(plan)
-        else:
-            needs[plan.name] = max(room.estimate(one, _without([*kept, plan], one)) for one in (*kept, plan))
-    usable = f"and {_readable(limit)} can be used on {room.tracer.device}"
-    reasons = {}
-    for plan in plans:
-        if plan.name in needs:
-            reasons[plan.name] = (
-                f"callbacks.{plan.name} is left out: it needs about {_readable(needs[plan.name])} of memory, "
-                f"{usable}. {_advice(plan, kept, room)}{twins_note(room.tracer)}"
-            )
-        elif plan.check_derivatives and (need := room.estimate(plan, _without(kept, plan), True)) > limit:
+    limit, held, oversized = room.limit, list(plans), []
+    # All measuring sets are held throughout. One that crowds out the others goes first. The rest are counted
+    # even if their probe is left out, so that it has room when it comes back with smaller batches.
+    while held and sum(map(room.set_bytes, held)) > limit / 2 and not _fit(held, held, room):
+        oversized.append(max(held, key=room.set_bytes))
+        held = _without(held, oversized[-1])
+    kept = [plan for plan in held if _fit([plan], held, room)]
+    usable, reasons = f"and {_readable(limit)} can be used on {room.tracer.device}", {}
+    for plan in kept:
+        if plan.check_derivatives and (need := room.estimate(plan, _without(held, plan), True)) > limit:
             reasons[plan.name + _CHECK] = (
                 f"callbacks.{plan.name} runs without its check of derivatives in float64: that needs about "
                 f"{_readable(need)} of memory, {usable}. A run on smaller examples checks the same layers."
             )
+    for plan in [*oversized, *(plan for plan in held if not _fit([plan], held, room))]:
+        others = _without(held, plan)
+        need = max(room.estimate(one, _without([*others, plan], one)) for one in (*kept, plan))
+        advice = "No setting of its own makes it fit. Use fewer probes, a smaller model or smaller examples."
+        for changes in _candidates(plan, room):
+            changed = _replanned(plan, changes, room)
+            if changed is not None and _fit([changed, *kept], [changed, *others], room):
+                advice, kept, held = (
+                    _advice(plan, changes, changed, room),
+                    [*kept, changed],
+                    [*others, changed],
+                )
+                break
+        reasons[plan.name] = (
+            f"callbacks.{plan.name} is left out: it needs about {_readable(need)} of memory, {usable}. "
+            f"{advice}{twins_note(room.tracer)}"
+        )
     return reasons
 
 
-def _all_fit(plans: Sequence[Plan], room: Room) -> bool:
+def _fit(plans: Sequence[Plan], held: Sequence[Plan], room: Room) -> bool:
+    """Whether each of `plans` fits beside the measuring sets of those `held`."""
     limit = room.limit
-    return all(room.estimate(plan, _without(plans, plan)) <= limit for plan in reversed(plans))
+    return all(room.estimate(plan, _without(held, plan)) <= limit for plan in plans)
 
 
 def _without(plans: Sequence[Plan], plan: Plan) -> list[Plan]:
     return [other for other in plans if other is not plan]
 
 
-def _advice(plan: Plan, kept: Sequence[Plan], room: Room) -> str:
-    """The first changes that fit beside the `kept` probes, tried as a new run would plan them."""
+def _advice(plan: Plan, changes: Changes, changed: Plan, room: Room) -> str:
     config = room.tracer.task.config
-    for changes in _candidates(plan, room):
-        changed = _replanned(plan, changes, room)
-        if changed is not None and _all_fit([*kept, changed], room):
-            break
-    else:
-        return (
-            "No setting of its own makes it fit. Lower model.width or model.parameters, or the data's size."
-        )
     keys = " ".join(f"callbacks.{plan.name}.{key}={str(value).lower()}" for key, value in changes.items())
     advice = f"It fits with: {keys}"
     size, trained = changed.batch_size, config["batch_size"]
@@ -203,13 +209,15 @@ def _candidates(plan: Plan, room: Room) -> Iterator[Changes]:
         for size in sizes:
             # A batch size of the section's own turns off the rule that raised its examples.
             raised = {"examples": plan.examples} if plan.examples != given else {}
-            yield saving | ({"batch_size": size, **raised} if size != plan.batch_size else {})
+            if changes := saving | ({"batch_size": size, **raised} if size != plan.batch_size else {}):
+                yield changes
         for size in sizes:
             if (fewest := size * max(4, getattr(probe, "fewest_batches", 1))) < plan.examples:
                 yield saving | {"batch_size": size, "examples": fewest}
 
 
 def _replanned(plan: Plan, changes: Changes, room: Room) -> Plan | None:
+    """As a run with these `changes` would plan it, or None if that would refuse them."""
     settings = room.tracer.task.config["callbacks"]
     shared = {key: value for key, value in settings.items() if not isinstance(value, Mapping)}
     try:
@@ -226,7 +234,7 @@ def _costliest_pass(probe: Any) -> Pass:
         curvature = probe.curvature or probe.layer_curvature
         return "hessian" if curvature and not probe.finite_difference else "gradient"
     if isinstance(probe, probes.LossLandscape) and probe.directions == "filter":
-        return "forward"
+        return "loss"
     if isinstance(probe, (*_SECOND_ORDER, probes.LossLandscape)):
         return "gradient" if probe.finite_difference else getattr(probe, "matrix", "hessian")
     return "gradient" if isinstance(probe, _FIRST_ORDER) else "forward"
@@ -241,7 +249,9 @@ def _vectors(probe: Any, length: int, dtype: torch.dtype, batches: int) -> int:
         return 4 + 3 * min(batches, probe.groups)
     if isinstance(probe, probes.HessianTrace):
         return 8 + min(probe.matvecs // 3, max(16, affordable))
-    if _costliest_pass(probe) != "forward" and hasattr(probe, "tol"):  # a Lanczos basis, and its result
+    if _costliest_pass(probe) not in _NO_DERIVATIVES and hasattr(
+        probe, "tol"
+    ):  # a Lanczos basis, and its result
         k = getattr(probe, "k", 1)
         return 4 + k + max(3 * k + 5, min(3 * k + 65, affordable))
     return 0 if isinstance(probe, (OnInputs, probes.NonEquivariantLoss)) else 10

@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 
 from equidyn.data._memory import check_fits, device_memory
 from equidyn.errors import InputError
+from equidyn.ops import _library
 from equidyn.training._measuring import total_loss
 from equidyn.training._peak_memory import PassTracer
 from equidyn.training._task import Task
@@ -99,7 +100,7 @@ def check_step(tracer: PassTracer, example_count: int, trainer: Trainer) -> None
 
 def twins_note(tracer: PassTracer) -> str:
     """A sentence, after a space, if compiled kernels would save much of a pass's memory."""
-    if tracer.device.type == "cpu":
+    if tracer.device.type in _library.SOLVERS:
         return ""
     kernels = PassTracer(tracer.task, tracer.pair, torch.device("cpu"), tracer.dtype)
     here, compiled = (one.usage("gradient", total_loss, 1).peak for one in (tracer, kernels))
