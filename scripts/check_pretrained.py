@@ -10,6 +10,7 @@ import copy
 import hashlib
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -164,6 +165,7 @@ def main() -> int:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(arguments.device != "cpu")
 
+    warnings.filterwarnings("error", "The check of autograd's derivatives")  # it must run, and find nothing
     passed = True
     for name in arguments.models:
         torch.manual_seed(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from equidyn.float64 import is_narrow
 from equidyn.objective._evaluator import NonFiniteLoss
-from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
+from equidyn.objective._graph import nodes_of, refuse_hidden_parameters, refusing_missing_derivatives
 from equidyn.objective._parameters import as_tensors, assign, flatten, unflatten
 from equidyn.objective._retained import RetainedGradient, add_parts, pull_back
 from equidyn.seeds import private_generator
@@ -128,7 +128,8 @@ def _compare(
             raise Inconclusive("part of the loss stays in a lower precision")
         if not value.requires_grad:
             return value, torch.zeros_like(point)
-        return value.detach(), flatten(torch.autograd.grad(value, variables, materialize_grads=True))
+        with refusing_missing_derivatives():  # where the loss itself holds a derivative
+            return value.detach(), flatten(torch.autograd.grad(value, variables, materialize_grads=True))
 
     def hessian_product() -> Tensor:
         product, value = torch.zeros_like(point), evaluate(0)

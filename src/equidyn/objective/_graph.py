@@ -1,6 +1,8 @@
 """Looking into an autograd graph: its size, and the nodes that would drop derivatives without an error."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -61,6 +63,19 @@ def refuse_opaque_backward(name: str, results: Sequence[Tensor | None], incoming
         raise MeasurementError(
             f"{name} computes outside autograd, so its curvature would be dropped. {NO_SECOND_DERIVATIVE}"
         )
+
+
+@contextmanager
+def refusing_missing_derivatives() -> Iterator[None]:
+    """Turns torch's errors about a backward pass that it cannot differentiate into a refusal with a fix."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search("derivative for|support automatic differentiation", str(error)):
+            raise
+        raise MeasurementError(
+            f"An operation in the loss has no second derivative: {error}. {NO_SECOND_DERIVATIVE}"
+        ) from error
 
 
 def graph_bytes(nodes: set[Any], results: Iterable[Tensor]) -> int:

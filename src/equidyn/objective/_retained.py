@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from equidyn.errors import MeasurementError
 from equidyn.objective import _graph
 from equidyn.objective._parameters import as_real, dense
 
@@ -27,7 +26,8 @@ class RetainedGradient:
             seeds = [torch.ones_like(outputs[0], requires_grad=True)]
         hooks = [node.register_hook(partial(_graph.refuse_opaque_backward, node.name())) for node in custom]
         try:
-            parts = torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True)
+            with _graph.refusing_missing_derivatives():
+                parts = torch.autograd.grad(outputs, inputs, seeds, create_graph=True, allow_unused=True)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -50,14 +50,8 @@ def pull_back(outputs: Parts, inputs: Sequence[Tensor], vectors: Parts) -> Parts
     if not pairs:
         return [None] * len(inputs)
     tracked, seeds = zip(*pairs, strict=True)
-    try:
+    with _graph.refusing_missing_derivatives():
         return torch.autograd.grad(tracked, inputs, seeds, retain_graph=True, allow_unused=True)
-    except RuntimeError as error:
-        if "derivative for" not in str(error):
-            raise
-        raise MeasurementError(
-            f"An operation in the loss has no second derivative: {error}. {_graph.NO_SECOND_DERIVATIVE}"
-        ) from error
 
 
 def add_parts(totals: Sequence[Tensor], parts: Parts, weight: float) -> None:
