@@ -66,9 +66,9 @@ def spectral_density(
 
 
 def check_density(steps: int, vectors: int, points: int) -> None:
-    check_integer("steps", steps, least=2)
-    check_integer("vectors", vectors, least=2)
-    check_integer("points", points, least=2 * _MARGIN + 2)
+    check_integer("steps", steps, least=2, most=10_000)
+    check_integer("vectors", vectors, least=2, most=10_000)
+    check_integer("points", points, least=2 * _MARGIN + 2, most=100_000)
 
 
 def _tridiagonal(operator: Operator, vector: Tensor, steps: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError
+from equidyn.linalg import to_host
 from equidyn.objective._batch_objects import copy_batch
 from equidyn.objective._cache import Cache
 from equidyn.objective._guard import Guard, guarded
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from equidyn.objective._team import Team
 
 LossFn = Callable[[Any, Any], Tensor]
+NumberedLoss = tuple[int, Tensor]
 
 
 class NonFiniteLoss(MeasurementError):
@@ -39,6 +41,9 @@ class Evaluator:
         self._context = context or nullcontext
         self.team: Team | None = None
         self._guard: Guard | None = None
+        # Reading a loss to see that it is finite makes the host wait for the device, so that can be put off.
+        self._unread: list[NumberedLoss] | None = None
+        self._put_off: list[NumberedLoss] | None = None
 
     @property
     def mode(self) -> str | None:
@@ -65,6 +70,45 @@ class Evaluator:
                     self.cache.clear()
                     self.vouched.clear()
 
+    @contextmanager
+    def reading_together(self) -> Iterator[None]:
+        """A block at whose end the losses that `reading_later` has put off are checked, in one wait."""
+        if self._unread is not None:
+            yield
+            return
+        unread = self._unread = []
+        try:
+            yield
+        finally:
+            self._unread = None
+            _read_finite(unread)
+
+    def read_now(self) -> None:
+        """Check what has been put off, for a caller that may catch the refusal within `reading_together`."""
+        if self._unread:
+            losses = self._unread.copy()
+            self._unread.clear()
+            _read_finite(losses)
+
+    @contextmanager
+    def reading_later(self, is_known_finite: bool) -> Iterator[None]:
+        """A block whose losses are checked by an open `reading_together`, or not at all if known."""
+        outer = self._put_off
+        losses = self._put_off = []
+        try:
+            yield
+        except Exception:
+            _read_finite(losses)  # that would be the first cause
+            raise
+        finally:
+            self._put_off = outer
+        if is_known_finite:
+            return
+        if self._unread is None:
+            _read_finite(losses)
+        else:
+            self._unread += losses
+
     def rewind(self, seed: int) -> None:
         assert self._guard is not None, "only inside measuring()"
         self._guard.rewind(seed)
@@ -73,15 +117,21 @@ class Evaluator:
         self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int, number: int, twice: bool
     ) -> Tensor:
         """The loss of the batch with this `number`. `twice` checks that a pass repeats."""
-        first = self._run(model, loss_fn, batch, seed, number).item() if twice else None
+        if twice:
+            earlier = self._run(model, loss_fn, batch, seed, number).detach().clone()
+            loss = self._run(model, loss_fn, batch, seed, number)
+            first, second = _read_finite([(number, earlier), (number, loss)])
+            if not math.isclose(first, second, rel_tol=100 * torch.finfo(loss.dtype).eps):
+                raise MeasurementError(
+                    f"Two passes over one batch gave the losses {first!r} and {second!r}. Draw random "
+                    "numbers from the global generators of torch, NumPy or Python; keep state in buffers."
+                )
+            return loss
         loss = self._run(model, loss_fn, batch, seed, number)
-        if first is not None and not math.isclose(
-            first, loss.item(), rel_tol=100 * torch.finfo(loss.dtype).eps
-        ):
-            raise MeasurementError(
-                f"Two passes over one batch gave the losses {first!r} and {loss.item()!r}. Draw random "
-                "numbers from the global generators of torch, NumPy or Python; keep state in buffers."
-            )
+        if self._put_off is None:
+            _read_finite([(number, loss)])
+        else:
+            self._put_off.append((number, loss.detach()))
         return loss
 
     def draws_numbers(self, model: nn.Module, loss_fn: LossFn, batch: Any, seed: int) -> bool:
@@ -103,8 +153,12 @@ class Evaluator:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(f"loss_fn returned {got}. Return the batch's mean loss as a one-element tensor.")
-        if not math.isfinite(loss.item()):
-            raise NonFiniteLoss(
-                f"The loss of measuring batch {number} is {loss.item()}. Has training diverged?"
-            )
         return loss.reshape(())
+
+
+def _read_finite(losses: list[NumberedLoss]) -> list[float]:
+    values = [value.item() for value in to_host([loss.detach() for _, loss in losses])]
+    for (number, _), value in zip(losses, values, strict=True):
+        if not math.isfinite(value):
+            raise NonFiniteLoss(f"The loss of measuring batch {number} is {value}. Has training diverged?")
+    return values

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
 from equidyn.float64 import in_float64
+from equidyn.linalg import to_host
 from equidyn.objective import _parameters
 from equidyn.objective._batches import (
     UNCLEAR_SIZE,
@@ -239,7 +240,9 @@ class Objective:
 
     def batch_losses(self) -> list[float]:
         with self.measuring():
-            return self._divide(lambda i: self._batch_loss(i).item())
+            losses = self._divide(self._unread_loss)
+            self._evaluator.read_now()
+        return [loss.item() for loss in to_host(losses)]
 
     def loss(self) -> float:
         return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
@@ -248,12 +251,14 @@ class Objective:
         with self.measuring():
             gradient = torch.zeros_like(self.point())
 
-            def add(index: int) -> float:
+            def add(index: int) -> Tensor:
                 loss, own = self._differentiate(index)
                 gradient.add_(own, alpha=self.weights[index])
-                return self.weights[index] * loss
+                return loss
 
-            return sum(self._divide(add, sums=[gradient])), gradient
+            losses = to_host(self._divide(add, sums=[gradient]))
+            self._evaluator.read_now()
+        return sum(weight * loss.item() for weight, loss in zip(self.weights, losses, strict=True)), gradient
 
     def batch_gradient(self, index: int) -> Tensor:
         """The flat gradient of one batch's mean loss."""
@@ -281,7 +286,8 @@ class Objective:
         """
         chosen = list(range(len(self.batches)) if items is None else items)
         if (team := self._evaluator.team) is None:
-            return [work(item) for item in chosen]
+            with self._evaluator.reading_together():
+                return [work(item) for item in chosen]
         weights = [*self.model.parameters(), *(self._substitutes or {}).values()]
         return team.divide(work, chosen, sums, [chosen, self._numbers, self._evaluator.mode, weights, given])
 
@@ -327,15 +333,20 @@ class Objective:
     def _named(self) -> dict[str, nn.Parameter]:
         return _parameters.trainable(self._every(), self._names)
 
-    def _differentiate(self, index: int) -> tuple[float, Tensor]:
-        def differentiate(forward: Callable[[], Tensor]) -> tuple[float, Tensor]:
-            loss = forward()
+    def _differentiate(self, index: int) -> tuple[Tensor, Tensor]:
+        def differentiate(forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+            with self._evaluator.reading_later(is_known_finite=False):
+                loss = forward()
             refuse_hidden_parameters(nodes_of([loss]))
             self.count(2 / 3, index)
             parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-            return loss.item(), _parameters.flatten(parts)
+            return loss.detach().clone(), _parameters.flatten(parts)
 
         return self._self_check.differentiate(self, index, 1, differentiate)
+
+    def _unread_loss(self, index: int) -> Tensor:
+        with self._evaluator.reading_later(is_known_finite=False):
+            return self._batch_loss(index).detach().clone()
 
     def _loss_of(self, batch: Any, number: int) -> Tensor:
         """The loss of any batch, uncounted, with the dropout masks of the batch with this `number`."""

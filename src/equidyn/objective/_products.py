@@ -25,10 +25,17 @@ Sweep = Callable[[Mapping[int, float], Tensor], Tensor]
 def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost: float) -> Sweep:
     """A product counts `cost` passes. The result holds in one `measuring()` block, while no weight moves."""
     parameters, check = objective.parameters, objective._self_check
+    built: set[int] = set()
 
     def build(index: int) -> tuple[Product, int]:
+        def compute(forward: Callable[[], Tensor]) -> tuple[Product, int]:
+            with objective._evaluator.reading_later(is_known_finite=index in built):
+                return builder(forward, parameters)
+
         objective.count(2 / 3, index)
-        return check.differentiate(objective, index, 2, lambda forward: builder(forward, parameters))
+        result = check.differentiate(objective, index, 2, compute)
+        built.add(index)
+        return result
 
     product_of = objective._keeper(kind, build)
 

@@ -52,11 +52,11 @@ class WarmStarted:
 
 def check_solver(k: int, tol: float, max_matvecs: int | None, seed: int) -> None:
     """Refuse bad settings when a probe is made, not when it first runs."""
-    check_integer("k", k)
+    check_integer("k", k, most=1000)
     check_number("tol", tol, below=1)
     check_integer("seed", seed, least=0)
     if max_matvecs is not None:
-        check_integer("max_matvecs", max_matvecs, least=k)
+        check_integer("max_matvecs", max_matvecs, least=k, most=1_000_000)
 
 
 def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective | None = None) -> Metrics:
