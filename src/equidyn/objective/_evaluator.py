@@ -81,31 +81,24 @@ class Evaluator:
             yield
         finally:
             self._unread = None
-            _read_finite(unread)
-
-    def read_now(self) -> None:
-        """Check what has been put off, for a caller that may catch the refusal within `reading_together`."""
-        if self._unread:
-            losses = self._unread.copy()
-            self._unread.clear()
-            _read_finite(losses)
+            read_finite(unread)
 
     @contextmanager
-    def reading_later(self, is_known_finite: bool) -> Iterator[None]:
-        """A block whose losses are checked by an open `reading_together`, or not at all if known."""
+    def reading_later(self, is_checked_elsewhere: bool) -> Iterator[None]:
+        """A block whose losses are checked by an open `reading_together`, unless that is done elsewhere."""
         outer = self._put_off
         losses = self._put_off = []
         try:
             yield
         except Exception:
-            _read_finite(losses)  # that would be the first cause
+            read_finite(losses)  # that would be the first cause
             raise
         finally:
             self._put_off = outer
-        if is_known_finite:
+        if is_checked_elsewhere:
             return
         if self._unread is None:
-            _read_finite(losses)
+            read_finite(losses)
         else:
             self._unread += losses
 
@@ -120,7 +113,7 @@ class Evaluator:
         if twice:
             earlier = self._run(model, loss_fn, batch, seed, number).detach().clone()
             loss = self._run(model, loss_fn, batch, seed, number)
-            first, second = _read_finite([(number, earlier), (number, loss)])
+            first, second = read_finite([(number, earlier), (number, loss)])
             if not math.isclose(first, second, rel_tol=100 * torch.finfo(loss.dtype).eps):
                 raise MeasurementError(
                     f"Two passes over one batch gave the losses {first!r} and {second!r}. Draw random "
@@ -129,7 +122,7 @@ class Evaluator:
             return loss
         loss = self._run(model, loss_fn, batch, seed, number)
         if self._put_off is None:
-            _read_finite([(number, loss)])
+            read_finite([(number, loss)])
         else:
             self._put_off.append((number, loss.detach()))
         return loss
@@ -156,7 +149,8 @@ class Evaluator:
         return loss.reshape(())
 
 
-def _read_finite(losses: list[NumberedLoss]) -> list[float]:
+def read_finite(losses: list[NumberedLoss]) -> list[float]:
+    """The losses' values, in one wait for the device."""
     values = [value.item() for value in to_host([loss.detach() for _, loss in losses])]
     for (number, _), value in zip(losses, values, strict=True):
         if not math.isfinite(value):

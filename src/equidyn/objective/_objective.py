@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
 from equidyn.float64 import in_float64
-from equidyn.linalg import to_host
 from equidyn.objective import _parameters
 from equidyn.objective._batches import (
     UNCLEAR_SIZE,
@@ -20,7 +19,7 @@ from equidyn.objective._batches import (
     sizes_and_weights,
     standard_error,
 )
-from equidyn.objective._evaluator import Evaluator, Identity, LossFn
+from equidyn.objective._evaluator import Evaluator, Identity, LossFn, read_finite
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._products import hessian_sweep
 from equidyn.objective._self_check import SelfCheck
@@ -240,9 +239,7 @@ class Objective:
 
     def batch_losses(self) -> list[float]:
         with self.measuring():
-            losses = self._divide(self._unread_loss)
-            self._evaluator.read_now()
-        return [loss.item() for loss in to_host(losses)]
+            return self._read(self._divide(self._unread_loss))
 
     def loss(self) -> float:
         return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
@@ -252,13 +249,12 @@ class Objective:
             gradient = torch.zeros_like(self.point())
 
             def add(index: int) -> Tensor:
-                loss, own = self._differentiate(index)
+                loss, own = self._differentiate(index, is_read_by_caller=True)
                 gradient.add_(own, alpha=self.weights[index])
                 return loss
 
-            losses = to_host(self._divide(add, sums=[gradient]))
-            self._evaluator.read_now()
-        return sum(weight * loss.item() for weight, loss in zip(self.weights, losses, strict=True)), gradient
+            losses = self._read(self._divide(add, sums=[gradient]))
+        return sum(weight * loss for weight, loss in zip(self.weights, losses, strict=True)), gradient
 
     def batch_gradient(self, index: int) -> Tensor:
         """The flat gradient of one batch's mean loss."""
@@ -333,9 +329,9 @@ class Objective:
     def _named(self) -> dict[str, nn.Parameter]:
         return _parameters.trainable(self._every(), self._names)
 
-    def _differentiate(self, index: int) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, index: int, is_read_by_caller: bool = False) -> tuple[Tensor, Tensor]:
         def differentiate(forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
-            with self._evaluator.reading_later(is_known_finite=False):
+            with self._evaluator.reading_later(is_checked_elsewhere=is_read_by_caller):
                 loss = forward()
             refuse_hidden_parameters(nodes_of([loss]))
             self.count(2 / 3, index)
@@ -344,8 +340,12 @@ class Objective:
 
         return self._self_check.differentiate(self, index, 1, differentiate)
 
+    def _read(self, losses: list[Tensor]) -> list[float]:
+        """One loss a batch, which must be finite."""
+        return read_finite(list(zip(self._numbers, losses, strict=True)))
+
     def _unread_loss(self, index: int) -> Tensor:
-        with self._evaluator.reading_later(is_known_finite=False):
+        with self._evaluator.reading_later(is_checked_elsewhere=True):
             return self._batch_loss(index).detach().clone()
 
     def _loss_of(self, batch: Any, number: int) -> Tensor:

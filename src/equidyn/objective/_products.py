@@ -29,7 +29,7 @@ def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost
 
     def build(index: int) -> tuple[Product, int]:
         def compute(forward: Callable[[], Tensor]) -> tuple[Product, int]:
-            with objective._evaluator.reading_later(is_known_finite=index in built):
+            with objective._evaluator.reading_later(is_checked_elsewhere=index in built):
                 return builder(forward, parameters)
 
         objective.count(2 / 3, index)
