@@ -16,7 +16,10 @@ benchmark-ops:
 	build/peers/bin/pip install --no-deps --force-reinstall .
 	OMP_PROC_BIND=true build/peers/bin/python benchmarks/ops/run.py
 
-# What scripts/run_on_gpu.sh needs on a machine without a network. GPU_PYTHON is that machine's version.
+# What scripts/run_on_gpu.sh needs on a machine without a network. The variables describe that machine:
+# its Python, its `uname -m`, and the packages that it lacks besides the usual ones (see docs/gpu.md).
+GPU_PYTHON ?= 3.12
+GPU_PROCESSOR ?= x86_64
+GPU_ALSO ?=
 gpu-wheels: setup
-	$(PYTHON) -m pip download --only-binary :all: $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) \
-		--dest build/gpu-wheels scikit-build-core nanobind pytest hypothesis
+	PYTHONPATH=scripts $(PYTHON) -m gpu_proof.bundle --python $(GPU_PYTHON) --processor $(GPU_PROCESSOR) --also $(GPU_ALSO)

@@ -1,5 +1,4 @@
-# Sourced by the other scripts: builds and tests the package in a folder of its own, leaving the environment
-# as it is.
+# Sourced by sanitize.sh: builds and tests the package in a folder of its own, leaving the environment as it is.
 cd "$(dirname "$0")/.."
 PYTHON=${PYTHON:-python3}
 

@@ -1,14 +1,16 @@
-"""Times the CUDA kernels beside torch and torchvision, and prints the results as tables."""
+"""Compares the CUDA kernels with torch's and torchvision's, and prints the results as tables."""
 
 import argparse
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from statistics import geometric_mean
 
 import torch
 from memory import peak_bytes
-from run import by_op_and_pass, collect, prepare_limit, table
+from run import by_op_and_pass, collect, prepare_limit, summary, table
 from torch import Tensor
 from workloads import CHANNELS, GRIDS, OPS, PASSES, Function, Workload, prepare, seconds
 
@@ -16,15 +18,26 @@ from equidyn import ops
 from equidyn.ops import _twins
 
 LARGER = 8  # times the CPU's batch, so that the GPU's work outweighs Python's
+# The most that ours should take, over the peer's. Their backward passes add with atomics, in any order.
+TIME_GOALS = {"forward": 1.0, "backward": 1.5, "double backward": 0.2}
+MEMORY_GOAL = 1.5
+TOLERANCE = 1e-3
 
 
 def plain_torch(workload: Workload) -> Function:
-    """The other way to fixed bits and a double backward: indexing, under torch's deterministic algorithms."""
+    """The other way to a double backward: indexing, whose bits torch's deterministic algorithms fix."""
     if workload.op != "deformable 2D":
         return _twins.grid_sample
     return lambda input, offset, weight, bias, mask: _twins.deform_conv(
         input, offset, weight, bias, (1, 1), (1, 1), (1, 1), mask
     )
+
+
+def rival(workload: Workload, which: str) -> tuple[str, Function]:
+    """The peer's own kernel, or plain torch where it has none for this pass."""
+    if not workload.has_peer(which):
+        return "plain torch", plain_torch(workload)
+    return "torchvision" if workload.op == "deformable 2D" else "torch", workload.peer()
 
 
 def deterministically(call: Callable[[], object]) -> None:
@@ -33,15 +46,55 @@ def deterministically(call: Callable[[], object]) -> None:
     torch.use_deterministic_algorithms(False)
 
 
-def made_on_the_gpu(workload: Workload, times: int) -> list[Tensor]:
-    with torch.device("cuda"):
-        return replace(workload, batch=times * workload.usual_batch).tensors()
+def made_on_the_device(workload: Workload, times: int) -> list[Tensor]:
+    with torch.device(workload.device):
+        return replace(workload, batch=times * (workload.batch or workload.usual_batch)).tensors()
+
+
+def agreement(workloads: list[Workload]) -> None:
+    """A mean, since rounding may put a point on the other side of a kink, where its slope is another."""
+    errors: dict[tuple[str, str], list[Tensor]] = {}
+    for workload, which in itertools.product(workloads, PASSES):
+        tensors = made_on_the_device(workload, 1)
+        ours, theirs = (prepare(f, tensors, which)() for f in (workload.ours(), rival(workload, which)[1]))
+        for found, expected in zip(ours, theirs, strict=True):
+            found, expected = (tensors[0].new_zeros(()) if t is None else t for t in (found, expected))
+            error = (found - expected).abs().mean() / expected.abs().mean().clamp(min=1e-30)
+            errors.setdefault((workload.op, which), []).append(error)
+    worst = {case: torch.stack(values).max().item() for case, values in errors.items()}
+    rows = ([op, *(f"{worst[op, which]:.1e}" for which in PASSES)] for op in OPS)
+    table("Mean difference from the peer over its mean size, in the worst result", ["", *PASSES], rows)
+    if wrong := [" ".join(case) for case, error in worst.items() if not error <= TOLERANCE]:
+        sys.exit(f"More than {TOLERANCE} from the peer: {', '.join(wrong)}.")
+
+
+def goals(workloads: list[Workload], times: int) -> None:
+    def verdict(ratios: list[float], goal: float) -> str:
+        return f"{goal:g}: {'met' if geometric_mean(ratios) <= goal else 'missed'}"
+
+    rows = []
+    for op, which in itertools.product(OPS, PASSES):
+        group = [workload for workload in workloads if workload.op == op]
+        name, peer = rival(group[0], which)
+        batch = times if group[0].has_peer(which) else 1  # plain torch keeps a tensor for every tap
+        time_ratios, memory_ratios = [], []
+        for workload in group:
+            tensors, functions = made_on_the_device(workload, batch), (workload.ours(), peer)
+            our_time, their_time = seconds(*(prepare(f, tensors, which) for f in functions))
+            our_bytes, their_bytes = (peak_bytes(f, tensors, which) for f in functions)
+            time_ratios.append(our_time / their_time)
+            memory_ratios.append(our_bytes / their_bytes)
+        cells = [summary(time_ratios), verdict(time_ratios, TIME_GOALS[which])]
+        cells += [summary(memory_ratios), verdict(memory_ratios, MEMORY_GOAL)]
+        rows.append([op, which, name, f"x{batch}", *cells])
+    header = ["", "pass", "peer", "batch", "time", "goal", "peak memory", "goal"]
+    table("Ours over the peer's: geometric mean (range)", header, rows)
 
 
 def speed(workloads: list[Workload], times: int) -> None:
     over_peer, over_limit, rows = [], [], []
     for workload in workloads:
-        tensors, cells = made_on_the_gpu(workload, times), []
+        tensors, cells = made_on_the_device(workload, times), []
         for which in PASSES:
             functions = [workload.ours(), *([workload.peer()] if workload.has_peer(which) else [])]
             calls = [prepare(function, tensors, which) for function in functions]
@@ -58,35 +111,46 @@ def speed(workloads: list[Workload], times: int) -> None:
 def deterministic(workloads: list[Workload]) -> None:
     ratios = []
     for workload, which in itertools.product(workloads, PASSES):
-        tensors = made_on_the_gpu(workload, 1)
+        tensors = made_on_the_device(workload, 1)
         ours, theirs = (prepare(f, tensors, which) for f in (workload.ours(), plain_torch(workload)))
         ours_time, their_time = seconds(ours, partial(deterministically, theirs))
         ratios.append((workload, which, their_time / ours_time))
     by_op_and_pass("Batch x1: deterministic plain torch's time over ours", collect(ratios))
 
 
-def memory(workloads: list[Workload]) -> None:
+def memory(workloads: list[Workload], times: int) -> None:
     ratios = []
     for workload, which in itertools.product(workloads, PASSES):
         if workload.grid == "smooth" and workload.has_peer(which):
-            tensors = made_on_the_gpu(workload, LARGER)
+            tensors = made_on_the_device(workload, times)
             ours, peer = (peak_bytes(f, tensors, which) for f in (workload.ours(), workload.peer()))
             ratios.append((workload, which, ours / peer))
-    by_op_and_pass(f"Batch x{LARGER}: our peak memory over the peer's", collect(ratios))
+    by_op_and_pass(f"Batch x{times}: our peak memory over the peer's", collect(ratios))
 
 
 def main() -> None:
+    names = ("agreement", "goals", "large", "small", "deterministic", "memory")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=names, default=names)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses, on less")
+    parser.add_argument("--small", action="store_true", help="one tiny case of each operation")
+    arguments = parser.parse_args()
+
+    on_gpu = arguments.device == "cuda"
+    times = LARGER if on_gpu else 1
     sections = {
-        "large": partial(speed, times=LARGER),
+        "agreement": agreement,
+        "goals": partial(goals, times=times),
+        "large": partial(speed, times=times),
         "small": partial(speed, times=1),
         "deterministic": deterministic,
-        "memory": memory,
+        "memory": partial(memory, times=times),
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
-    arguments = parser.parse_args()
-    print(f"torch {torch.__version__}, {ops.build_info()['cuda']}, {torch.cuda.get_device_name()}")
-    workloads = [Workload(*case, device="cuda") for case in itertools.product(OPS, CHANNELS, GRIDS)]
+    cases = itertools.product(OPS, *(([3], GRIDS[:1]) if arguments.small else (CHANNELS, GRIDS)))
+    size = {} if on_gpu and not arguments.small else {"batch": 1, "stretch": 0.25}
+    workloads = [Workload(*case, device=arguments.device, **size) for case in cases]
+    card = torch.cuda.get_device_name() if on_gpu else "on the CPU"
+    print(f"torch {torch.__version__}, {ops.build_info()['cuda']}, {card}")
     for name in arguments.sections:
         sections[name](workloads)
 

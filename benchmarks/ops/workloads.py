@@ -113,6 +113,11 @@ def _convolution(function: Function) -> Function:
     )
 
 
+def _random_like(tensor: Tensor) -> Tensor:
+    """With its strides, but values that do not depend on them, so that two functions get the same."""
+    return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, device=tensor.device))
+
+
 def prepare(function: Function, tensors: Sequence[Tensor], which: str) -> Callable[[], Sequence[Tensor]]:
     """One pass alone, with the earlier ones done. Every tensor, the cotangent too, gets its gradient."""
     if which == "forward":
@@ -120,11 +125,11 @@ def prepare(function: Function, tensors: Sequence[Tensor], which: str) -> Callab
     torch.manual_seed(1)
     tensors = [tensor.detach().requires_grad_() for tensor in tensors]
     output = function(*tensors)
-    cotangent = torch.randn_like(output).requires_grad_()
+    cotangent = _random_like(output).requires_grad_()
     if which == "backward":
         return lambda: grad(output, tensors, cotangent, retain_graph=True)
     gradients = grad(output, tensors, cotangent, create_graph=True)
-    probes = [torch.randn_like(gradient) for gradient in gradients]
+    probes = [_random_like(gradient) for gradient in gradients]
     return lambda: grad(gradients, [*tensors, cotangent], probes, retain_graph=True, allow_unused=True)
 
 
