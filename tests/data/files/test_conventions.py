@@ -1,3 +1,5 @@
+import gc
+
 import h5py
 import netCDF4
 import numpy as np
@@ -93,11 +95,13 @@ def test_zarr_is_decoded_as_xarray_encoded_it(version, encoding, flow, frames_of
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.filterwarnings("ignore:Cannot close a netcdf_file")
 def test_a_truncated_netcdf_file_is_refused(format, flow, frames_of, tmp_path):
     path = tmp_path / write(flow, format)
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"a.nc is truncated"):
         frames_of(path)
+    gc.collect()  # SciPy warns when its half-opened file is freed, which must not be in another test
 
 
 def test_cdf5_is_named_with_its_conversion(flow, frames_of):
