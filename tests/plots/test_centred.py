@@ -1,4 +1,9 @@
-from equidyn import plots
+from pathlib import Path
+
+import pandas as pd
+
+from equidyn import load_runs, plots
+from equidyn.plots import study
 
 RELATIVE, CENTRED = "equivariance/error_relative", "equivariance/error_centred"
 BOTH = ({"model": {"name": "cnn"}}, {0: {RELATIVE: 4e-7, CENTRED: 0.04}})
@@ -34,3 +39,12 @@ def test_the_two_forms_never_share_a_row_or_a_panel(made_up):
         "Error / output spread": [0.04],
         "Error / output norm": [4e-7, 0.25],
     }
+
+
+def test_the_study_compares_centred_errors_once_all_its_runs_have_them():
+    stored = load_runs(Path(__file__).parents[2] / "experiments/penalty/results/smoke")
+    relative = stored[stored["metric"] == f"best/{RELATIVE}"]
+    centred = relative.assign(metric=f"best/{CENTRED}")
+    for added, label in ((centred, "Centred error"), (centred[1:], "Relative error")):
+        figure = study.figure("equivariance_error", pd.concat([relative, added]))
+        assert figure.axes[0].get_ylabel() == label

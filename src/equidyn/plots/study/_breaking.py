@@ -15,10 +15,6 @@ from equidyn.plots.study._study import Arm, Study
 
 SMOKE = Arm("smoke", "width")
 
-_COURSES = {
-    "split/weight_share": ("Filters", "Breaking share"),
-    "equivariance/error_relative": ("Equivariance", "Relative error"),
-}
 _BOTTOM = "whole/split/breaking_min"
 # The sign makes a larger value the one that should break more.
 _PREDICTORS = {
@@ -29,12 +25,20 @@ _PREDICTORS = {
 }
 
 
+def _courses(study: Study) -> dict[str, tuple[str, str]]:
+    form = study.form("equivariance/error")
+    return {
+        "split/weight_share": ("Filters", "Breaking share"),
+        f"equivariance/error_{form}": ("Equivariance", f"{form.title()} error"),
+    }
+
+
 def breaking(study: Study) -> Figure:
     page, levels = Page(study), study.varying(SMOKE, "level", "split/weight_share")
     with page.panels("Symmetry breaking on smoke", 3 * len(levels), 3) as panels:
         for row, level in enumerate(levels):
             like, (*others, last) = SMOKE.but(level=level), panels[3 * row : 3 * row + 3]
-            for axes, (metric, (name, label)) in zip(others, _COURSES.items(), strict=True):
+            for axes, (metric, (name, label)) in zip(others, _courses(study).items(), strict=True):
                 page.courses(axes, like, metric, log=False, early=True)
                 axes.set(title=f"{name}, level {level}", ylabel=label)
             # It is negative, and shrinks by orders of magnitude.
@@ -54,7 +58,7 @@ def noise(study: Study) -> Figure:
     """Symmetric smoke is its own augmentation, so the full batch is the augmented loss without its noise."""
     page, arms = Page(study), (SMOKE.but(augment=True), SMOKE.but(full_batch=True))
     with page.panels("A plain network on symmetric smoke, with and without gradient noise", 2) as panels:
-        for axes, (metric, (name, label)) in zip(panels, _COURSES.items(), strict=True):
+        for axes, (metric, (name, label)) in zip(panels, _courses(study).items(), strict=True):
             lines = [
                 ({s: c[c.steps > 0] for s, c in study.curves(arm, metric).items()}, page.style(arm))
                 for arm in arms

@@ -122,18 +122,20 @@ def _penalty(study: Study) -> Iterator[Row]:
         logs = pd.DataFrame([np.log(study.values(a, metric) / study.values(b, metric)) for a, b in arms])
         return Estimate.geometric(np.exp(logs.dropna(axis=1).mean()))
 
-    largest, *others = [a for a in study.varying(RELAXED, "alpha", ERROR)[::-1] if a] or [DEFAULT_ALPHA]
-    yield f"Equivariance error, weight {largest:g} / weight 0", over_none(largest, ERROR), "About 1"
+    error = f"{ERROR}_{study.form(ERROR)}"
+    largest, *others = [a for a in study.varying(RELAXED, "alpha", error)[::-1] if a] or [DEFAULT_ALPHA]
+    yield f"Equivariance error, weight {largest:g} / weight 0", over_none(largest, error), "About 1"
     for alpha in others:
-        yield f"The same at weight {alpha:g}", over_none(alpha, ERROR), ""
+        yield f"The same at weight {alpha:g}", over_none(alpha, error), ""
     yield f"Test RMSE, weight {largest:g} / weight 0", over_none(largest, "test/rmse"), ""
 
 
 def _data(study: Study) -> Iterator[Row]:
-    level = max(study.varying(RELAXED, "level", ERROR)[1:], default=9)
+    error = f"{ERROR}_{study.form(ERROR)}"
+    level = max(study.varying(RELAXED, "level", error)[1:], default=9)
 
     def ratios(arm: Arm) -> pd.Series:
-        return (study.values(arm.but(level=level), ERROR) / study.values(arm, ERROR)).dropna()
+        return (study.values(arm.but(level=level), error) / study.values(arm, error)).dropna()
 
     augmented = _generalisation.SMOKE.but(augment=True)
     compared = f"Equivariance error of relaxed_steerable without penalty, level {level} / level 0"
@@ -149,10 +151,11 @@ def _data(study: Study) -> Iterator[Row]:
 
 
 def _lie(study: Study) -> Iterator[Row]:
+    lie = f"{LIE}_{study.form(LIE)}"
     name = "Lie derivative, relaxed_steerable without penalty / steerable"
-    yield name, _over_strict(study, _UNPENALISED, LIE), "Below 1"
+    yield name, _over_strict(study, _UNPENALISED, lie), "Below 1"
     yield (
         "Lie derivative, relaxed_group / group",
-        _over_strict(study, RELAXED.but(model="relaxed_group"), LIE),
+        _over_strict(study, RELAXED.but(model="relaxed_group"), lie),
         "",
     )

@@ -6,17 +6,20 @@ from matplotlib.figure import Figure
 from equidyn.plots.study._page import Page, share_y
 from equidyn.plots.study._study import Arm, Study
 
-ERROR, LIE = "best/equivariance/error_relative", "best/equivariance/lie_relative"
+ERROR, LIE = "best/equivariance/error", "best/equivariance/lie"
 RELAXED = Arm("smoke", "parameters", "relaxed_steerable")
 
 
 def equivariance_error(study: Study) -> Figure:
-    return _by_penalty(study, "Equivariance error under quarter turns", ERROR, "Relative error")
+    form = study.form(ERROR)
+    return _by_penalty(
+        study, "Equivariance error under quarter turns", f"{ERROR}_{form}", f"{form.title()} error"
+    )
 
 
 def lie_derivative(study: Study) -> Figure:
-    floor = "best/equivariance/lie_floor_relative"
-    return _by_penalty(study, "Lie derivative per radian of rotation", LIE, "Relative norm", floor)
+    form, title = study.form(LIE), "Lie derivative per radian of rotation"
+    return _by_penalty(study, title, f"{LIE}_{form}", f"{form.title()} norm", f"{LIE}_floor_{form}")
 
 
 def penalty_cost(study: Study) -> Figure:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from equidyn.plots._centred import centred_or_relative
 from equidyn.plots._comparison import Runs, compare
 from equidyn.plots._labels import MODEL_ORDER
 from equidyn.plots._record import Curve
@@ -94,6 +95,10 @@ class Study:
     def metrics(self, arm: Arm) -> list[str]:
         """In the order in which they were recorded."""
         return list(dict.fromkeys(name for r in self._runs_of(arm) for name in self.runs.records[r].metrics))
+
+    def form(self, error: str) -> str:
+        """The suffix under which to compare an equivariance error: `centred`, if all runs have that."""
+        return centred_or_relative(self.runs, f"{error}_centred")[-1].rpartition("_")[2]
 
     def first_step(self, like: Arm, metric: str) -> int | None:
         """The first step at which any model has `metric`."""
