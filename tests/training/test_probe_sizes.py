@@ -11,13 +11,14 @@ import yaml
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from equidyn import Hessian, Objective, load_runs
+from equidyn import Hessian, InputError, Objective, load_runs
 from equidyn.cli._config import resolve_config
 from equidyn.cli._folders import choices
 from equidyn.data import _memory
 from equidyn.models import build_network
 from equidyn.ops import _library
 from equidyn.training import _sizes, train
+from equidyn.training._afterwards import find_checkpoints, measure
 from equidyn.training._measuring import plan_probes, total_loss
 from equidyn.training._peak_memory import PassTracer
 from equidyn.training._probe_sizes import Room, fit_probes, misfits
@@ -92,6 +93,21 @@ def test_a_probe_is_left_out_and_recorded_and_the_warnings_keys_bring_it_back(tm
     followed = train(configured(tmp_path / "followed", WIDE | keys))
     assert "hessian" not in meta(followed).get("left_out_probes", {})
     assert areas(followed) == areas(roomy)
+
+
+def test_measuring_afterwards_leaves_out_what_cannot_fit_and_refuses_if_nothing_can(tmp_path, monkeypatch):
+    config = configured(tmp_path / "run", WIDE | {"callbacks.at_steps": [], "callbacks.every_n_steps": None})
+    saved = find_checkpoints(train(config) / "checkpoints" / "last.ckpt")
+    limit_memory(TIGHT, monkeypatch.setattr)
+    with pytest.warns(UserWarning, match="callbacks.hessian is left out"):
+        folder, _ = measure(saved, config | {"run_dir": str(tmp_path / "again")}, trust=True)
+    assert areas(folder) == {"noise"}
+    assert any("left_out_probes" in file.read_text() for file in folder.rglob("*.json*"))
+
+    config["callbacks"]["gradient_noise"]["enabled"] = False
+    with pytest.raises(InputError, match=r"It fits with: callbacks.hessian.batch_size="):
+        measure(saved, config | {"run_dir": str(tmp_path / "none")}, trust=True)
+    assert not (tmp_path / "none").exists()
 
 
 def test_what_one_rank_cannot_fit_all_leave_out(tmp_path):

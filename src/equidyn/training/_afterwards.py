@@ -37,6 +37,7 @@ from equidyn.runs._journal import START
 from equidyn.runs._lock import holding
 from equidyn.training._data import load_splits
 from equidyn.training._measuring import Plan, plan_probes
+from equidyn.training._probe_sizes import fit_probes
 from equidyn.training._signals import Interrupted, Signals
 from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import build_trainer
@@ -121,6 +122,11 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
             f"The results are kept apart. Set {key} to the run's own data to measure on that.",
             stacklevel=1,
         )
+    plans, left_out = fit_probes(plans, task, splits.train, device, ranks)
+    if not plans:
+        raise InputError(" ".join(left_out.values()))
+    for reason in left_out.values():
+        warnings.warn(reason, stacklevel=1)
 
     loader, objectives, sets = task.measuring_loader(splits.train, plans[0].turns), [], {}
     for plan in plans:
@@ -134,6 +140,10 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
     files = {str(step): str(file) for step, file in saved.files.items()}
     record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
+    if left_out:
+        record["left_out_probes"] = {
+            name: {"from_step": step, "reason": reason} for name, reason in left_out.items()
+        }
     with Signals(), ExitStack() as stack:
         own_run = None
         if folder is None:
@@ -243,4 +253,5 @@ def _objective(task: Task, plan: Plan, batches: Sequence[Sequence[Tensor]], size
         sizes=sizes,
         seed=plan.seed,
         accumulate=task.config["trainer"].get("accumulate_grad_batches", 1),
+        check_derivatives=plan.check_derivatives,
     )
