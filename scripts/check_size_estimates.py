@@ -19,7 +19,8 @@ from equidyn.training._peak_memory import PassTracer
 from equidyn.training._probe_sizes import Room
 from equidyn.training._tasks import build_task
 
-FRAMES, CUBES = [(2, 64, 64), (1, 2, 64, 64)], [(9, 6, 6, 6), (3, 24, 24, 24)]
+FRAMES: list[tuple[int, ...]] = [(2, 64, 64), (1, 2, 64, 64)]
+CUBES: list[tuple[int, ...]] = [(9, 6, 6, 6), (3, 24, 24, 24)]
 CASES = {
     "cnn": ("model=cnn model.width=32", FRAMES),
     "deformable": ("model=deformable model.width=16", FRAMES),

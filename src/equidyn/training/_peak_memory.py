@@ -141,7 +141,7 @@ def _left_unchanged(task: Task, mode: str) -> Iterator[None]:
 
 
 def _run(
-    kind: Pass, forward: Callable[[], Tensor], weights: list[Tensor], allocations: "_Allocations"
+    kind: Pass, forward: Callable[[], Tensor], weights: Sequence[Tensor], allocations: "_Allocations"
 ) -> int:
     """Returns the bytes of the graph that products share."""
     with torch.set_grad_enabled(kind != "forward"):
