@@ -46,6 +46,13 @@ def deterministically(call: Callable[[], object]) -> None:
     torch.use_deterministic_algorithms(False)
 
 
+def warm_seconds(*calls: Callable[[], object]) -> list[float]:
+    """A first call imports modules and loads kernels. `seconds` would take a slow one for the call's time."""
+    for call in calls:
+        call()
+    return seconds(*calls)
+
+
 def made_on_the_device(workload: Workload, times: int) -> list[Tensor]:
     with torch.device(workload.device):
         return replace(workload, batch=times * (workload.batch or workload.usual_batch)).tensors()
@@ -80,7 +87,7 @@ def goals(workloads: list[Workload], times: int) -> None:
         time_ratios, memory_ratios = [], []
         for workload in group:
             tensors, functions = made_on_the_device(workload, batch), (workload.ours(), peer)
-            our_time, their_time = seconds(*(prepare(f, tensors, which) for f in functions))
+            our_time, their_time = warm_seconds(*(prepare(f, tensors, which) for f in functions))
             our_bytes, their_bytes = (peak_bytes(f, tensors, which) for f in functions)
             time_ratios.append(our_time / their_time)
             memory_ratios.append(our_bytes / their_bytes)
@@ -98,7 +105,7 @@ def speed(workloads: list[Workload], times: int) -> None:
         for which in PASSES:
             functions = [workload.ours(), *([workload.peer()] if workload.has_peer(which) else [])]
             calls = [prepare(function, tensors, which) for function in functions]
-            limit, ours, *peer = seconds(prepare_limit(workload, tensors, which), *calls)
+            limit, ours, *peer = warm_seconds(prepare_limit(workload, tensors, which), *calls)
             over_limit.append((workload, which, ours / limit))
             over_peer += [(workload, which, time / ours) for time in peer]
             cells.append(" / ".join(f"{1e3 * time:.2f}" for time in (ours, *peer)))
@@ -113,7 +120,7 @@ def deterministic(workloads: list[Workload]) -> None:
     for workload, which in itertools.product(workloads, PASSES):
         tensors = made_on_the_device(workload, 1)
         ours, theirs = (prepare(f, tensors, which) for f in (workload.ours(), plain_torch(workload)))
-        ours_time, their_time = seconds(ours, partial(deterministically, theirs))
+        ours_time, their_time = warm_seconds(ours, partial(deterministically, theirs))
         ratios.append((workload, which, their_time / ours_time))
     by_op_and_pass("Batch x1: deterministic plain torch's time over ours", collect(ratios))
 
