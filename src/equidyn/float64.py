@@ -44,11 +44,12 @@ def in_float64(model: nn.Module, others: Iterable[Tensor]) -> Iterator[Callable[
     copies = {id(tensor): widened(tensor) for tensor in originals if not is_lazy(tensor)}
     with ExitStack() as stack:
         for module in model.modules():
-            for table in (module._parameters, module._buffers):
+            tables: tuple[Any, ...] = (module._parameters, module._buffers)
+            for table in tables:
                 for name, tensor in list(table.items()):
                     if id(tensor) in copies:
                         stack.callback(table.__setitem__, name, tensor)
-                        table[name] = copies[id(tensor)]  # type: ignore[assignment]
+                        table[name] = copies[id(tensor)]
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         with _Promoting(copies):

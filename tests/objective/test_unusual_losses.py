@@ -106,3 +106,10 @@ def test_a_lazy_layer_is_never_initialised_by_a_measurement(mse):
     with pytest.raises(MeasurementError, match="lazy layer '1'"):
         Objective(model, mse, [(torch.ones(1, 2), torch.ones(1, 1))]).loss()
     assert model[1].has_uninitialized_params()
+
+
+def test_an_unused_lazy_layer_is_left_out(mse):
+    model, batches = nn.Linear(2, 1), [(torch.randn(3, 2), torch.ones(3, 1))]
+    expected = probes.HessianSpectrum(k=1)(Objective(model, mse, batches))
+    model.spare = nn.LazyBatchNorm1d()
+    assert probes.HessianSpectrum(k=1)(Objective(model, mse, batches)) == expected

@@ -46,7 +46,7 @@ class _Copier:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if isinstance(value, Tensor | np.ndarray):
-            twin = self._convert(value) if isinstance(value, Tensor) else value.copy()
+            twin: Any = self._convert(value) if isinstance(value, Tensor) else value.copy()
         elif next(leaves(value, (Tensor, np.ndarray)), None) is None:
             return value
         elif isinstance(value, tuple):

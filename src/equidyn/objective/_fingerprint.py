@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _SAMPLES = 1024
@@ -25,7 +26,9 @@ def fingerprint(value: object) -> int:
 
 
 def _parts(value: object, depth: int) -> Iterator[bytes | Tensor]:
-    if isinstance(value, Tensor):
+    if is_lazy(value):
+        yield b"lazy"
+    elif isinstance(value, Tensor):
         yield f"{value.shape} {value.dtype}".encode()
         yield _digest(value.detach())
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:

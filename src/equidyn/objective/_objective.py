@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
 from equidyn.float64 import in_float64
@@ -284,7 +285,7 @@ class Objective:
         if (team := self._evaluator.team) is None:
             with self._evaluator.reading_together():
                 return [work(item) for item in chosen]
-        weights = [*self.model.parameters(), *(self._substitutes or {}).values()]
+        weights = self._all_weights()
         return team.divide(work, chosen, sums, [chosen, self._numbers, self._evaluator.mode, weights, given])
 
     def _tracked_loss(self, index: int) -> Tensor:
@@ -316,15 +317,17 @@ class Objective:
         keys = [(family, number) for number in self._numbers]
         sweep = set(keys)
 
-        def weights() -> list[nn.Parameter]:
-            return [*self.model.parameters(), *(self._substitutes or {}).values()]
-
-        return lambda i: cache.get(keys[i], lambda: build(i), weights, sweep, self.cache_bytes)
+        return lambda i: cache.get(keys[i], lambda: build(i), self._all_weights, sweep, self.cache_bytes)
 
     def _every(self, aliases: bool = False) -> _parameters.Named:
         if self._substitutes is not None:
             return self._substitutes.items()
         return self.model.named_parameters(remove_duplicate=not aliases)
+
+    def _all_weights(self) -> list[nn.Parameter]:
+        """All that the loss may depend on, measured or not."""
+        own = [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]
+        return [*own, *(self._substitutes or {}).values()]
 
     def _named(self) -> dict[str, nn.Parameter]:
         return _parameters.trainable(self._every(), self._names)

@@ -74,7 +74,7 @@ def _spectrally_normalised(self: SpectralNorm, module: nn.Module, do_power_itera
     return weight / (u @ matrix @ v)
 
 
-def _standardised(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _standardised(x: Tensor, axes: list[int], eps: float) -> Tensor:
     centred = x - x.mean(axes, keepdim=True)
     return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 

@@ -1,7 +1,7 @@
 """Making sure that autograd's derivatives are those of the loss, once for each structure of its graph."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -37,7 +37,7 @@ _FIXES = {
 class _Unchecked(Exception):
     """Leaves a pass whose graph has a structure that has not been checked."""
 
-    def __init__(self, structure: Hashable, graph_size: int) -> None:
+    def __init__(self, structure: object, graph_size: int) -> None:
         self.structure, self.graph_size = structure, graph_size
 
 
@@ -46,8 +46,8 @@ class SelfCheck:
 
     def __init__(self) -> None:
         # For a structure: the order and the parameters that were checked, and what is wrong with them.
-        self._verdicts: dict[Hashable, dict[tuple[int, frozenset[str]], str | None]] = {}
-        self._needs_plain: set[Hashable] = set()
+        self._verdicts: dict[object, dict[tuple[int, frozenset[str]], str | None]] = {}
+        self._needs_plain: set[object] = set()
 
     def forms(self, objective: "Objective", order: int) -> AbstractContextManager[None]:
         """A block with the plain forms of operations, if derivatives of this order need them."""
@@ -93,16 +93,16 @@ class SelfCheck:
         return loss
 
 
-def _purpose(objective: "Objective", order: int) -> Hashable:
+def _purpose(objective: "Objective", order: int) -> object:
     """By the loss's code, since a probe may make a new view with the same closure for each measurement."""
     return getattr(objective.loss_fn, "__code__", type(objective.loss_fn)), objective._evaluator.mode, order
 
 
-def _structure(objective: "Objective", nodes: set[Any]) -> Hashable:
+def _structure(objective: "Objective", nodes: set[Any]) -> object:
     """Which kind of operation feeds which, and the modules. Loops of other lengths give the same."""
     names = {id(parameter): name for name, parameter in objective._every()}
 
-    def kind(node: Any) -> Hashable:
+    def kind(node: Any) -> object:
         return names.get(id(node.variable)) if hasattr(node, "variable") else type(node)
 
     edges = frozenset((type(node), *(kind(parent) for parent, _ in node.next_functions)) for node in nodes)
