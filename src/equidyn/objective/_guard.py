@@ -134,7 +134,8 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
     # Without gradients a Transformer takes a path of its own, with other outputs at padded positions.
     stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
-    if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+    recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    if any(parameter.is_cuda for module in recurrent for parameter in module.parameters()):
         stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _GRAPH_BYTES = 2**26  # a batch with a larger graph is checked on its first examples
+_VECTORS = 12  # that the check holds, each of the weights' length
 _FIXES = {
     1: "Look for detach(), no_grad, a straight-through estimator, create_graph=False or a custom backward. "
     "Write that step differentiably in loss_fn, or freeze the weights before it, or leave them out with "
@@ -118,6 +119,7 @@ def _fault(objective: "Objective", index: int, order: int, graph_size: int) -> s
         candidates.insert(0, first_examples(batch, _GRAPH_BYTES / graph_size))
     for candidate in candidates:
         try:
+            _check_room(objective.parameters)
             with objective.in_float64() as wide:
                 variables = {name: wide(parameter) for name, parameter in objective._named().items()}
                 loss = partial(objective._loss_of, map_tensors(widened, candidate), number)
@@ -139,6 +141,16 @@ def _fault(objective: "Objective", index: int, order: int, graph_size: int) -> s
         stacklevel=1,
     )
     return None
+
+
+def _check_room(parameters: Sequence[Tensor]) -> None:
+    """A GPU raises an error when it is full, but a host that is full kills the process."""
+    size = _VECTORS * 8 * sum(as_real(parameter).numel() for parameter in parameters)
+    if parameters[0].is_cpu and size > 2**30:
+        import psutil  # only now, since the probes otherwise need nothing but torch
+
+        if size > psutil.virtual_memory().available:
+            raise Inconclusive(f"it needs {size / 2**30:.0f} GiB of free memory")
 
 
 def _padding_rows(model: nn.Module) -> list[tuple[Tensor, int]]:

@@ -60,7 +60,9 @@ class Jacobian:
                 "Two passes over one input gave different outputs, so there is no Lie derivative. "
                 "Make the model draw no random numbers in eval mode."
             )
+        examples = self.f.examples
         self._check_in_float64(x, v)
+        self.f.examples = examples  # uncounted, as the objective's self-check is
 
         step = max(_best_step(x.dtype), _best_step(torch.float32))  # long enough to meet jumps
         fine, coarse = self._difference(x, v, step), self._difference(x, v, 4 * step)
