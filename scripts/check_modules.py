@@ -22,7 +22,7 @@ import equidyn
 
 TOLERANCE = 1e-4
 # A second difference has rounding of 1e-16 / step^2. A long step may cross a kink, so two must agree.
-STEPS = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6)
+STEPS = (1e-2, 1e-3, 1e-4, 3e-5, 1e-5, 3e-6)
 
 
 class Sample(nn.Module):
@@ -73,7 +73,9 @@ def second_difference(sample: Sample, u: Tensor, v: Tensor, step: float) -> floa
     point = torch.cat([parameter.detach().flatten() for parameter in named.values()])
 
     def loss(a: int, b: int) -> float:
-        parts = (point + step * (a * u + b * v)).split([p.numel() for p in named.values()])
+        # Tracked, as in training. Otherwise a Transformer takes a path with other outputs at padded places.
+        moved = (point + step * (a * u + b * v)).requires_grad_()
+        parts = moved.split([p.numel() for p in named.values()])
         weights = {name: part.view(p.shape) for (name, p), part in zip(named.items(), parts, strict=True)}
         buffers = {name: buffer.clone() for name, buffer in sample.named_buffers()}
         return torch.func.functional_call(sample, weights | buffers).item()
@@ -90,7 +92,7 @@ def verdict(sample: Sample, mode: str) -> str:
             warnings.simplefilter("always")
             product = equidyn.Hessian(objective) @ v
     except equidyn.MeasurementError:
-        return "refused"
+        return "refused" if sample().isfinite() else "refused, as the sample's own output is not finite"
     unchecked = any("was skipped" in str(warning.message) for warning in caught)
     # u^T H v is about this large, unless it is small by chance.
     scale = max(abs((u @ product).item()), product.norm().item() / len(v) ** 0.5, 1e-3)

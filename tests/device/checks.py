@@ -6,9 +6,7 @@ python tests/device/simulated_device.py -m pytest tests/device/checks.py
 import copy
 import os
 import random
-from collections import Counter
 from pathlib import Path
-from posixpath import dirname
 
 import numpy as np
 import pytest
@@ -57,17 +55,11 @@ def last_checkpoint(folder):
 
 
 def assert_alike(found, on_cpu):
-    """To 1e-3 relative plus 1e-5. A residual also holds the rounding of its matrix's products."""
     assert found.keys() == on_cpu.keys()
-    residuals = [(step, name) for step, name in on_cpu if name.endswith("_residual")]
-    norms = Counter()
-    for step, name in residuals:
-        norms |= {dirname(name): abs(on_cpu.get((step, name.removesuffix("_residual")), 0))}
-    rounding = {key: 10 * torch.finfo(torch.float32).eps * norms[dirname(key[1])] for key in residuals}
     unlike = {
         key: (found[key], wanted)
         for key, wanted in on_cpu.items()
-        if not np.allclose(found[key], wanted, rtol=1e-3, atol=1e-5 + rounding.get(key, 0), equal_nan=True)
+        if not np.allclose(found[key], wanted, rtol=1e-3, atol=1e-5, equal_nan=True)
     }
     assert not unlike
 

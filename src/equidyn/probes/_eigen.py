@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from equidyn.errors import check_integer, check_number
@@ -67,6 +68,8 @@ def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective 
     """
     metrics: Metrics = {}
     values, residuals = to_host([pairs.values, pairs.residuals])
+    # The products have rounding of their own, so a smaller residual would claim more than is known.
+    residuals = residuals.clamp(min=100 * torch.finfo(pairs.values.dtype).eps * values.abs().max())
     for i, name in enumerate(names):
         metrics[name] = values[i].item()
         metrics[f"{name}_residual"] = residuals[i].item()
