@@ -20,7 +20,7 @@ import pandas as pd
 import yaml
 
 from equidyn import load_runs
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 
 RECORDED = Path(__file__).parents[1] / "tests" / "released" / "format_1"
 PEER_RUNS = 50  # the peer is timed on a part of the sweep, since it is slow and needs much memory

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from equidyn import Objective
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.models import build_network
 from equidyn.training._measuring import plan_probes
 from equidyn.training._peak_memory import PassTracer

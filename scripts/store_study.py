@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from equidyn.cli._sweep._grid import read_grid
-from equidyn.cli._sweep._job import DIVERGED, FINISHED
-from equidyn.cli._sweep._plan import compose_runs, plan_jobs
 from equidyn.data import smoke_plumes
 from equidyn.models import read_checkpoint
+from equidyn.sweep import DIVERGED, FINISHED, compose_runs, plan_jobs, read_grid
 
 EXPERIMENTS = Path("experiments")
 QUESTIONS = ("rates", "generalisation", "penalty", "spectra_3d", "flatness", "symmetry_breaking")

@@ -63,7 +63,7 @@ def tiny(data_dir):
 @pytest.fixture(scope="session")
 def run(tiny, tmp_path_factory):
     """Train a tiny run with these further arguments, and return its folder."""
-    from equidyn.cli._config import resolve_config
+    from equidyn.config.compose import resolve_config
     from equidyn.training import train
 
     def run(*overrides):
@@ -97,7 +97,7 @@ def two_runs(run, shared_dir):
 @pytest.fixture(scope="session")
 def network():
     """Build the network of these command-line arguments."""
-    from equidyn.cli._config import resolve_config
+    from equidyn.config.compose import resolve_config
     from equidyn.models import build_network
 
     def network(*overrides):
@@ -110,7 +110,7 @@ def network():
 @pytest.fixture(scope="session")
 def small_network():
     """Build a forecaster with one hidden layer of 4 channels. It is quicker than `network`, without Hydra."""
-    from equidyn.cli._config import config_dir
+    from equidyn.config.compose import config_dir
     from equidyn.models import build_network
 
     def read(name):

@@ -12,10 +12,9 @@ from nbclient import NotebookClient
 from equidyn import load_runs
 from equidyn.cli import main
 from equidyn.cli._repeat import differences
-from equidyn.cli._sweep._grid import read_grid
-from equidyn.cli._sweep._plan import compose_runs
+from equidyn.config.identity import completed
 from equidyn.runs import is_incidental, read_settings
-from equidyn.runs._sameness import completed
+from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SWEEPS = sorted(EXPERIMENTS.glob("*/sweep.yaml"))

@@ -11,7 +11,7 @@ import torch
 import yaml
 from torch import Tensor
 
-from equidyn.cli._config import config_dir
+from equidyn.config.compose import config_dir
 from equidyn.models import Network, build_network
 from equidyn.symmetry import Group, named_group
 from equidyn.symmetry._grid import positions

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import pytest
 
 from equidyn.cli import main
-from equidyn.cli._config import resolve_config
 from equidyn.cli._repeat import comparison, differences
+from equidyn.config.compose import resolve_config
 from equidyn.models import _escnn
 
 

@@ -8,7 +8,7 @@ import pytest
 from equidyn import InputError
 from equidyn.data import check_settings, smoke_plumes, turbulence
 from equidyn.data._cache import made_once
-from equidyn.data._memory import memory_limit
+from equidyn.memory import memory_limit
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 
-from equidyn.cli._config import config_dir
+from equidyn.config.compose import config_dir
 from equidyn.models import build_network
 
 TASKS = {

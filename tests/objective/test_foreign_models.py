@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from equidyn import GaussNewton, Hessian, InputError, MeasurementError, Objective, probes
-from equidyn.models._escnn import import_escnn
+from equidyn.models import import_escnn
 
 
 def every_probe(head=None):

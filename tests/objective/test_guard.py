@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from equidyn import Hessian, MeasurementError, Objective, probes
-from equidyn.models._escnn import import_escnn
+from equidyn.models import import_escnn
 
 
 def squared_output(model, x):

@@ -14,13 +14,13 @@ from scipy import stats
 
 from equidyn import InputError, plots
 from equidyn.cli import main
-from equidyn.cli._config import choices
-from equidyn.cli._sweep._job import TICKETS
+from equidyn.config.compose import choices
 from equidyn.plots._comparison import Comparison
 from equidyn.plots._exports import as_latex, runs_csv, summary_csv, summary_latex
 from equidyn.plots._report import _tables
 from equidyn.plots._scores import scores
 from equidyn.plots._summary import summary_table
+from equidyn.sweep import TICKETS
 
 
 def legend(figure):

@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 import numpy as np
 import torch
 
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.data import Splits
 from equidyn.training import train
 

@@ -56,7 +56,7 @@ def own_code(tmp_path_factory):
 @pytest.fixture(scope="session")
 def task():
     """Build a small task from these command-line arguments."""
-    from equidyn.cli._config import resolve_config
+    from equidyn.config.compose import resolve_config
     from equidyn.models import build_network
     from equidyn.training._tasks import build_task
 

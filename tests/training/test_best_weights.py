@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from equidyn import InputError, load_runs
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.training import check, find_checkpoints, measure, train
 
 NOISE = ("callbacks=none", "callbacks.gradient_noise.enabled=true", "early_stopping.patience=9")

@@ -1,7 +1,7 @@
 import pytest
 
 from equidyn import InputError, load_runs, probes
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.models import build_network
 from equidyn.schedules import Schedule
 from equidyn.training._measuring import plan_probes

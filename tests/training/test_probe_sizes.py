@@ -12,13 +12,13 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from equidyn import Hessian, InputError, Objective, load_runs
-from equidyn.cli._config import resolve_config
-from equidyn.cli._folders import choices
-from equidyn.data import _memory
+from equidyn import memory as _memory
+from equidyn.config.compose import resolve_config
+from equidyn.config.folders import choices
 from equidyn.models import build_network
 from equidyn.ops import _library
 from equidyn.training import _sizes, train
-from equidyn.training._afterwards import find_checkpoints, measure
+from equidyn.training._measure import find_checkpoints, measure
 from equidyn.training._measuring import plan_probes, total_loss
 from equidyn.training._peak_memory import PassTracer
 from equidyn.training._probe_sizes import Room, fit_probes, misfits

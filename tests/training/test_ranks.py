@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from equidyn import InputError, load_runs
+from equidyn.launch.ranks import Seat, find_seat
 from equidyn.training import train
-from equidyn.training._launch import Seat, find_seat
 
 from .attempts import STEP, Attempt, assert_same_run, at_batch, checkpoint, configured, meta, send, trap
 

@@ -4,7 +4,8 @@ import signal
 
 import pytest
 
-from equidyn.training import _slurm, train
+from equidyn.launch import signals as _slurm
+from equidyn.training import train
 
 from .attempts import STEP, configured, meta, send, trap
 

@@ -18,10 +18,11 @@ from lightning import Trainer
 from torch.utils.data import DataLoader
 
 from equidyn import InputError, MeasurementError, load_runs
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.files import check_archive
+from equidyn.launch import signals as _signals
 from equidyn.runs import differences, is_held, read_settings
-from equidyn.training import _checkpoints, _signals, find_checkpoints, measure, train
+from equidyn.training import _checkpoints, find_checkpoints, measure, train
 from equidyn.training._batches import TrainingBatches
 
 from .attempts import (

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from equidyn import MeasurementError, load_model, load_runs
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.data import smoke_plumes
 from equidyn.training import train
 

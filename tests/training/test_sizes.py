@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from equidyn import InputError
-from equidyn.cli._config import resolve_config
-from equidyn.data import _memory
+from equidyn import memory as _memory
+from equidyn.config.compose import resolve_config
 from equidyn.training import _sizes, check, train
 from equidyn.training._measuring import plan_probes
 

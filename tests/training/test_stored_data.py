@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from equidyn import InputError
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.data import fields
 from equidyn.training import as_recorded, train
 from equidyn.training._data import load_splits

@@ -18,7 +18,7 @@ from wandb.util import get_core_path
 
 from equidyn import MeasurementError, load_runs
 from equidyn.cli import main
-from equidyn.cli._config import resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.runs import RunFolder
 from equidyn.training._loggers import close_mirror, mirror_logger
 

@@ -2,7 +2,7 @@
 
 from equidyn import ops, provenance
 from equidyn.errors import InputError
-from equidyn.models._escnn import import_escnn
+from equidyn.models import import_escnn
 
 
 def describe_installation() -> str:

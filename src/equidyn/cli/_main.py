@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from equidyn.cli._config import config_to_train
-from equidyn.cli._folders import OWN_FOLDERS, choices, search_path
 from equidyn.cli._measure import KEYS, measure
-from equidyn.cli._process import exit_status, keep_freed_memory, quiet_lightning
 from equidyn.cli._report import report
+from equidyn.config.compose import config_to_train
+from equidyn.config.folders import OWN_FOLDERS, choices, search_path
 from equidyn.errors import InputError
+from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
 
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
@@ -109,7 +109,7 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
     if options.multirun and options.repeat:
         raise InputError("--repeat trains one run again. Leave out -m.")
     if options.multirun:
-        from equidyn.cli._sweep._command import sweep
+        from equidyn.sweep._command import sweep
 
         return sweep(overrides, options.config_dir, options.dry_run)
     if original := options.repeat and options.repeat.expanduser():
@@ -123,10 +123,10 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
 
         print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
         return None
+    from equidyn.launch.ranks import is_first
     from equidyn.plots import final_metrics, text_table
     from equidyn.runs import load_runs
     from equidyn.training import train
-    from equidyn.training._ranks import is_first
 
     keep_freed_memory()
     quiet_lightning()

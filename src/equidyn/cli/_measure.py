@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equidyn.cli._config import resolve_config, split_override, typed_path
-from equidyn.cli._folders import choices
-from equidyn.cli._process import keep_freed_memory, quiet_lightning
+from equidyn.config.compose import resolve_config, split_override, typed_path
+from equidyn.config.folders import choices
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
+from equidyn.launch.process import keep_freed_memory, quiet_lightning
 from equidyn.limits import check_counts
 from equidyn.targets import check_trusted
 
@@ -29,7 +29,7 @@ KEYS = (
 def measure(overrides: Sequence[str]) -> None:
     request = Request(overrides)
     from equidyn import training
-    from equidyn.plots._table import measured_values, text_table
+    from equidyn.plots import measured_values, text_table
     from equidyn.runs import load_runs
 
     keep_freed_memory()

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from equidyn.cli._config import Composer, split_override, stored_with
+from equidyn.config.compose import Composer, split_override, stored_with
 from equidyn.errors import InputError
-from equidyn.plots._comparison import Comparison
-from equidyn.plots._table import headlines
+from equidyn.plots import Comparison, headlines
 from equidyn.runs import META, is_incidental, load_runs, read_metrics, read_settings
 from equidyn.training import as_recorded
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 
 def report(paths: Sequence[str], out: Path) -> None:
-    from equidyn.plots._comparison import Comparison
-    from equidyn.plots._report import report_text, write_report
+    from equidyn.plots import Comparison, report_text, write_report
     from equidyn.runs._load import read_runs
 
     runs = Comparison(read_runs(paths, keep_empty=True))
@@ -18,7 +17,7 @@ def report(paths: Sequence[str], out: Path) -> None:
 
 def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:
     """A job that waits in the queue, or failed before its run began, has only its ticket."""
-    from equidyn.cli._sweep._job import TICKETS
+    from equidyn.sweep._job import TICKETS
 
     roots = [Path(path).expanduser().resolve() for path in paths]
     for sweep in sorted({run.parent for run in runs}):

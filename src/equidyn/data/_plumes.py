@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from equidyn.data._memory import check_fits
 from equidyn.errors import InputError
+from equidyn.memory import check_fits
 
 _BOX = 64
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from tqdm import trange
 
 from equidyn.data._cache import cached_velocity
-from equidyn.data._memory import check_fits
 from equidyn.data._navier_stokes import NavierStokes, one_thread
 from equidyn.data._splits import Splits
 from equidyn.data._staged import Load, staged
@@ -20,6 +19,7 @@ from equidyn.data._windows import (
     three_ranges,
 )
 from equidyn.errors import InputError, check_integer, check_number
+from equidyn.memory import check_fits
 from equidyn.seeds import private_generator
 
 POWER = 0.1

@@ -4,6 +4,7 @@ from equidyn.objective._batch_objects import copy_batch, leaves, map_tensors
 from equidyn.objective._batches import WeightFn, count_examples, fixed_batches, standard_error
 from equidyn.objective._evaluator import LossFn, NonFiniteLoss
 from equidyn.objective._fingerprint import fingerprint
+from equidyn.objective._guard import guarded as guarded
 from equidyn.objective._objective import Objective
 from equidyn.objective._parameters import as_real
 from equidyn.objective._products import Product, Sweep, hessian_sweep, kept_gradients, prepare_sweep

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from equidyn.float64 import is_narrow
 from equidyn.objective._evaluator import NonFiniteLoss
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters, refusing_missing_derivatives
 from equidyn.objective._parameters import as_tensors, assign, flatten, unflatten
 from equidyn.objective._retained import RetainedGradient, add_parts, pull_back
+from equidyn.precision import is_narrow
 from equidyn.seeds import private_generator
 
 # For each try: the step, and the offset from the kinks that weights start on, both as shares of every

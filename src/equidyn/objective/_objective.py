@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
-from equidyn.float64 import in_float64
 from equidyn.objective import _parameters
 from equidyn.objective._batches import (
     UNCLEAR_SIZE,
@@ -24,6 +23,7 @@ from equidyn.objective._evaluator import Evaluator, Identity, LossFn, read_finit
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._products import hessian_sweep
 from equidyn.objective._self_check import SelfCheck
+from equidyn.precision import in_float64
 
 T = TypeVar("T")
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import MeasurementError
-from equidyn.float64 import widened
 from equidyn.objective._batch_objects import leaves, map_tensors
 from equidyn.objective._batches import first_examples
 from equidyn.objective._cache import UNKEEPABLE
@@ -18,6 +17,7 @@ from equidyn.objective._differences import Inconclusive, Mismatch, find_mismatch
 from equidyn.objective._graph import graph_bytes, nodes_of
 from equidyn.objective._parameters import as_real
 from equidyn.objective._plain_forms import plain_operations
+from equidyn.precision import widened
 
 if TYPE_CHECKING:
     from equidyn.objective._objective import Objective

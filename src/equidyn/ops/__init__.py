@@ -2,6 +2,7 @@
 
 from equidyn.ops._build import build_info
 from equidyn.ops._convolution import deform_conv2d, deform_conv3d
+from equidyn.ops._dispatch import meta_as as meta_as
 from equidyn.ops._intercept import intercept
 from equidyn.ops._modules import DeformConv2d, DeformConv3d
 from equidyn.ops._sampler import grid_sample

@@ -8,10 +8,12 @@ from equidyn.probes._filter_spectrum import FilterSpectrum
 from equidyn.probes._hessian_noise import HessianNoise
 from equidyn.probes._landscape import LossLandscape
 from equidyn.probes._lie import LieDerivative
+from equidyn.probes._matrix import OfMatrix as OfMatrix
 from equidyn.probes._metrics import Metrics, Probe
 from equidyn.probes._noise import GradientNoise
 from equidyn.probes._noise_spectrum import NoiseSpectrum
 from equidyn.probes._norms import LayerNorms
+from equidyn.probes._on_inputs import OnInputs as OnInputs
 from equidyn.probes._sharpness import Sharpness
 from equidyn.probes._spectrum import BatchSpectra, HessianSpectrum
 from equidyn.probes._split import SymmetrySplit

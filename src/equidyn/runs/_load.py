@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from equidyn.config.identity import completed, flatten
 from equidyn.errors import InputError
 from equidyn.runs._folder import META, is_stub
 from equidyn.runs._journal import METRICS
 from equidyn.runs._lines import Columns, as_columns, read_columns, read_metrics
 from equidyn.runs._measurement import record_path
-from equidyn.runs._sameness import completed
-from equidyn.runs._settings import flatten, read_mapping, read_settings
+from equidyn.runs._settings import read_mapping, read_settings
 
 if TYPE_CHECKING:
     import pandas as pd

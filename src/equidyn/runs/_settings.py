@@ -3,7 +3,7 @@
 import json
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -63,24 +63,6 @@ def _read(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
 def _parse_yaml(text: str) -> Any:
     check_yaml(yaml.parse(text, _LOADER), "it")
     return yaml.load(text, _LOADER)
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones. Lists become tuples, so that every value can be grouped by."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = frozen(value)
-    return flat
-
-
-def frozen(value: Any) -> Any:
-    """With tuples for its lists and mappings, so that it can be hashed."""
-    if isinstance(value, dict):
-        value = [list(pair) for pair in value.items()]
-    return tuple(map(frozen, value)) if isinstance(value, list) else value
 
 
 def _parse_config(text: str) -> Any:

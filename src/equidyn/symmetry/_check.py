@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from equidyn.float64 import in_float64, widened
-from equidyn.precision import full_float32
+from equidyn.precision import full_float32, in_float64, widened
 from equidyn.symmetry._declared import Declared, FieldMap, declared_types
 from equidyn.symmetry._gaps import EquivarianceGap, Gaps, group_gaps, is_one_example, mean_gap
 

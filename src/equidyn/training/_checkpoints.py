@@ -20,10 +20,10 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from equidyn.errors import check_integer
 from equidyn.files import replacing
+from equidyn.launch.ranks import Ranks
+from equidyn.launch.signals import Interrupted, Signals
 from equidyn.runs import RunFolder
 from equidyn.training._batches import TrainingBatches
-from equidyn.training._ranks import Ranks
-from equidyn.training._signals import Interrupted, Signals
 from equidyn.training._task import Diverged
 
 STATE = "resume"

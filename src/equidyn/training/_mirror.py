@@ -120,9 +120,7 @@ def _figures(run_dir: Path) -> tuple[int, dict[str, np.ndarray]]:
     import matplotlib as mpl
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    from equidyn.plots._comparison import Comparison
-    from equidyn.plots._sections import sections
-    from equidyn.plots._style import RC
+    from equidyn.plots import RC, Comparison, sections
 
     runs, images = Comparison(load_runs(run_dir)), {}
     with mpl.rc_context(RC):

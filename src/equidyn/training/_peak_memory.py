@@ -16,10 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from equidyn.data._memory import memory_limit
-from equidyn.objective import LossFn, forked_randomness
-from equidyn.objective._guard import guarded
-from equidyn.ops._dispatch import meta_as
+from equidyn.memory import memory_limit
+from equidyn.objective import LossFn, forked_randomness, guarded
+from equidyn.ops import meta_as
 from equidyn.training._task import Task
 
 Pass = Literal["forward", "loss", "gradient", "step", "hessian", "gauss_newton"]

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, float64
 from torch.utils.data import default_collate
 
+from equidyn import memory as _memory
 from equidyn import probes
-from equidyn.data import _memory
 from equidyn.errors import InputError
-from equidyn.linalg._rows import affordable_rows
+from equidyn.linalg import affordable_rows
 from equidyn.objective import Objective, forked_randomness
-from equidyn.probes._matrix import OfMatrix
-from equidyn.probes._on_inputs import OnInputs
+from equidyn.probes import OfMatrix, OnInputs
 from equidyn.training._measuring import Plan, plan_probes, total_loss, uses_batch_statistics
 from equidyn.training._peak_memory import Pass, PassTracer
 from equidyn.training._sizes import twins_note, weight_bytes

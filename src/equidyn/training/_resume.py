@@ -10,16 +10,27 @@ from typing import Any
 
 import torch
 
+from equidyn.config.identity import DATA_PLACES
 from equidyn.errors import InputError
 from equidyn.files import check_archive, replacing
-from equidyn.runs import META, RunFolder, check_unused, differences, flatten, is_held, read_settings
-from equidyn.runs._folder import CHECKPOINTS, is_stub
-from equidyn.runs._journal import START, Mark, marks
-from equidyn.runs._lock import in_use
-from equidyn.runs._sameness import DATA_PLACES
-from equidyn.training import _slurm
+from equidyn.launch import signals as _slurm
+from equidyn.launch.ranks import Finished
+from equidyn.runs import (
+    CHECKPOINTS,
+    META,
+    START,
+    Mark,
+    RunFolder,
+    check_unused,
+    differences,
+    flatten,
+    in_use,
+    is_held,
+    is_stub,
+    marks,
+    read_settings,
+)
 from equidyn.training._checkpoints import PREVIOUS, STATE
-from equidyn.training._ranks import Finished
 from equidyn.training._task import Diverged
 from equidyn.training._unchanged import check_unchanged
 

@@ -16,21 +16,19 @@ from lightning import seed_everything
 from equidyn import provenance
 from equidyn.data import Splits, check_settings
 from equidyn.errors import InputError, MeasurementError
-from equidyn.runs import RunFolder, differences, flatten, fresh_folder
-from equidyn.runs._folder import is_stub, remove_stub
-from equidyn.runs._lock import holding
+from equidyn.launch import signals as _slurm
+from equidyn.launch.ranks import Alone, Finished, Ranks
+from equidyn.launch.signals import Interrupted, Signals
+from equidyn.runs import RunFolder, differences, flatten, fresh_folder, holding, is_stub, remove_stub
 from equidyn.seeds import salted
 from equidyn.targets import bind
-from equidyn.training import _slurm
 from equidyn.training._batches import TrainingBatches, evaluation_batches
 from equidyn.training._checkpoints import PREVIOUS
 from equidyn.training._data import load_splits
 from equidyn.training._loggers import FolderLogger, close_mirror, mirror_logger
 from equidyn.training._parts import Parts
 from equidyn.training._probe_sizes import Room, fitted, misfits
-from equidyn.training._ranks import Alone, Finished, Ranks
 from equidyn.training._resume import Earlier, check_data, find_earlier, reopen, with_own_run
-from equidyn.training._signals import Interrupted, Signals
 from equidyn.training._sizes import check_step, training_tracer
 from equidyn.training._task import Diverged, named_splits
 from equidyn.training._trainer import check_batches, check_shares

@@ -12,8 +12,8 @@ from lightning import Trainer
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
-from equidyn.data._memory import check_fits, device_memory
 from equidyn.errors import InputError
+from equidyn.memory import check_fits, device_memory
 from equidyn.ops import _library
 from equidyn.training._measuring import total_loss
 from equidyn.training._peak_memory import PassTracer

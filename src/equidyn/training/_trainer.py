@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from equidyn.data import Splits
 from equidyn.errors import InputError, check_integer, check_number, nearest
-from equidyn.models._skeleton import FieldBatchNorm
+from equidyn.models import FieldBatchNorm
 from equidyn.training._batches import evaluation_batches
 from equidyn.training._progress import StepProgress
 from equidyn.training._task import named_splits

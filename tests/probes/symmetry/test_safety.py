@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import Monitor, Objective, probes
-from equidyn.models._escnn import import_escnn
+from equidyn.models import import_escnn
 
 
 def all_probes():

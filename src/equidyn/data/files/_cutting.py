@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from equidyn.data._memory import check_fits
 from equidyn.data._splits import Splits
 from equidyn.data._windows import (
     Forecasts,
@@ -23,6 +22,7 @@ from equidyn.data.files._orientation import warn_if_misoriented
 from equidyn.data.files._roles import splits_by_name
 from equidyn.data.files._series import StoredSeries, in_memory_if_small
 from equidyn.errors import InputError, check_choice, check_integer
+from equidyn.memory import check_fits
 
 SPLITS = ("time", "simulation", "name")
 _NAMES = ("training", "validation", "test")

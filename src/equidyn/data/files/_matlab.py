@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from equidyn.data._memory import check_fits
 from equidyn.data.files._array import Array, Arrays
+from equidyn.memory import check_fits
 
 
 def in_matlab5(path: Path) -> Arrays:

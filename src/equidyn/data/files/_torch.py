@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from equidyn.data._memory import check_fits
 from equidyn.data.files._array import Array, Arrays
 from equidyn.data.files._numpy import Layout
+from equidyn.memory import check_fits
 
 
 def in_pt(path: Path) -> Arrays:

@@ -1,0 +1,1 @@
+"""The typed schema of a run's config, composing one, and upgrading a stored one."""

@@ -1,0 +1,258 @@
+"""Measuring checkpoints. Whatever can be refused is refused before anything is written."""
+
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from equidyn import provenance
+from equidyn.callbacks import draw_objective
+from equidyn.errors import InputError, MeasurementError
+from equidyn.files import is_disk_full
+from equidyn.launch.signals import Interrupted, Signals
+from equidyn.models import read_checkpoint, restore_network
+from equidyn.monitor import run_probes
+from equidyn.objective import Objective
+from equidyn.runs import (
+    FORMAT,
+    META,
+    START,
+    Measurement,
+    RunFolder,
+    check_unused,
+    differences,
+    fresh_folder,
+    holding,
+    is_stub,
+    read_metrics,
+    read_settings,
+    remove_stub,
+)
+from equidyn.training._data import load_splits
+from equidyn.training._measuring import Plan, plan_probes
+from equidyn.training._probe_sizes import fit_probes
+from equidyn.training._tasks import Task, build_task
+from equidyn.training._trainer import build_trainer
+from equidyn.training._wandb import ARTIFACT, download_checkpoint
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The checkpoints to measure, one a step; the config that they share; and their run, if they have one."""
+
+    files: dict[int, Path]
+    config: dict[str, Any]
+    run_dir: Path | None
+    contents: dict[int, Any]
+
+
+def find_checkpoints(path: Path) -> Saved:
+    """A checkpoint file, or all of a run folder's, or a W&B artifact if there is no file of that name."""
+    if not path.exists() and ARTIFACT.fullmatch(path.as_posix()) and path.suffix != ".ckpt":
+        return _fetch(path.as_posix())
+    if path.is_dir() and path.name == "checkpoints" and (path.parent / META).is_file():
+        path = path.parent
+    if not path.exists():
+        raise InputError(
+            f"ckpt_path {path} does not exist. Name a .ckpt file, the folder of one run, "
+            "or a W&B artifact as entity/project/model-id:v3."
+        )
+    paths = [path] if path.is_file() else sorted(path.glob("checkpoints/*.ckpt"))
+    if not paths:
+        raise InputError(f"{path} has no checkpoints. Name a .ckpt file, or the folder of one run.")
+    folder = path.absolute().parent.parent if path.is_file() else path
+    config = read_settings(folder)[0] if (folder / META).is_file() else None
+    run_dir, files, contents = None if config is None else folder, {}, {}
+    for file in paths:
+        # The others are replaced while a run goes on, and a mapped file on a network does not survive that.
+        content = read_checkpoint(file, lazy=file.stem.startswith("step_"))
+        if config is not None and content["config"] != config:
+            if not path.is_file():
+                raise InputError(f"{file} has another config than its run. Move it, or measure it alone.")
+            run_dir = None
+        config = content["config"]
+        files[content["global_step"]], contents[content["global_step"]] = file, content
+    assert config is not None
+    return Saved(dict(sorted(files.items())), config, run_dir, contents)
+
+
+def _fetch(artifact: str) -> Saved:
+    """The download is not kept. The artifact's name, with its version, stands for the file."""
+    with tempfile.TemporaryDirectory() as folder:
+        file, name = download_checkpoint(artifact, Path(folder))
+        try:
+            content = read_checkpoint(file)
+        except InputError as error:
+            raise InputError(str(error).replace(str(file), name)) from None
+    step, config = content["global_step"], content["config"]
+    if not Path(config["data_dir"]).is_dir():  # another machine's, which is not ours to create
+        config = config | {"data_dir": "data"}
+    return Saved({step: Path(name)}, config, None, {step: content})
+
+
+def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path, int]:
+    """Run `config["callbacks"]` on each checkpoint. Returns the run folder, and the measurement's number.
+
+    The results go to a new run in `config["run_dir"]` if that is set, and otherwise to the checkpoints' own.
+    """
+    if config["run_dir"] is not None:
+        _earlier_attempt(Path(config["run_dir"]), saved, config)
+    device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
+    task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
+    ranks = saved.contents[step].get("ranks", 1)
+    plans = plan_probes(config["callbacks"], task, ranks)
+    if not plans:
+        raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
+    trained_on = read_settings(saved.run_dir)[1]["data"] if saved.run_dir else saved.contents[step]
+    splits = load_splits(config, trained_on)
+    data = {"fingerprint": splits.fingerprint()}
+    if trained_on.get("fingerprint") not in (None, data["fingerprint"]):  # older checkpoints have none
+        path = config["data"].get("path")
+        key, place = ("data.path", path) if path else ("data_dir", config["data_dir"])
+        warnings.warn(
+            f"The data in {place} is not, to the bit, what this run was trained on. "
+            f"The results are kept apart. Set {key} to the run's own data to measure on that.",
+            stacklevel=1,
+        )
+    plans, left_out = fit_probes(plans, task, splits.train, device, ranks)
+    if not plans:
+        raise InputError(" ".join(left_out.values()))
+    for reason in left_out.values():
+        warnings.warn(reason, stacklevel=1)
+
+    loader, objectives, sets = task.measuring_loader(splits.train, plans[0].turns), [], {}
+    for plan in plans:
+        make = partial(_objective, task, plan)
+        objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)
+        objectives.append(objective)
+        sets[plan.name] = plan.record(indices)
+
+    facts = provenance.circumstances(device) | {"data": data}
+    folder = saved.run_dir if config["run_dir"] is None else None
+    epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
+    files = {str(step): str(file) for step, file in saved.files.items()}
+    record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
+    if left_out:
+        record["left_out_probes"] = {
+            name: {"from_step": step, "reason": reason} for name, reason in left_out.items()
+        }
+    with Signals(), ExitStack() as stack:
+        own_run = None
+        if folder is None:
+            folder = Path(config["run_dir"] or _fresh_folder(config))
+            stack.enter_context(holding(folder))
+            own_run = _open_run(folder, saved, config, facts | {"processes": ranks})
+        measurement = Measurement(folder, record)
+        stack.enter_context(_marking_the_end(measurement, own_run))
+        for step, file in saved.files.items():
+            print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
+            content = saved.contents[step]
+            task.load_state_dict(content["state_dict"])
+            optimizer = task.build_optimizer()
+            optimizer.load_state_dict(content["optimizer_states"][0])
+            for plan, objective in zip(plans, objectives, strict=True):
+                objective.optimizer = optimizer
+                metrics = plan.named(run_probes(objective, [plan.probe], step))
+                measurement.append(step, epochs.get(step, content["epoch"]), metrics)
+    return folder, measurement.number
+
+
+@contextmanager
+def _marking_the_end(measurement: Measurement, own_run: RunFolder | None) -> Iterator[None]:
+    """Only a block that ends well is marked finished. A process that is killed leaves it "running"."""
+
+    def mark(**outcome: Any) -> None:
+        measurement.end(**outcome)
+        if own_run is not None:
+            own_run.record(**outcome)
+
+    try:
+        yield
+        mark(status="finished")
+    except BaseException as error:
+        with suppress(OSError):  # on a full disk it stays "running"
+            if isinstance(error, KeyboardInterrupt | Interrupted):
+                mark(status="interrupted")
+            else:
+                mark(status="failed", error=f"{type(error).__name__}: {error}")
+        if isinstance(error, OSError) and is_disk_full(error):
+            raise MeasurementError(
+                f"Cannot write into {measurement.folder}: {error.strerror}. Measurement {measurement.number} "
+                "is unfinished. Make room, and run the command again."
+            ) from None
+        raise
+
+
+def _device(settings: Mapping[str, Any]) -> torch.device:
+    """One device, however many the run was trained on."""
+    trainer = build_trainer({**settings, "strategy": "auto", "num_nodes": 1, "profiler": None}, [], "")
+    if trainer.world_size > 1:
+        raise InputError(
+            "measure uses one device. Set trainer.devices=1, or name it as in trainer.devices=[2]."
+        )
+    return trainer.strategy.root_device
+
+
+def _fresh_folder(config: Mapping[str, Any]) -> Path:
+    # These are from the checkpoint, and must not steer the folder out of runs/.
+    experiment, model = (
+        re.sub(r"[^\w.-]", "_", str(n)) for n in (config["experiment"], config["model"]["name"])
+    )
+    return fresh_folder({"experiment": experiment, "model": {"name": model}})
+
+
+def _open_run(folder: Path, saved: Saved, config: Mapping[str, Any], facts: Mapping[str, Any]) -> RunFolder:
+    """A run that holds only measurements: a new one, or the one that this command began before."""
+    meta = {**facts, "measurements_only": True}
+    if _earlier_attempt(folder, saved, config):
+        return RunFolder.reopen(folder, {"format": FORMAT, **meta}, START, folder / "set_aside" / "lines.txt")
+    if is_stub(folder):
+        remove_stub(folder)
+    return RunFolder(folder, _to_store(folder, saved, config), meta)
+
+
+def _earlier_attempt(folder: Path, saved: Saved, config: Mapping[str, Any]) -> bool:
+    """Whether `folder` holds this very measurement, cut short. Any other run there is refused."""
+    if (folder / META).is_file():
+        stored, meta = read_settings(folder)
+        is_cut_short = meta.get("measurements_only") and meta.get("status") != "finished"
+        if is_cut_short and not differences(stored, _to_store(folder, saved, config)):
+            return True
+        raise InputError(
+            f"run_dir {folder} already holds a run, which was left as it is. Choose another run_dir, or "
+            "leave run_dir out."
+        )
+    if not is_stub(folder):
+        check_unused(folder)
+    return False
+
+
+def _to_store(folder: Path, saved: Saved, config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**config, "run_dir": str(folder), "trainer": saved.config["trainer"]}
+
+
+def _objective(task: Task, plan: Plan, batches: Sequence[Sequence[Tensor]], sizes: list[int]) -> Objective:
+    weights = next(task.parameters())
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(weights if torch.is_floating_point(tensor) else weights.device)
+
+    return Objective(
+        task,
+        plan.loss_fn,
+        [list(map(moved, batch)) for batch in batches],
+        mode=plan.mode,
+        sizes=sizes,
+        seed=plan.seed,
+        accumulate=task.config["trainer"].get("accumulate_grad_batches", 1),
+        check_derivatives=plan.check_derivatives,
+    )
