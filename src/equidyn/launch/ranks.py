@@ -19,12 +19,11 @@ import torch.distributed as dist
 from lightning import Trainer
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.utilities.data import suggested_max_num_workers
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from equidyn.errors import InputError, MeasurementError
 from equidyn.launch.signals import Interrupted
-from equidyn.training._task import Diverged
-from equidyn.training._trainer import take_seat
 
 LOOPBACK = "127.0.0.1"
 
@@ -85,12 +84,26 @@ _LAST_WORDS = 120  # seconds for rank 0 to mark the run and requeue
 _meetings = itertools.count()
 
 
-class Alone(MeasurementError):
+class SharedFailure(MeasurementError):
+    """A failure that every rank raises by itself, so that none has to tell the others."""
+
+
+class Alone(SharedFailure):
     """Another process of the run has failed or gone."""
 
 
 class Finished(Exception):
     """There is nothing left to do for the run whose folder is the argument."""
+
+
+def take_seat(trainer: Trainer, node: int, local_rank: int) -> None:
+    """Tell `trainer` which of the run's processes this is."""
+    environment: Any = trainer._accelerator_connector.cluster_environment
+    environment.seat = node, local_rank
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy.set_world_ranks()
+    # Lightning has guessed this from SLURM's variables.
+    rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
 
 
 def is_first() -> bool:
@@ -168,7 +181,7 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            if self._store is None or error is self._common or isinstance(error, Alone | Diverged):
+            if self._store is None or error is self._common or isinstance(error, SharedFailure):
                 raise
             if isinstance(error, dist.DistError) or (
                 isinstance(error, RuntimeError) and "gloo" in str(error)

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from equidyn.data import Splits
-from equidyn.errors import InputError, MeasurementError, check_choice, check_number
+from equidyn.errors import InputError, check_choice, check_number
+from equidyn.launch.ranks import SharedFailure
 from equidyn.models import Network
 from equidyn.runs import FORMAT
 from equidyn.seeds import private_generator
@@ -24,7 +25,7 @@ Scores = dict[str, Tensor]
 """Means over a batch's examples. "loss" is the task loss; a name ending in "mse" is reported as its root."""
 
 
-class Diverged(MeasurementError):
+class Diverged(SharedFailure):
     """A loss has stopped being finite. Every rank raises this at the same step."""
 
     @classmethod

@@ -9,7 +9,6 @@ from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
-from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -72,16 +71,6 @@ def build_trainer(
     # Lightning's own SIGTERM handler exits with status 0, saves nothing, and under DDP can hang.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     return trainer
-
-
-def take_seat(trainer: Trainer, node: int, local_rank: int) -> None:
-    """Tell `trainer` which of the run's processes this is."""
-    environment: Any = trainer._accelerator_connector.cluster_environment
-    environment.seat = node, local_rank
-    if isinstance(trainer.strategy, DDPStrategy):
-        trainer.strategy.set_world_ranks()
-    # Lightning has guessed this from SLURM's variables.
-    rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
 
 
 def check_synchronised_norms(trainer: Trainer, network: nn.Module) -> None:
