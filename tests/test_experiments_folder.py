@@ -11,9 +11,9 @@ from nbclient import NotebookClient
 
 from equidyn import load_runs
 from equidyn.cli import main
-from equidyn.cli._repeat import differences
 from equidyn.config.identity import completed
 from equidyn.runs import is_incidental, read_settings
+from equidyn.runs import metric_differences as differences
 from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"

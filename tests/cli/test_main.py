@@ -6,9 +6,10 @@ from importlib.util import find_spec
 import pytest
 
 from equidyn.cli import main
-from equidyn.cli._repeat import comparison, differences
+from equidyn.cli._commands import comparison
 from equidyn.config.compose import resolve_config
 from equidyn.models import _escnn
+from equidyn.runs import metric_differences
 
 
 @pytest.fixture
@@ -135,7 +136,7 @@ def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run,
     rows[-1]["test/rmse"] *= 1.25
     rows[-1]["test/dropped"] = rows[-1].pop("test/mae")
     (stored / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    found = {name: size for name, size in differences(stored, tmp_path / "again").items() if size}
+    found = {name: size for name, size in metric_differences(stored, tmp_path / "again").items() if size}
     assert found == {"test/rmse": pytest.approx(0.2), "test/dropped": math.inf}
     said = comparison(stored, tmp_path / "again")
     assert "test/rmse: 0.2" in said and "Only the repeat has 1 more, such as test/mae" in said

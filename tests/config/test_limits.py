@@ -14,9 +14,7 @@ from equidyn.config.compose import config_to_train, read_value, resolve_config
 from equidyn.config.hydra_api import interpolate
 from equidyn.errors import InputError
 from equidyn.runs import read_settings
-from equidyn.sweep._grid import read_grid
-from equidyn.sweep._launcher import read_launcher
-from equidyn.sweep._plan import compose_runs
+from equidyn.sweep import compose_runs, read_grid, read_launcher
 from equidyn.targets import check_trusted
 
 OWN_MODEL = ("model._target_=torch.nn.Identity", "model.name=mine")

@@ -7,7 +7,7 @@ import yaml
 
 from equidyn import InputError, load_runs
 from equidyn.runs import RunFolder, read_settings
-from equidyn.runs._lock import LOCK
+from equidyn.runs._folder import LOCK
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import pytest
 
 from equidyn.errors import InputError
 from equidyn.sweep._grid import read_grid
-from equidyn.sweep._job import TICKETS
-from equidyn.sweep._plan import compose_runs, plan_jobs
+from equidyn.sweep._job import TICKETS, compose_runs, plan_jobs
 
 FILE = """
 experiment: smoke

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from equidyn.sweep._launcher import read_launcher
+from equidyn.sweep._job import read_launcher
 from equidyn.sweep._local import plan_slots
 
 LATE_DATA = """

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from equidyn.cli._measure import KEYS, measure
-from equidyn.cli._report import report
+from equidyn.cli._commands import KEYS, measure, report
 from equidyn.config.compose import config_to_train
 from equidyn.config.folders import OWN_FOLDERS, choices, search_path
 from equidyn.errors import InputError
@@ -51,7 +50,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     elif arguments.command == "report":
         report(arguments.runs, arguments.out)
     else:
-        from equidyn.cli._info import describe_installation
+        from equidyn.cli._commands import describe_installation
 
         print(describe_installation())
     return None
@@ -109,11 +108,11 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
     if options.multirun and options.repeat:
         raise InputError("--repeat trains one run again. Leave out -m.")
     if options.multirun:
-        from equidyn.sweep._command import sweep
+        from equidyn.sweep._sweeper import sweep
 
         return sweep(overrides, options.config_dir, options.dry_run)
     if original := options.repeat and options.repeat.expanduser():
-        from equidyn.cli import _repeat
+        from equidyn.cli import _commands as _repeat
 
         config = _repeat.config_to_repeat(original, overrides, options.config_dir)
     else:

@@ -2,17 +2,25 @@
 
 from equidyn.config.identity import differences, is_incidental
 from equidyn.runs._folder import CHECKPOINTS as CHECKPOINTS
-from equidyn.runs._folder import FORMAT, META, RunFolder, check_format, check_unused, fresh_folder
+from equidyn.runs._folder import (
+    FORMAT,
+    META,
+    Measurement,
+    RunFolder,
+    check_format,
+    check_unused,
+    fresh_folder,
+    is_held,
+)
+from equidyn.runs._folder import holding as holding
+from equidyn.runs._folder import in_use as in_use
 from equidyn.runs._folder import is_stub as is_stub
 from equidyn.runs._folder import remove_stub as remove_stub
-from equidyn.runs._journal import START as START
-from equidyn.runs._journal import Mark as Mark
-from equidyn.runs._journal import marks as marks
 from equidyn.runs._load import flatten, load_runs, read_metrics, read_settings
-from equidyn.runs._lock import holding as holding
-from equidyn.runs._lock import in_use as in_use
-from equidyn.runs._lock import is_held
-from equidyn.runs._measurement import Measurement
+from equidyn.runs._metrics import START as START
+from equidyn.runs._metrics import Mark as Mark
+from equidyn.runs._metrics import marks as marks
+from equidyn.runs._metrics import metric_differences as metric_differences
 
 __all__ = [
     "FORMAT",

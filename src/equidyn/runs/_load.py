@@ -11,11 +11,8 @@ import numpy as np
 
 from equidyn.config.identity import completed, flatten
 from equidyn.errors import InputError
-from equidyn.runs._folder import META, is_stub
-from equidyn.runs._journal import METRICS
-from equidyn.runs._lines import Columns, as_columns, read_columns, read_metrics
-from equidyn.runs._measurement import record_path
-from equidyn.runs._settings import read_mapping, read_settings
+from equidyn.runs._folder import META, is_stub, read_mapping, read_settings, record_path
+from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns, read_metrics
 
 if TYPE_CHECKING:
     import pandas as pd

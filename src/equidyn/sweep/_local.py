@@ -16,9 +16,7 @@ from typing import Any
 from submitit.core.utils import environment_variables
 
 from equidyn.sweep import _job as _job
-from equidyn.sweep._job import DIVERGED, FAILED, FINISHED, RUNNING, Job
-from equidyn.sweep._launcher import Launcher
-from equidyn.sweep._signals import STOPPING, caught_signals
+from equidyn.sweep._job import DIVERGED, FAILED, FINISHED, RUNNING, STOPPING, Job, Launcher, caught_signals
 
 # Jobs are forked from a server that has imported these, which saves seconds a job. It has run nothing, so
 # unlike this process it has no threads, CUDA context or caches to hand down.

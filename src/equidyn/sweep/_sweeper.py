@@ -13,10 +13,21 @@ from filelock import FileLock
 from equidyn.errors import InputError, check_integer
 from equidyn.sweep import _slurm as _slurm
 from equidyn.sweep._grid import read_grid
-from equidyn.sweep._job import DIVERGED, FAILED, FINISHED, LOGS, QUEUED, RUNNING, TICKETS, Job
-from equidyn.sweep._launcher import Launcher, read_launcher
+from equidyn.sweep._job import (
+    DIVERGED,
+    FAILED,
+    FINISHED,
+    LOGS,
+    QUEUED,
+    RUNNING,
+    TICKETS,
+    Job,
+    Launcher,
+    compose_runs,
+    plan_jobs,
+    read_launcher,
+)
 from equidyn.sweep._local import run_here
-from equidyn.sweep._plan import compose_runs, plan_jobs
 
 States = list[tuple[Job, str, str]]  # each job, its state, and the reason if it ended badly
 
