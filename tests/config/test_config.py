@@ -6,8 +6,8 @@ import yaml
 
 from equidyn.cli import main
 from equidyn.config.compose import config_to_train, resolve_config
+from equidyn.config.targets import bind
 from equidyn.errors import InputError
-from equidyn.targets import bind
 
 EXPERIMENT = """# @package _global_
 defaults:

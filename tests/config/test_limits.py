@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from equidyn import limits
+from equidyn.config import limits as limits
 from equidyn.config.compose import config_to_train, read_value, resolve_config
 from equidyn.config.hydra_api import interpolate
+from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError
 from equidyn.runs import read_settings
 from equidyn.sweep import compose_runs, read_grid, read_launcher
-from equidyn.targets import check_trusted
 
 OWN_MODEL = ("model._target_=torch.nn.Identity", "model.name=mine")
 

@@ -8,8 +8,7 @@ from torch.utils.data import default_collate
 
 from equidyn import load_runs
 from equidyn.config.compose import resolve_config
-from equidyn.config.folders import choices, config_dir
-from equidyn.config.yaml_files import read_yaml
+from equidyn.config.yaml_files import choices, config_dir, read_yaml
 from equidyn.models import build_network
 from equidyn.training import check, train
 from equidyn.training._data import load_splits

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from equidyn import Hessian, InputError, Objective, load_runs
 from equidyn import memory as _memory
 from equidyn.config.compose import resolve_config
-from equidyn.config.folders import choices
+from equidyn.config.yaml_files import choices
 from equidyn.models import build_network
 from equidyn.ops import _library
 from equidyn.training import _sizes, train

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from equidyn.config.compose import Composer, resolve_config, split_override, stored_with, typed_path
-from equidyn.config.folders import choices
+from equidyn.config.limits import check_counts
+from equidyn.config.targets import check_trusted
+from equidyn.config.yaml_files import choices
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
 from equidyn.launch.process import keep_freed_memory, quiet_lightning
-from equidyn.limits import check_counts
-from equidyn.targets import check_trusted
 
 _DATA_FILES = ("data.path", "data.labels")
 KEYS = (

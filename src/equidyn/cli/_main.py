@@ -8,7 +8,7 @@ from pathlib import Path
 
 from equidyn.cli._commands import KEYS, measure, report
 from equidyn.config.compose import config_to_train
-from equidyn.config.folders import OWN_FOLDERS, choices, search_path
+from equidyn.config.yaml_files import OWN_FOLDERS, choices, search_path
 from equidyn.errors import InputError
 from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
 

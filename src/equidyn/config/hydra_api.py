@@ -26,10 +26,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from equidyn.config.folders import choices, config_dir, find_file
-from equidyn.config.yaml_files import leaves, put, read_yaml
+from equidyn.config.limits import (
+    MOST_FILES,
+    MOST_RUNS,
+    Budget,
+    check_content,
+    check_depth,
+    check_runs,
+    check_text,
+)
+from equidyn.config.yaml_files import choices, config_dir, find_file, leaves, put, read_yaml
 from equidyn.errors import InputError, nearest
-from equidyn.limits import MOST_FILES, MOST_RUNS, Budget, check_content, check_depth, check_runs, check_text
 
 _RESOLVER = "equidyn.counted"
 

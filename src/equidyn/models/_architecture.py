@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.models._convolution import Convolution, Layer, PlainConv
 from equidyn.models._group import GroupConv, RelaxedGroupConv
@@ -18,7 +19,6 @@ from equidyn.models._sizing import nearest_size
 from equidyn.models._skeleton import chain, check_units, pyramid
 from equidyn.models._steerable import SteerableConv
 from equidyn.symmetry import FieldType
-from equidyn.targets import bind
 
 _TURNED, _STRETCHED = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 

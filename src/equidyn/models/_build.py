@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from equidyn.config.limits import check_counts
 from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.limits import check_counts
 from equidyn.models._architecture import own_layers
 from equidyn.models._foreign import foreign_module
 from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver

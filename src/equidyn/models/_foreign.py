@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from equidyn.config.targets import bind
 from equidyn.errors import InputError
 from equidyn.models._sizing import nearest_size
-from equidyn.targets import bind
 
 # Every config has these. The module gets those of the second list that its signature names, and no others.
 _OURS = ("name", "layer", "match", "parameters", "init", "separable", "alpha", "penalty")

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError, check_choice
 from equidyn.files import check_archive
 from equidyn.models._build import build_network
 from equidyn.models._networks import Network
 from equidyn.runs import check_format
-from equidyn.targets import check_trusted
 
 
 def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust: bool = False) -> Network:

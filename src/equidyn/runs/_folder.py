@@ -15,9 +15,9 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from equidyn.config.limits import MOST_STORED_BYTES, check_content, check_yaml, read_bounded
 from equidyn.errors import InputError
 from equidyn.files import SCRATCH, flush, is_disk_full, replacing
-from equidyn.limits import MOST_STORED_BYTES, check_content, check_yaml, read_bounded
 from equidyn.runs._metrics import METRICS, START, Mark, advanced, append_metrics, take_back
 
 LOCK = ".training.lock"

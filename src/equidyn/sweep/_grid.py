@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from equidyn.config.compose import is_path, respelled, split_override, typed_path
-from equidyn.config.folders import search_path
 from equidyn.config.hydra_api import expand, parse
 from equidyn.config.identity import frozen
-from equidyn.config.yaml_files import is_name, leaves, read_yaml
+from equidyn.config.limits import MOST_FILES, Budget, check_depth, check_runs
+from equidyn.config.yaml_files import is_name, leaves, read_yaml, search_path
 from equidyn.errors import InputError, nearest
-from equidyn.limits import MOST_FILES, Budget, check_depth, check_runs
 from equidyn.runs import is_incidental
 
 _FILE_KEY = re.compile(r"(config_dir|when|grids)\b")

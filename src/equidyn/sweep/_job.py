@@ -19,11 +19,11 @@ import yaml
 
 from equidyn.config.compose import Composer, read_value
 from equidyn.config.identity import completed
+from equidyn.config.limits import check_counts
 from equidyn.config.yaml_files import put
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number, nearest
 from equidyn.files import replacing
 from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
-from equidyn.limits import check_counts
 from equidyn.runs import META, flatten, is_held, is_incidental, read_settings
 from equidyn.runs._folder import read_mapping, read_stored_yaml
 from equidyn.sweep._grid import Grid, digest

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
+from equidyn.config.targets import bind
 from equidyn.data import Splits, fields
 from equidyn.data.files import READER
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.runs import read_settings
 from equidyn.seeds import private_generator
-from equidyn.targets import bind
 
 
 def check_subset(config: Mapping[str, Any]) -> tuple[float, int]:

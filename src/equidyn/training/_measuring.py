@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.objective import LossFn
 from equidyn.probes import BatchSharpness, Metrics, Probe, Stability, SymmetrySplit
 from equidyn.schedules import DEFAULT_BUDGET, RULES, Schedule
-from equidyn.targets import bind
 from equidyn.training._augmentation import Batch
 from equidyn.training._task import Task
 

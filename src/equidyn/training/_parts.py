@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning import seed_everything
 
+from equidyn.config.limits import check_counts
+from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_integer
-from equidyn.limits import check_counts
 from equidyn.models import build_network
-from equidyn.targets import bind
 from equidyn.training._checkpoints import Checkpoints
 from equidyn.training._loggers import check_logger
 from equidyn.training._measuring import Plan, plan_probes

@@ -14,6 +14,7 @@ import torch
 from lightning import seed_everything
 
 from equidyn import provenance
+from equidyn.config.targets import bind
 from equidyn.data import Splits, check_settings
 from equidyn.errors import InputError, MeasurementError
 from equidyn.launch import signals as _slurm
@@ -21,7 +22,6 @@ from equidyn.launch.ranks import Alone, Finished, Ranks
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.runs import RunFolder, differences, flatten, fresh_folder, holding, is_stub, remove_stub
 from equidyn.seeds import salted
-from equidyn.targets import bind
 from equidyn.training._batches import TrainingBatches, evaluation_batches
 from equidyn.training._checkpoints import PREVIOUS
 from equidyn.training._data import load_splits

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
+from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError
-from equidyn.targets import check_trusted
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from equidyn.config.limits import check_content
 from equidyn.errors import InputError, nearest
-from equidyn.limits import check_content
 
 # Data sets, and the classes of layers and probes. Not `load_model`, whose own arguments could grant trust.
 _OWN_TARGET = re.compile(r"equidyn\.(data\.[a-z]|(models|probes)\.[A-Z])\w*", re.ASCII)
