@@ -13,7 +13,7 @@ from lightning import Trainer
 
 from equidyn import ProbeCallback, load_runs
 from equidyn.cli import main
-from equidyn.objective import _self_check
+from equidyn.objective import _derivative_check as _self_check
 
 seconds = {"probes": 0.0, "fit": 0.0, "self-check": 0.0}
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, forked_randomness, gathered, measure_together, world_size
-from equidyn.probes import Metrics, Probe
+from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
 from equidyn.schedules import Schedule, next_affordable_step
 
 _NOTABLE_GAP = 1000  # steps
@@ -64,6 +64,7 @@ class Monitor:
         total_steps: int | None = None,
         examples_per_step: int | None = None,
         distributed: bool = False,
+        refuse_clashes: bool = True,
     ) -> None:
         check_probes(probes)
         for name, count in (("total_steps", total_steps), ("examples_per_step", examples_per_step)):
@@ -74,11 +75,11 @@ class Monitor:
         self._distributed = distributed
         self._total_steps, self._examples_per_step = total_steps, examples_per_step
         self._seen: int | None = None
-        self._measured: int | None = None
-        self._epoch, self._spent, self._affordable = 0, 0.0, 0.0
-        self._owes_first = False  # step 0 could not be measured
+        self.last_measured: int | None = None
+        self.epoch, self._spent, self._affordable = 0, 0.0, 0.0
+        self.missed_step_zero = False  # step 0 could not be measured
         self._off: set[int] = set()  # positions in `probes`
-        self._refuses_clashes = True
+        self._refuses_clashes = refuse_clashes
         self._complaints: set[str] = set()
 
     @property
@@ -104,28 +105,28 @@ class Monitor:
             )
         if len(self._off) == len(self.probes):
             return {}
-        if self._seen is None or self._measured is None:
+        if self._seen is None or self.last_measured is None:
             if sharder := sharded_by(self.objective.model):
                 self._off.update(range(len(self.probes)))
                 return switch_off(self.probes, sharding_reason(sharder))
             if step == 0 and not last and has_lazy_weights(self.objective.model):
-                self._owes_first = True
+                self.missed_step_zero = True
                 return {}
-        epoch = self._epoch if epoch is None else epoch
+        epoch = self.epoch if epoch is None else epoch
         if self._seen is not None and step < self._seen:  # the count has started again
-            self._seen = self._measured = None
-            self._epoch, self._spent, self._affordable = epoch, 0.0, 0.0
+            self._seen = self.last_measured = None
+            self.epoch, self._spent, self._affordable = epoch, 0.0, 0.0
         previous = step - 1 if self._seen is None else self._seen
-        proposed = schedule.proposes(step, previous, epoch, self._epoch) and step >= self._affordable
+        proposed = schedule.proposes(step, previous, epoch, self.epoch) and step >= self._affordable
         is_an_end = (last or step == 0) and schedule.at_steps is None
-        is_owed = self._owes_first and (schedule.at_steps is None or 0 in schedule.at_steps)
-        due = (is_an_end or proposed or is_owed or force) and step != self._measured
-        is_new, self._seen, self._epoch = step != self._seen, step, epoch
+        is_owed = self.missed_step_zero and (schedule.at_steps is None or 0 in schedule.at_steps)
+        due = (is_an_end or proposed or is_owed or force) and step != self.last_measured
+        is_new, self._seen, self.epoch = step != self._seen, step, epoch
 
         self.objective.step = step
         metrics = self._measure(step) if due else {}
-        for probe in self._running():
-            if is_new and hasattr(probe, "observe"):
+        for probe in self.active_probes:
+            if is_new and ProbeInfo(probe).observes:
                 metrics |= _guarded(probe, step, partial(self._observe, probe, step), self._complain)
         return metrics
 
@@ -133,17 +134,17 @@ class Monitor:
         """The schedule's state and the probes', as tensors and plain data."""
         return {
             "seen": self._seen,
-            "measured": self._measured,
-            "epoch": self._epoch,
+            "measured": self.last_measured,
+            "epoch": self.epoch,
             "spent": self._spent,
             "affordable": self._affordable,
             "probes": [self._state_of(probe) for probe in self.probes],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._seen, self._measured = state["seen"], state["measured"]
+        self._seen, self.last_measured = state["seen"], state["measured"]
         # The rest is missing from older checkpoints.
-        self._epoch = state.get("epoch", 0)
+        self.epoch = state.get("epoch", 0)
         self._spent, self._affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
         for probe, saved in zip(self.probes, state.get("probes", ()), strict=False):
             if saved is not None and hasattr(probe, "load_state_dict"):
@@ -165,12 +166,20 @@ class Monitor:
             return None
         return state
 
+    _measured = property(lambda self: self.last_measured)
+    _epoch = property(lambda self: self.epoch)
+    _owes_first = property(None, lambda self, value: setattr(self, "missed_step_zero", value))
+
     def _running(self) -> list[Probe]:
+        return self.active_probes
+
+    @property
+    def active_probes(self) -> list[Probe]:
+        """Those of `probes` that have not been switched off."""
         return [probe for i, probe in enumerate(self.probes) if i not in self._off]
 
     def _observe(self, probe: Any, step: int) -> Metrics:
-        # Ours only read the weights, and the guard would cost a copy of the model at every step.
-        with nullcontext() if _is_ours(probe.observe) else self.objective.measuring():
+        with nullcontext() if hasattr(probe.observe, "read_only") else self.objective.measuring():
             return _floats(probe.observe(self.objective, step) or {})
 
     def _complain(self, probe: Probe, step: int, error: Exception) -> None:
@@ -192,15 +201,15 @@ class Monitor:
         switch_off([probe], reason)
 
     def _measure(self, step: int) -> Metrics:
-        self._measured, together = step, self._distributed and world_size() > 1
-        self._owes_first = False
+        self.last_measured, together = step, self._distributed and world_size() > 1
+        self.missed_step_zero = False
         # Counted from zero, or its rounding would depend on the work before, which a resumed run lacks.
         counter = self.objective._evaluator
         before, counter.passes = counter.passes, 0.0
         try:
             metrics = run_probes(
                 self.objective,
-                self._running(),
+                self.active_probes,
                 step,
                 together,
                 report=self._report_or_switch_off,
@@ -276,7 +285,7 @@ def run_probes(
     for probe in probes:
         call = partial(run, probe)
         if together:
-            call = partial(measure_together, objective, call, _is_divisible(probe))
+            call = partial(measure_together, objective, call, ProbeInfo(probe).divisible)
         found = _guarded(probe, step, call, report)
         if clashes := (found.keys() & metrics.keys()) - {_failure(probe)}:
             error = InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
@@ -323,15 +332,6 @@ def _floats(metrics: Metrics) -> Metrics:
     return {str(name): None if value is None else float(value) for name, value in metrics.items()}
 
 
-def _is_ours(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("equidyn.probes.")
-
-
-def _is_divisible(probe: Probe) -> bool:
-    """A user's probe must say so, as one that watches the passes through a hook would see only some."""
-    return getattr(probe, "divisible", _is_ours(type(probe).__call__))
-
-
 def _guarded(
     probe: Probe, step: int, call: Callable[[], Metrics], report: Callable[[Probe, int, Exception], None]
 ) -> Metrics:
@@ -347,7 +347,7 @@ def _failure(probe: Probe) -> str:
 
 
 def probe_name(probe: Probe) -> str:
-    return getattr(probe, "__name__", type(probe).__name__)
+    return ProbeInfo(probe).name
 
 
 def check_probes(probes: Sequence[Probe]) -> None:

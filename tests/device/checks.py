@@ -17,8 +17,7 @@ from simulated_device import rules, watching
 from torch import nn
 
 from equidyn import MeasurementError, Objective, assert_equivariant, load_runs, probes, top_eigenpairs
-from equidyn.objective._fingerprint import fingerprint
-from equidyn.objective._team import _for_sending
+from equidyn.objective._distributed import _for_sending, fingerprint
 from equidyn.symmetry import FieldType, FilterSplit
 from equidyn.training._task import Task
 

@@ -241,7 +241,7 @@ def test_hooks_on_parameters_neither_change_the_gradient_nor_run(mse, batch):
 
 
 def test_a_large_batch_is_checked_on_its_first_examples(monkeypatch):
-    monkeypatch.setattr("equidyn.objective._self_check._GRAPH_BYTES", 2**15)
+    monkeypatch.setattr("equidyn.objective._derivative_check._GRAPH_BYTES", 2**15)
     sizes, model = set(), nn.Sequential(nn.Linear(1, 256), Apply(lambda x: x * x.detach()))
     model.register_forward_hook(lambda _, __, y: sizes.add((y.dtype, len(y))))
     with pytest.raises(MeasurementError, match="gradient is not"):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes._uncertainty import student
+from equidyn.probes.uncertainty import student
 
 
 def test_under_accumulation_it_is_taken_at_the_optimisers_batch(mlp, mse, examples, split, flat_loss):

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes._hessian_noise import _estimates
-from equidyn.probes._uncertainty import degrees_of_freedom, of_size, of_square
+from equidyn.probes.noise import _estimates
+from equidyn.probes.uncertainty import degrees_of_freedom, of_size, of_square
 
 TERMS = ("noise/hessian_grad_sq", "noise/hessian_trace")
 

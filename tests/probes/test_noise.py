@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes._uncertainty import degrees_of_freedom, of_size, of_square
+from equidyn.probes.uncertainty import degrees_of_freedom, of_size, of_square
 
 noise = probes.GradientNoise()
 

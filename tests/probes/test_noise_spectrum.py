@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import GradientCovariance, InputError, Objective, probes
-from equidyn.probes._uncertainty import of_square
+from equidyn.probes.uncertainty import of_square
 
 
 def objective_of(batches, **options):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes._uncertainty import student
+from equidyn.probes.uncertainty import student
 
 
 def objective_of(function, weights):

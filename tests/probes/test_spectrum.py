@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes._uncertainty import degrees_of_freedom, student
+from equidyn.probes.uncertainty import degrees_of_freedom, student
 
 
 def test_both_ends_match_the_dense_hessian(mlp, mse, examples, split, flat_loss):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from equidyn import Objective, probes
-from equidyn.probes._uncertainty import student
+from equidyn.probes.uncertainty import student
 
 
 def test_traces_and_their_error_over_data_match_dense_hessians(mlp, mse, examples, split, flat_loss):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from equidyn.probes._uncertainty import degrees_of_freedom, of_normal, of_share, of_size, of_square
+from equidyn.probes.uncertainty import degrees_of_freedom, of_normal, of_share, of_size, of_square
 
 
 def covered(values, errors, stated, freedom, truth):

@@ -1,7 +1,5 @@
 """Curvature matrices of an objective, as operators."""
 
-from equidyn.curvature._covariance import GradientCovariance, effective_sizes
-from equidyn.curvature._gauss_newton import GaussNewton
-from equidyn.curvature._hessian import Hessian
+from equidyn.curvature._matrices import GaussNewton, GradientCovariance, Hessian, effective_sizes
 
 __all__ = ["GaussNewton", "GradientCovariance", "Hessian", "effective_sizes"]

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, check_integer, check_number
-from equidyn.linalg._krylov import Krylov, Ritz
+from equidyn.linalg._krylov import Krylov, Ritz, Witness
 from equidyn.linalg._operator import Operator, check_symmetric, dimension, multiplying
 from equidyn.linalg._rows import affordable_rows, inner_on_device, to_device, to_host
-from equidyn.linalg._witness import Witness
 from equidyn.seeds import private_generator
 
 _STILL = 0.015  # vectors that moved less than this need about one product each

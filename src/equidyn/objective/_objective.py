@@ -19,13 +19,15 @@ from equidyn.objective._batches import (
     sizes_and_weights,
     standard_error,
 )
+from equidyn.objective._derivative_check import SelfCheck
 from equidyn.objective._evaluator import Evaluator, Identity, LossFn, read_finite
 from equidyn.objective._graph import nodes_of, refuse_hidden_parameters
 from equidyn.objective._products import hessian_sweep
-from equidyn.objective._self_check import SelfCheck
 from equidyn.precision import in_float64
 
 T = TypeVar("T")
+
+DEFAULT_CACHE_BYTES = 2**30
 
 
 class Objective:
@@ -75,7 +77,7 @@ class Objective:
         intercept: bool = False,
         optimizer: torch.optim.Optimizer | None = None,
         accumulate: int = 1,
-        cache_bytes: int = 2**30,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
         context: Callable[[], AbstractContextManager[Any]] | None = None,
         check_derivatives: bool = True,
     ) -> None:
@@ -87,7 +89,7 @@ class Objective:
         self.step: int | None = None  # the optimiser steps so far, where a Monitor knows them
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
-        self._sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)
+        self.known_sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)
         self._evaluator, self._identity, self._self_check = Evaluator(context), Identity(), SelfCheck()
         self._substitutes: dict[str, nn.Parameter] | None = None
         self._names: set[str] | None = None
@@ -103,19 +105,23 @@ class Objective:
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        return list(self._named().values())
+        return list(self.named_parameters().values())
 
     @property
     def layers(self) -> dict[str, slice]:
         """Where each module's own parameters lie in a flat vector. A tied one counts for its first owner."""
-        return _parameters.layer_slices(self._named())
+        return _parameters.layer_slices(self.named_parameters())
 
     @property
     def sizes(self) -> list[int]:
         """The number of examples in each batch."""
-        if self._sizes is None:
+        if self.known_sizes is None:
             raise InputError(UNCLEAR_SIZE)
-        return self._sizes
+        return self.known_sizes
+
+    @property
+    def _sizes(self) -> list[int] | None:
+        return self.known_sizes
 
     @property
     def sampled_fraction(self) -> float:
@@ -130,19 +136,21 @@ class Objective:
     def count(self, passes: float, batch: int | None = None) -> None:
         """Add to `passes`. With the index of a `batch`, add that much for each of its examples."""
         check_number("passes", passes, zero=True)
-        self._evaluator.passes += passes * (1 if batch is None or self._sizes is None else self._sizes[batch])
+        self._evaluator.passes += passes * (
+            1 if batch is None or self.known_sizes is None else self.known_sizes[batch]
+        )
 
     def restricted(self, patterns: str | Sequence[str]) -> "Objective":
         """A view over the parameters that match: names of parameters or modules, or globs of them."""
         view = copy.copy(self)
-        view._names = _parameters.matching(self._every(aliases=True), self._named(), patterns)
+        view._names = _parameters.matching(self._every(aliases=True), self.named_parameters(), patterns)
         return view
 
     def layer(self, name: str) -> "Objective":
         """A view over one entry of `layers`. Unlike `restricted`, it leaves out the module's children."""
         check_choice("layer", name, self.layers)
         view = copy.copy(self)
-        view._names = {other for other in self._named() if _parameters.layer_of(other) == name}
+        view._names = {other for other in self.named_parameters() if _parameters.layer_of(other) == name}
         return view
 
     def on_batches(self, indices: Iterable[int]) -> "Objective":
@@ -155,7 +163,7 @@ class Objective:
         view, total = copy.copy(self), sum(self.weights[i] for i in chosen)
         view.batches, view._numbers = [self.batches[i] for i in chosen], [self._numbers[i] for i in chosen]
         view.weights = [self.weights[i] / total for i in chosen]
-        view._sizes = self._sizes and [self._sizes[i] for i in chosen]
+        view.known_sizes = self.known_sizes and [self.known_sizes[i] for i in chosen]
         return view
 
     def substituted(
@@ -240,7 +248,7 @@ class Objective:
 
     def batch_losses(self) -> list[float]:
         with self.measuring():
-            return self._read(self._divide(self._unread_loss))
+            return self._read(self.divide(self._unread_loss))
 
     def loss(self) -> float:
         return sum(weight * loss for weight, loss in zip(self.weights, self.batch_losses(), strict=True))
@@ -254,7 +262,7 @@ class Objective:
                 gradient.add_(own, alpha=self.weights[index])
                 return loss
 
-            losses = self._read(self._divide(add, sums=[gradient]))
+            losses = self._read(self.divide(add, sums=[gradient]))
         return sum(weight * loss for weight, loss in zip(self.weights, losses, strict=True)), gradient
 
     def batch_gradient(self, index: int) -> Tensor:
@@ -267,7 +275,7 @@ class Objective:
         with self.measuring():
             return hessian_sweep(self)({index: 1.0}, vectors.detach().to(self.point()))
 
-    def _divide(
+    def divide(
         self,
         work: Callable[[Any], T],
         items: Iterable[Any] | None = None,
@@ -288,7 +296,7 @@ class Objective:
         weights = self._all_weights()
         return team.divide(work, chosen, sums, [chosen, self._numbers, self._evaluator.mode, weights, given])
 
-    def _tracked_loss(self, index: int) -> Tensor:
+    def loss_with_graph(self, index: int) -> Tensor:
         """One batch's loss with its graph, inside `measuring()`."""
         with torch.enable_grad():
             loss = self._batch_loss(index)
@@ -299,7 +307,7 @@ class Objective:
             )
         return loss
 
-    def _keeper(self, kind: Hashable, build: Callable[[int], tuple[T, int]]) -> Callable[[int], T]:
+    def cached(self, kind: Hashable, build: Callable[[int], tuple[T, int]]) -> Callable[[int], T]:
         """`build`, which gives a batch's value and its bytes, with as many values kept as fit.
 
         Use it inside one `measuring()` block, and only while the weights stay where they are.
@@ -312,7 +320,7 @@ class Objective:
             self._identity,
             id(self.loss_fn),
             self.seed,
-            frozenset(self._named()),
+            frozenset(self.named_parameters()),
         )
         keys = [(family, number) for number in self._numbers]
         sweep = set(keys)
@@ -329,7 +337,7 @@ class Objective:
         own = [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]
         return [*own, *(self._substitutes or {}).values()]
 
-    def _named(self) -> dict[str, nn.Parameter]:
+    def named_parameters(self) -> dict[str, nn.Parameter]:
         return _parameters.trainable(self._every(), self._names)
 
     def _differentiate(self, index: int, is_read_by_caller: bool = False) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from equidyn.objective._graph import Parts, RetainedGradient, add_parts, pull_back, retained_bytes
 from equidyn.objective._parameters import as_tensors, unflatten
-from equidyn.objective._retained import Parts, RetainedGradient, add_parts, pull_back, retained_bytes
 
 if TYPE_CHECKING:
     from equidyn.objective._objective import Objective
@@ -37,7 +37,7 @@ def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost
         built.add(index)
         return result
 
-    product_of = objective._keeper(kind, build)
+    product_of = objective.cached(kind, build)
 
     def sweep(shares: Mapping[int, float], rows: Tensor) -> Tensor:
         rows = rows.clone(memory_format=torch.contiguous_format) if rows.is_inference() else rows.contiguous()
@@ -52,7 +52,7 @@ def prepare_sweep(objective: "Objective", kind: Hashable, builder: Builder, cost
                 for vector, total in zip(vectors, sums, strict=True):
                     add_parts(total, product(vector), shares[index])
 
-        objective._divide(add, shares, sums=[totals], given=rows)
+        objective.divide(add, shares, sums=[totals], given=rows)
         return totals
 
     return sweep
@@ -69,7 +69,7 @@ def kept_gradients(objective: "Objective") -> Callable[[int], Tensor]:
         gradient = objective.batch_gradient(index)
         return gradient, gradient.nbytes
 
-    return objective._keeper("gradient", build)
+    return objective.cached("gradient", build)
 
 
 def _hessian(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:

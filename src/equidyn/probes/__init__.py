@@ -1,24 +1,20 @@
 """Measurements of training dynamics. A probe is any callable from an Objective to a dict of metrics."""
 
-from equidyn.probes._averaging import NonEquivariantLoss
-from equidyn.probes._batch_sharpness import BatchSharpness
-from equidyn.probes._density import SpectralDensity
-from equidyn.probes._equivariance import Equivariance, RotationEquivariance
-from equidyn.probes._filter_spectrum import FilterSpectrum
-from equidyn.probes._hessian_noise import HessianNoise
-from equidyn.probes._landscape import LossLandscape
-from equidyn.probes._lie import LieDerivative
-from equidyn.probes._matrix import OfMatrix as OfMatrix
-from equidyn.probes._metrics import Metrics, Probe
-from equidyn.probes._noise import GradientNoise
-from equidyn.probes._noise_spectrum import NoiseSpectrum
-from equidyn.probes._norms import LayerNorms
-from equidyn.probes._on_inputs import OnInputs as OnInputs
-from equidyn.probes._sharpness import Sharpness
-from equidyn.probes._spectrum import BatchSpectra, HessianSpectrum
-from equidyn.probes._split import SymmetrySplit
-from equidyn.probes._stability import Stability
-from equidyn.probes._trace import HessianTrace
+from equidyn.probes.curvature import BatchSpectra, HessianSpectrum, HessianTrace, SpectralDensity, Stability
+from equidyn.probes.curvature import OfMatrix as OfMatrix
+from equidyn.probes.noise import GradientNoise, HessianNoise, NoiseSpectrum
+from equidyn.probes.norms import LayerNorms
+from equidyn.probes.protocol import Metrics, Probe
+from equidyn.probes.sharpness import BatchSharpness, LossLandscape, Sharpness
+from equidyn.probes.symmetry import (
+    Equivariance,
+    FilterSpectrum,
+    LieDerivative,
+    NonEquivariantLoss,
+    RotationEquivariance,
+    SymmetrySplit,
+)
+from equidyn.probes.symmetry import OnInputs as OnInputs
 
 __all__ = [
     "BatchSharpness",

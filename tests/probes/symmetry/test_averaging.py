@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from equidyn import FieldType, InputError, Objective, probes
-from equidyn.probes._uncertainty import student
+from equidyn.probes.uncertainty import student
 
 
 def turn(v, k):

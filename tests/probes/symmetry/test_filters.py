@@ -9,7 +9,7 @@ from torch.nn.functional import conv2d, silu
 from torch.utils.checkpoint import checkpoint
 
 from equidyn import FieldType, InputError, Objective, ops, probes
-from equidyn.probes._uncertainty import of_square, student
+from equidyn.probes.uncertainty import of_square, student
 
 VECTOR = FieldType("c4", ["vector"])
 SIZE = 72  # of each of the two filters

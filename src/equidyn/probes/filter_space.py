@@ -10,10 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError
-from equidyn.objective import Objective
-from equidyn.objective._graph import nodes_from, nodes_of
-from equidyn.probes._modules import named_modules
-from equidyn.probes._overrides import Overrides, overridden
+from equidyn.objective import Objective, nodes_from, nodes_of
+from equidyn.probes.layers import Overrides, named_modules, overridden
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -87,7 +85,7 @@ def trace_filters(objective: Objective, layers: Mapping[str, nn.Module]) -> Trac
         objective.model, {name: partial(record, name) for name in layers if weights[name]}
     )
     with overridden(objective.on_batches([0]), intercepts) as view:
-        nodes = nodes_of([view._tracked_loss(0)])
+        nodes = nodes_of([view.loss_with_graph(0)])
     used = trained & _leaves(nodes)
     by_filter = [node.next_functions[1][0] for node in nodes if node.name() == "ConvolutionBackward0"]
     traced = Traced(convolved=used & _leaves(nodes_from(by_filter)), used=used)

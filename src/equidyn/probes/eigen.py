@@ -1,7 +1,7 @@
 """What the probes on eigenvalues share: warm starts, and the names of their metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 from equidyn.errors import check_integer, check_number
 from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, to_host, top_eigenpairs
 from equidyn.objective import Objective
-from equidyn.probes._metrics import Metrics
-from equidyn.probes._uncertainty import of_mean
+from equidyn.probes.protocol import MemoryUse, Metrics
+from equidyn.probes.uncertainty import of_mean
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,11 @@ class WarmStarted:
         pairs = solve(operator, k, tol, max_matvecs=max_matvecs, seed=seed, start=start)
         self._starts[key] = pairs.next_start().cpu()
         return pairs
+
+
+def lanczos_memory(use: MemoryUse, k: int) -> MemoryUse:
+    """`use`, with the vectors that a solve for `k` eigenpairs holds: the Lanczos basis and the result."""
+    return replace(use, vectors=4 + k, basis=(3 * k + 5, 3 * k + 65))
 
 
 def check_solver(k: int, tol: float, max_matvecs: int | None, seed: int) -> None:

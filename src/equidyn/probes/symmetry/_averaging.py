@@ -10,11 +10,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from equidyn.errors import InputError, MeasurementError, check_choice
 from equidyn.objective import Objective, copy_batch
-from equidyn.probes._metrics import Metrics
-from equidyn.probes._modules import named_modules, own_types
-from equidyn.probes._on_inputs import gap_metrics
-from equidyn.probes._overrides import overridden
-from equidyn.probes._uncertainty import of_losses, of_mean
+from equidyn.probes.layers import named_modules, overridden, own_types
+from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.symmetry._equivariance import gap_metrics
+from equidyn.probes.uncertainty import of_losses, of_mean
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -53,6 +52,11 @@ class NonEquivariantLoss:
         if self.group is not None:
             named_group(self.group)
 
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        return MemoryUse(vectors=0)
+
+    @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring("eval"):
             module = self._predictor(objective)
@@ -129,7 +133,7 @@ class NonEquivariantLoss:
             return loss, interpolates
 
         with overridden(objective, lambda: {(module, "forward"): predict}) as view:
-            found = view._divide(measure)
+            found = view.divide(measure)
         return [loss for loss, _ in found], any(interpolated for _, interpolated in found)
 
 
@@ -200,7 +204,7 @@ def _outermost_calls(objective: Objective) -> list[str]:
         return sorted(called)
 
     with overridden(objective.on_batches([0]), lambda: recorders) as view:
-        return view._divide(run)[0]
+        return view.divide(run)[0]
 
 
 def _only_field(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -1,11 +1,14 @@
 """A model's modules by name, and those whose input and output have declared field types."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from equidyn.errors import InputError, nearest
+from equidyn.objective import Objective
 from equidyn.symmetry import Declared, check_declared, is_field_type
 
 LayerTypes = Mapping[str, Sequence[Declared]]
@@ -54,3 +57,34 @@ def typed_layers(model: nn.Module, types: LayerTypes | None) -> dict[str, Sequen
             )
         found = dict.fromkeys(names, pair) | found
     return {name: found[name] for name in modules if name in found}
+
+
+Overrides = Mapping[tuple[nn.Module, str], Any]
+
+
+@contextmanager
+def overridden(
+    objective: Objective,
+    overrides: Callable[[], Overrides],
+    parameters: Mapping[str, nn.Parameter] | None = None,
+) -> Iterator[Objective]:
+    """The view, inside `measuring()`. `parameters` are as in `Objective.substituted`.
+
+    The attributes are set before each pass, since the objective resets the modules then. They stay after
+    it, since activation checkpointing runs the modules again in the backward pass.
+    """
+    originals: dict[nn.Module, dict[str, Any]] = {}
+
+    def loss_fn(model: nn.Module, batch: Any) -> Tensor:
+        for (module, name), value in overrides().items():
+            originals.setdefault(module, dict(vars(module)))
+            vars(module)[name] = value
+        return objective.loss_fn(model, batch)
+
+    with objective.measuring():
+        try:
+            yield objective.substituted(loss_fn, parameters)
+        finally:  # an enclosing block may go on, with other probes
+            for module, attributes in originals.items():
+                vars(module).clear()
+                vars(module).update(attributes)

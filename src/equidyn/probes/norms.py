@@ -6,8 +6,8 @@ from torch import Tensor
 
 from equidyn.linalg import length
 from equidyn.objective import Objective
-from equidyn.probes._metrics import Metrics
-from equidyn.probes._noise import refuse_infinite
+from equidyn.probes.noise import refuse_infinite
+from equidyn.probes.protocol import MemoryUse, Metrics, divisible, read_only
 
 
 class LayerNorms:
@@ -26,10 +26,11 @@ class LayerNorms:
         # The last two steps, since one may be measured after it is seen.
         self._seen: list[tuple[int, Tensor]] = []
 
+    @read_only
     def observe(self, objective: Objective, step: int) -> None:
         earlier = [seen for seen in self._comparable(objective) if seen[0] < step]
         self._seen = [*earlier[-1:], (step, objective.point())]
-        self._layers, self._order = _layout(objective), list(objective._named())
+        self._layers, self._order = _layout(objective), list(objective.named_parameters())
 
     def state_dict(self) -> dict[str, Any]:
         return {"layers": self._layers, "order": self._order, "seen": [list(seen) for seen in self._seen]}
@@ -40,9 +41,17 @@ class LayerNorms:
 
     def _comparable(self, objective: Objective) -> list[tuple[int, Tensor]]:
         """The weights that were seen, if each entry still stands for the same weight."""
-        is_alike = _layout(objective) == self._layers and self._order in (None, list(objective._named()))
+        is_alike = _layout(objective) == self._layers and self._order in (
+            None,
+            list(objective.named_parameters()),
+        )
         return self._seen if is_alike else []
 
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        return MemoryUse("gradient")
+
+    @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
             return self._norms(objective)

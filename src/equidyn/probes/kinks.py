@@ -18,7 +18,7 @@ _MEETS_DATA = re.compile(r"(Mul|Dot|(Add|B|Addb|Baddb)?[Mm][mv]|Linear|Convoluti
 def warn_about_kinks(objective: Objective) -> None:
     """Warn if a term of the loss is an absolute value or a hinge. An L1 penalty on weights does not count."""
     with objective.measuring():
-        loss = objective._tracked_loss(0)
+        loss = objective.loss_with_graph(0)
         kinks = filter(_is_kink, _descend(loss.grad_fn, only_linear=True))
         found = any(_MEETS_DATA.match(n.name()) for kink in kinks for n in _descend(kink, only_linear=False))
     if found:

@@ -1,14 +1,14 @@
 """The ends of the Hessian's spectrum, in filter coordinates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from equidyn.objective import Objective
-from equidyn.probes._filter_space import current_filters, filter_view, origin, unit
-from equidyn.probes._metrics import Metrics
-from equidyn.probes._spectrum import HessianSpectrum
+from equidyn.probes.curvature import HessianSpectrum
+from equidyn.probes.filter_space import current_filters, filter_view, origin, unit
+from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,11 @@ class FilterSpectrum(HessianSpectrum):
 
     scaled: bool = False
 
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        return replace(super().memory_use(batches), filter_space=True)
+
+    @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
             filters = current_filters(objective)

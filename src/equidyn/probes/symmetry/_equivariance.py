@@ -1,0 +1,392 @@
+"""What the probes that move a model's inputs share: the declarations, the layers and the metrics' names."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.objective import Objective, copy_batch
+from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
+from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.uncertainty import of_size
+from equidyn.seeds import private_generator
+from equidyn.symmetry import (
+    Declared,
+    EquivarianceGap,
+    FieldMap,
+    Gaps,
+    Group,
+    Jacobian,
+    Undefined,
+    averaged,
+    call_on_copy,
+    check_given,
+    declared_types,
+    exact_tensor,
+    group_gaps,
+    is_one_example,
+    lie_gaps,
+    mean_gap,
+    motion_gaps,
+    named_group,
+    plain_tensor,
+    random_rotations,
+    rotation,
+    rows_interact,
+)
+
+Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps | None]]]
+"""For the names of some quantities, the function that gives them on one batch of inputs. It is also told how
+many inputs came before."""
+
+
+@dataclass
+class Measured:
+    """The whole model or one layer. `undefined` names the quantities that it lacks."""
+
+    f: FieldMap
+    estimators: Estimators
+    undefined: set[str] = field(default_factory=set)
+
+    def gaps(self, x: Tensor, before: int, is_layer: bool) -> dict[str, Gaps | None]:
+        found: dict[str, Gaps | None] = {}
+        for names, estimate in self.estimators.items():
+            found |= dict.fromkeys(names)
+            if self.undefined.issuperset(names):
+                continue
+            try:
+                found.update(zip(names, estimate(x, before), strict=True))
+            except Undefined:
+                if not is_layer:
+                    raise
+                self.undefined.update(names)
+        if any(found.values()) and is_one_example(self.f, x):
+            return {name: gaps and replace(gaps, is_one_example=True) for name, gaps in found.items()}
+        return found
+
+
+def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
+    parts: tuple[str, ...] = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
+    parts += ("centred", "centred_stderr", "floor_centred")
+    names = {"absolute": name} | {part: f"{name}_{part}" for part in parts}
+    return {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
+
+
+@dataclass(frozen=True)
+class OnInputs:
+    """The model runs in eval mode whatever the objective's mode, since a dropout mask has no symmetry.
+
+    Args:
+        in_type, out_type: How the model's input and output transform: a `FieldType`, ours or escnn's; a list
+            of kinds of field; one kind for all channels; or, for the output, `"invariant"`. They default to
+            the model's attributes of these names.
+        input_fn: Takes the model's input out of a batch. By default it is the batch, or its first item.
+        forward_fn: `forward_fn(model, x)` gives the output, where `model(x)` does not.
+        layers: Also measure each layer by itself, on the inputs that it gets. `True` takes the layers that
+            carry field types, and gives None for those of a plain network that did not start equivariant.
+            A dict gives `(in_type, out_type)` for module names or globs.
+        margin: The output's pixels next to the border that are left out, as padding reaches them.
+    """
+
+    in_type: Declared = None
+    out_type: Declared = None
+    input_fn: Callable[[Any], Tensor] | None = None
+    _: KW_ONLY
+    forward_fn: Callable[[Any, Tensor], Tensor] | None = None
+    layers: bool | LayerTypes = False
+    margin: int = 0
+
+    def __post_init__(self) -> None:
+        check_given(self.in_type, self.out_type)
+        if not isinstance(self.layers, bool):
+            check_layer_types("layers", self.layers)
+        check_integer("margin", self.margin, least=0)
+
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        # Each layer's input is kept, as it is for a gradient.
+        return MemoryUse(vectors=0, other_passes=("gradient",) if self.layers else (), model_only=True)
+
+    def _measure(
+        self,
+        objective: Objective,
+        estimators: Callable[[FieldMap, bool], Estimators],
+        group: Group | None = None,
+    ) -> Metrics:
+        """`estimators(f, is_layer)` is called once for the model and once for each layer."""
+        model, modules = objective.model, named_modules(objective.model)
+        run = partial(self.forward_fn, model) if self.forward_fn else model
+        types = {"": declared_types(model, self.in_type, self.out_type), **self._layer_types(model)}
+        layers = {name: modules[name] for name in types if name}
+        measured: dict[str, Measured] = {}
+
+        def input_of(index: int) -> Tensor:
+            return (self.input_fn or _first_item)(copy_batch(objective.batches[index]))
+
+        def measure(index: int) -> dict[str, Gaps | None]:
+            nonlocal group
+            whole, found = input_of(index), dict[str, Gaps | None]()
+            inputs = {"": whole, **_layer_inputs(layers, run, whole)}
+            for name, x in inputs.items():
+                if name not in measured:
+                    f = FieldMap(layers.get(name, run), types[name], group, x)
+                    if not name:
+                        f.refuse_trivial_action(x)
+                    measured[name] = Measured(f, estimators(f, bool(name)))
+                    group = group or f.group  # layers that declare no group take the model's
+                    if name and self.layers is True and not has_action(layers[name]):
+                        measured[name].undefined.update(*measured[name].estimators)
+                one, prefix = measured[name], f"equivariance/{name}/" if name else "equivariance/"
+                examples, before = one.f.examples, starts[index] * len(x) // len(whole)
+                found |= {prefix + key: gaps for key, gaps in one.gaps(x, before, bool(name)).items()}
+                # The layers together are about one pass through the model.
+                objective.count((one.f.examples - examples) / (len(inputs) - 1 if name else 1) / 3)
+            if self.layers:
+                objective.count(len(whole) / 3)
+            return found
+
+        with objective.measuring("eval"), torch.no_grad():
+            starts = [0, *accumulate(len(input_of(index)) for index in range(len(objective.batches) - 1))]
+            by_batch = objective.divide(measure)
+        metrics: Metrics = {}
+        for name in dict.fromkeys(name for found in by_batch for name in found):
+            every = [found[name] for found in by_batch if name in found]
+            known = [gaps for gaps in every if gaps is not None]
+            metrics |= gap_metrics(name, _stated_gap(known) if len(known) == len(every) else None)
+        return metrics
+
+    def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
+        if not self.layers:
+            return {}
+        found = typed_layers(model, None if self.layers is True else self.layers)
+        if not found:
+            raise InputError(
+                "No layer has in_type and out_type. Pass them, as in layers={'conv1': ('vector', 'scalar')}."
+            )
+        return found
+
+
+def _stated_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
+    gap, freedom = mean_gap(batches), sum(gaps.examples for gaps in batches) - 1
+    stderr = gap.stderr and of_size(gap.absolute, gap.stderr, freedom)
+    relative = gap.relative_stderr and of_size(gap.relative or 0.0, gap.relative_stderr, freedom)
+    centred = gap.centred_stderr and of_size(gap.centred or 0.0, gap.centred_stderr, freedom)
+    return replace(gap, stderr=stderr, relative_stderr=relative, centred_stderr=centred)
+
+
+def _first_item(batch: Any) -> Tensor:
+    item = batch[0] if isinstance(batch, tuple | list) else batch
+    if not isinstance(item, Tensor):
+        raise InputError("It is unclear which part of a batch is the input. Pass input_fn=lambda batch: ...")
+    return item
+
+
+def _layer_inputs(layers: Mapping[str, nn.Module], run: Callable[[Any], Any], x: Tensor) -> dict[str, Tensor]:
+    """What each of these layers gets in its first call. A layer that is not called is left out."""
+    inputs: dict[str, Tensor] = {}
+
+    def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) != 1 or kwargs or not isinstance(plain_tensor(args[0]), Tensor):
+            raise InputError(f"The layer {name} is not called with one tensor. Name its parent in layers.")
+        inputs.setdefault(name, plain_tensor(args[0]).detach().clone())
+
+    if layers:
+        with ExitStack() as hooks:
+            for name, layer in layers.items():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name), with_kwargs=True))
+            call_on_copy(run, x)
+    return inputs
+
+
+_MOST_ANGLES = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Equivariance(OnInputs):
+    """`equivariance/error`: the mean of ||f(g x) - g f(x)||; see `equidyn.equivariance_error`.
+
+    It has a `_stderr` over inputs, and the `_floor` that interpolation causes. `_centred` divides it by the
+    output's spread about its mean, which no offset in the data changes, and `_relative` by the output's norm.
+    Both have a standard error and a floor too. `OnInputs` describes the other arguments.
+
+    If the types' own group leaves the grid, `error_on_grid` is the error under the subgroup that keeps it.
+    `error` is then None for inputs that are too small to be turned by interpolation.
+
+    Args:
+        group: By default that of the field types, or else the rotations of the grid.
+        name: Takes the place of `error` in the metrics, so that several groups can be measured together.
+    """
+
+    group: str | None = None
+    name: str = "error"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group is not None:
+            named_group(self.group)
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w+", self.name):
+            raise InputError(f"name is {self.name!r}. Set it to one word, such as error_c8.")
+
+    @divisible
+    def __call__(self, objective: Objective) -> Metrics:
+        def estimators(f: FieldMap, is_layer: bool) -> Estimators:
+            if self.group or is_layer or f.group.keeps_grid:
+                return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
+            return {(self.name, f"{self.name}_on_grid"): lambda x, _: self._with_subgroup(f, x)}
+
+        return self._measure(objective, estimators, named_group(self.group) if self.group else None)
+
+    def _with_subgroup(self, f: FieldMap, x: Tensor) -> list[Gaps | None]:
+        matrices = [f.group.matrix(g) for g in f.group.grid_elements]
+        on_grid = averaged(motion_gaps(f, x, matrices, self.margin, masked=False))
+        try:
+            return [group_gaps(f, x, self.margin), on_grid]
+        except Undefined as error:
+            name = f"equivariance/{self.name}"
+            warnings.warn(f"{name} is null; {name}_on_grid is measured. {error}", stacklevel=1)
+            return [None, on_grid]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotationEquivariance(OnInputs):
+    """`equivariance/rotation_error`: the mean of ||f(R x) - R f(x)|| over rotations R, with corners masked.
+
+    The suffixes are those of `Equivariance`, and `OnInputs` describes the other arguments.
+
+    Args:
+        angles: A count, or a list in degrees. With a count, each example gets that many uniformly random
+            rotations of its own, so `_stderr` covers their choice too; rows that interact, such as the
+            points of one cloud, are then refused. An angle of a list rotates the whole batch, and also gives
+            `equivariance/rotation_error_at_<angle>`.
+        axis: In 3D, the `(x, y, z)` about which listed angles turn.
+    """
+
+    angles: int | Sequence[float] = 8
+    axis: Sequence[float] = (0, 0, 1)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_integer("seed", self.seed, least=0)
+        if not isinstance(self.angles, Sequence):
+            check_integer("angles (a count, or a list of degrees)", self.angles, most=_MOST_ANGLES)
+        elif len(self.angles) > _MOST_ANGLES:
+            raise InputError(f"angles lists {len(self.angles)} angles. List at most {_MOST_ANGLES}.")
+        elif not _are_numbers(self.angles) or len(set(self._names())) != len(self.angles):
+            raise InputError(f"angles is {self.angles!r}. Set it to a count, or a list of distinct degrees.")
+        if not _are_numbers(self.axis) or len(self.axis) != 3 or not any(self.axis):
+            raise InputError(f"axis is {self.axis!r}. Set it to a direction (x, y, z), such as [0, 0, 1].")
+
+    @divisible
+    def __call__(self, objective: Objective) -> Metrics:
+        return self._measure(objective, self._estimators)
+
+    def _estimators(self, f: FieldMap, is_layer: bool) -> Estimators:
+        generator, dim = private_generator(self.seed, "rotations"), f.group.dim
+        drawn: list[Tensor] = []  # for every example so far, whichever rank measures it
+
+        def estimate(x: Tensor, before: int) -> list[Gaps]:
+            if isinstance(self.angles, int):
+                _refuse_interacting_rows(f, x, is_first=not before, is_layer=is_layer)
+                while len(drawn) < before + len(x):
+                    drawn.append(random_rotations(self.angles, dim, generator))
+                matrices = list(torch.stack(drawn[before : before + len(x)], dim=1))
+                return [averaged(motion_gaps(f, x, matrices, self.margin, masked=True))]
+            axis = exact_tensor(self.axis if dim == 3 else [1])
+            matrices = [rotation(math.radians(angle) * axis / axis.norm()) for angle in self.angles]
+            gaps = motion_gaps(f, x, matrices, self.margin, masked=True)
+            return [averaged(gaps), *gaps]
+
+        return {("rotation_error", *self._names()): estimate}
+
+    def _names(self) -> list[str]:
+        return [] if isinstance(self.angles, int) else [f"rotation_error_at_{a:g}" for a in self.angles]
+
+
+def _refuse_interacting_rows(f: FieldMap, x: Tensor, is_first: bool, is_layer: bool) -> None:
+    """Fields are checked on the first batch alone. Which points interact depends on the batch."""
+    f.source.check(x)
+    if (is_first or not f.source.has_pixels(x)) and rows_interact(f, x):
+        raise (Undefined if is_layer else InputError)(
+            f"The rows of an input of shape {tuple(x.shape)} interact, as the points of one cloud or the "
+            "nodes of a graph do, so they cannot have rotations of their own. List the angles, as in "
+            "angles=[30, 100], to rotate each batch as a whole."
+        )
+
+
+def _are_numbers(values: object) -> bool:
+    if not isinstance(values, Sequence) or not values:
+        return False
+    return all(isinstance(v, int | float) and not isinstance(v, bool) and math.isfinite(v) for v in values)
+
+
+_NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LieDerivative(OnInputs):
+    """The mean norm of d/dt p(t)^-1 f(p(t) x) at t = 0, as J_f(x)(L x) - L f(x) (Gruver et al. 2023).
+
+    Gives `equivariance/lie` (per radian), `equivariance/lie_translation` (per input pixel) and
+    `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
+    uses central differences and turns the vectors. `OnInputs` describes the other arguments.
+    Translation and scale move pixels, so they are refused for inputs that have none, such as points.
+
+    Args:
+        stride: The model's input pixels to one output pixel, if it takes only one size of input.
+        finite_difference: Take J's products by central differences. They are also taken, with a warning,
+            where forward-mode autograd fails or disagrees with float64 differences;
+            `equivariance/lie_finite_difference` says whether they were.
+    """
+
+    motions: Sequence[str] = tuple(_NAMES)
+    stride: float | None = None
+    finite_difference: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.motions, str) or not isinstance(self.motions, Sequence) or not self.motions:
+            raise InputError(f"motions is {self.motions!r}. Set it to a list, such as ['rotation'].")
+        for motion in self.motions:
+            check_choice("motion", motion, _NAMES)
+        if self.stride is not None:
+            check_number("stride", self.stride)
+
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        use = super().memory_use(batches)
+        return replace(use, other_passes=("forward", *use.other_passes))  # each activation has a tangent
+
+    @divisible
+    def __call__(self, objective: Objective) -> Metrics:
+        jacobians = []
+
+        def estimators(f: FieldMap, is_layer: bool) -> Estimators:
+            jacobian = Jacobian(f, self.finite_difference, objective.in_float64)
+            stride = None if is_layer else self.stride
+            jacobians.append(jacobian)
+
+            def estimate(motion: str, x: Tensor, before: int) -> list[Gaps]:
+                f.source.check(x)
+                if motion != "rotation" and not f.source.has_pixels(x):
+                    raise (Undefined if is_layer else InputError)(
+                        f"Inputs of shape {tuple(x.shape)} have no pixels, and {motion} acts only by moving "
+                        "pixels, so its Lie derivative would say nothing. Pass motions=['rotation']."
+                    )
+                return [lie_gaps(jacobian, x, motion, self.margin, stride)]
+
+            return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}
+
+        metrics = self._measure(objective, estimators)
+        return metrics | {
+            "equivariance/lie_finite_difference": int(any(j.finite_difference for j in jacobians))
+        }
