@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 from equidyn import Hessian, MeasurementError, Objective, probes
 
@@ -247,3 +248,76 @@ def test_a_large_batch_is_checked_on_its_first_examples(monkeypatch):
     with pytest.raises(MeasurementError, match="gradient is not"):
         Objective(model, lambda model, x: model(x).mean(), [torch.randn(64, 1)]).loss_and_gradient()
     assert max(size for dtype, size in sizes if dtype == torch.float64) <= 32
+
+
+@pytest.mark.parametrize(
+    "weighted",
+    [lambda weight, term: weight * term, lambda weight, term: term * torch.tensor([weight, weight])],
+)
+@pytest.mark.parametrize("start", [0.0, 1e-9])
+def test_a_term_whose_weight_is_warmed_up_is_checked_once_it_counts(weighted, start, mse, batch):
+    weights = [start]
+
+    def loss_fn(model, batch):
+        return (
+            mse(model, batch)
+            + weighted(weights[-1], model(batch[0]).detach().square().mean() * model[0].bias[0]).sum()
+        )
+
+    objective = Objective(around(nn.Identity()), loss_fn, [batch])
+    objective.loss_and_gradient()
+    weights.append(0.5)
+    with pytest.raises(MeasurementError, match="gradient is not"):
+        objective.loss_and_gradient()
+
+
+def test_a_refusal_ends_with_its_cause(mse, batch):
+    class ScaledByItsFirstBatch(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            self.scale = self.scale or x.std().item()
+            return x / self.scale
+
+    objective = Objective(around(ScaledByItsFirstBatch()), mse, [batch])
+    with pytest.raises(MeasurementError, match="ScaledByItsFirstBatch"):
+        objective.loss_and_gradient()
+    objective.model(batch[0])
+    assert objective.loss_and_gradient()[1].any()
+
+
+def test_forces_from_torch_func_through_layer_norm_are_right(batch):
+    def loss_fn(model, batch):
+        return (torch.func.grad(lambda x: model(x).square().sum())(batch[0]) + batch[1]).square().mean()
+
+    assert_curvature_is_right(around(nn.LayerNorm(4)), loss_fn, batch)
+
+
+@pytest.mark.parametrize("reparametrise", [nn.utils.spectral_norm, parametrizations.spectral_norm])
+def test_spectral_norm_is_right_under_activation_checkpointing(reparametrise, batch):
+    def loss_fn(model, batch):
+        return (checkpoint(model, batch[0], use_reentrant=False) - batch[1]).square().mean()
+
+    assert_curvature_is_right(around(reparametrise(nn.Linear(4, 4))), loss_fn, batch)
+
+
+def test_a_padding_row_that_a_tied_head_trains_has_the_derivatives_of_the_loss():
+    model = nn.Sequential(nn.Embedding(4, 3, padding_idx=0), nn.Linear(3, 4, bias=False))
+    model[1].weight = nn.init.normal_(model[0].weight)
+    assert_curvature_is_right(model, lambda m, b: m(b[0].long()).sin().mean(), (torch.tensor([0, 1, 2, 0]),))
+
+
+def test_what_a_pass_does_in_place_to_its_module_is_undone(mse, batch):
+    class Untidy(nn.Linear):
+        def forward(self, x):
+            self.weight.data = self.weight.data.clamp(-9, 9)
+            self.seen.add_(len(x))
+            self.log.append(x)
+            return super().forward(x) + self.cache.setdefault(len(x), torch.zeros_like(x))
+
+    model = Untidy(3, 3)
+    model.seen, model.log, model.cache = torch.zeros(()), [], {}
+    address, weights = model.weight.data_ptr(), model.weight.detach().clone()
+    probes.Sharpness(ascent_steps=1)(Objective(model, mse, [batch]))
+    assert (model.seen.item(), model.log, model.cache, model.weight.data_ptr()) == (0, [], {}, address)
+    assert torch.equal(model.weight, weights)

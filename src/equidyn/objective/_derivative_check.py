@@ -1,6 +1,8 @@
 """Making sure that autograd's derivatives are those of the loss, once for each structure of its graph."""
 
+import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -66,6 +68,7 @@ class SelfCheck:
     def __init__(self) -> None:
         # For a structure: the order and the parameters that were checked, and what is wrong with them.
         self._verdicts: dict[object, dict[tuple[int, frozenset[str]], str | None]] = {}
+        self._refusals: Counter[object] = Counter()
         self._needs_plain: set[object] = set()
 
     def forms(self, objective: "Objective", order: int) -> AbstractContextManager[None]:
@@ -102,9 +105,13 @@ class SelfCheck:
         if not objective.check_derivatives or place in objective._evaluator.vouched:
             return loss
         nodes, names = nodes_of([loss]), frozenset(objective.named_parameters())
-        structure = _structure(objective, nodes)
+        structure = _structure(objective, nodes), _purpose(objective, order) in self._needs_plain
         verdicts = self._verdicts.get(structure, {})
         if fault := verdicts.get((order, names)):
+            # It may pass with the weights, as a layer's initialisation from its first batch does.
+            self._refusals[fault_key := (structure, order, names)] += 1
+            if self._refusals[fault_key].bit_count() == 1:  # so look again, ever more rarely
+                del verdicts[order, names]
             raise MeasurementError(fault)
         if not any(n >= order and names <= checked and not fault for (n, checked), fault in verdicts.items()):
             raise _Unchecked(structure, graph_bytes(nodes, [loss]))
@@ -126,7 +133,24 @@ def _structure(objective: "Objective", nodes: set[Any]) -> object:
 
     edges = frozenset((type(node), *(kind(parent) for parent, _ in node.next_functions)) for node in nodes)
     modules = tuple((type(module), module.training) for module in objective.model.modules())
-    return _purpose(objective, 0), edges, modules
+    return _purpose(objective, 0), edges, modules, _factor_sizes(nodes)
+
+
+def _factor_sizes(nodes: set[Any]) -> frozenset[object]:
+    """The graph's constant factors, to within 100 times. A term's faults hide while its weight is small."""
+    numbers, tensors = [], []
+    for node in nodes:
+        if (name := type(node).__name__) in ("AddBackward0", "SubBackward0"):
+            numbers.append(node._saved_alpha)
+        elif name == "MulBackward0":
+            factors = (node._raw_saved_self, node._raw_saved_other)
+            for (parent, _), saved in zip(node.next_functions, factors, strict=True):
+                if parent is None and saved.unpack_hook is None and saved.data is not None:
+                    tensors.append(saved.data)
+    small = [t.flatten() for t in tensors if t.layout == torch.strided and t.ndim < 2 and t.numel() <= 16]
+    for device in {factor.device for factor in small}:  # one wait for each
+        numbers += torch.cat([factor for factor in small if factor.device == device]).tolist()
+    return frozenset(math.log10(abs(x)) // 2 if 0 < abs(x) < math.inf else "none" for x in numbers)
 
 
 def _fault(objective: "Objective", index: int, order: int, graph_size: int) -> str | None:
@@ -174,15 +198,13 @@ def _check_room(parameters: Sequence[Tensor]) -> None:
 
 
 def _padding_rows(model: nn.Module) -> list[tuple[Tensor, int]]:
-    """torch never trains an embedding's padding row, so it is a constant, unless another layer shares it."""
-    uses = [id(p) for module in model.modules() for p in module.parameters(recurse=False)]
-    return [
-        (module.weight, module.padding_idx)
-        for module in model.modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        and module.padding_idx is not None
-        and uses.count(id(module.weight)) == 1
-    ]
+    """torch never trains an embedding's padding row, so it is a constant, unless another layer uses it."""
+    rows: dict[Tensor, set[int | None]] = {}
+    for module in model.modules():
+        row = module.padding_idx if isinstance(module, nn.Embedding | nn.EmbeddingBag) else None
+        for parameter in module.parameters(recurse=False):
+            rows.setdefault(parameter, set()).add(row)
+    return [(table, row) for table, own in rows.items() if len(own) == 1 and (row := own.pop()) is not None]
 
 
 def _describe(mismatch: "Mismatch", where: str) -> str:
@@ -229,7 +251,8 @@ def _calls(model: nn.Module, loss: Callable[[], Tensor]) -> Iterator[tuple[str, 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
         calls[name] = module, map_tensors(_as_leaf, (args, kwargs))
 
-    with ExitStack() as stack:
+    # Inside a torch.func transform the inputs cannot be kept, and no module is then named.
+    with ExitStack() as stack, suppress(RuntimeError):
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))

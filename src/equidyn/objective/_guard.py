@@ -1,6 +1,8 @@
 """The one context in which a model is safe to measure, with every workaround for other libraries."""
 
+import copy
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +22,10 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 from equidyn.errors import MeasurementError
 from equidyn.objective._randomness import Generators, forked_randomness
 from equidyn.precision import full_float32
+
+_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict)
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+_LARGEST_STATE = 2**24  # bytes; a larger tensor outside the buffers is data, and too costly to copy
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,9 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         parameters = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
         for parameter in parameters:
             _suspend_hooks(stack, parameter)
-            # Through .data, so that a graph that awaits its backward pass stays valid.
-            stack.callback(parameter.data.copy_, parameter.detach().clone())
+            stack.callback(_restore_weight, parameter, parameter.data, parameter.detach().clone())
+        for module in model.modules():
+            _preserve_contents(stack, module)
 
         original.put_back(copy_buffers=True)
         # A model that is being trained keeps its flags: the optimiser sees frozen parts as frozen.
@@ -91,6 +98,36 @@ def with_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[Non
                     stack.callback(module._buffers.__setitem__, name, buffer)
                     module._buffers[name] = others[id(buffer)]
         yield
+
+
+def _restore_weight(parameter: nn.Parameter, memory: Tensor, values: Tensor) -> None:
+    """Through .data, so that a graph that awaits its backward pass stays valid."""
+    memory.copy_(values)
+    if parameter.layout == torch.strided and parameter.data_ptr() != memory.data_ptr():
+        parameter.data = memory  # the forward pass gave it other memory, as a max-norm constraint does
+
+
+def _preserve_contents(stack: ExitStack, module: nn.Module) -> None:
+    """Undo what a pass does in place to a module's own lists, dicts and tensors, such as a metric's state."""
+    for name, value in vars(module).items():
+        if type(value) in _CONTAINERS and (name == "_parameters" or name not in _TORCH_ATTRIBUTES):
+            stack.callback(_refill, value, copy.copy(value))
+        elif type(value) is Tensor and value.layout == torch.strided and value.nbytes <= _LARGEST_STATE:
+            is_state = not value.requires_grad and not value.is_inference()
+            if is_state:
+                stack.callback(_restore_if_written, value, value._version, value.clone())
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _restore_if_written(tensor: Tensor, version: int, values: Tensor) -> None:
+    if tensor._version != version:
+        tensor.data.copy_(values)
+    if tensor.requires_grad:  # a loss was added to it
+        tensor.detach_()
 
 
 def _suspend_hooks(stack: ExitStack, parameter: nn.Parameter) -> None:
@@ -189,7 +226,7 @@ def _caches_its_filter(module: nn.Module) -> bool:
     return bool(libraries & {"escnn", "e2cnn"}) and hasattr(module, "expand_parameters")
 
 
-_fused_batch_norm = torch.batch_norm
+_fused_batch_norm, _fused_embedding = torch.batch_norm, torch.embedding
 
 
 @contextmanager
@@ -198,8 +235,8 @@ def plain_reparametrisations() -> Iterator[None]:
     with _replaced(
         (torch, "_weight_norm", _weight_norm),
         (sys.modules["torch.nn.utils.weight_norm"], "_weight_norm", _weight_norm),
-        (parametrizations._SpectralNorm, "_power_method", _power_method),
-        (SpectralNorm, "compute_weight", _spectrally_normalised),
+        (parametrizations._SpectralNorm, "forward", _spectral_norm_forward),
+        (SpectralNorm, "compute_weight", _spectral_norm_weight),
     ):
         yield
 
@@ -209,13 +246,14 @@ def plain_operations() -> Iterator[None]:
     """Operations that fail only in some losses, and whose plain forms cost more.
 
     The fused normalisations have a wrong third derivative, which the Hessian of a loss on forces needs.
-    The others have no second derivative.
+    An embedding may drop part of its gradient, and the others have no second derivative.
     """
     with _replaced(
         (torch, "layer_norm", _layer_norm),
         (torch, "batch_norm", _batch_norm),
         (torch, "instance_norm", _instance_norm),
         (torch, "group_norm", _group_norm),
+        (torch, "embedding", _embedding),
         (torch, "cdist", _cdist),
         (functional, "hardsigmoid", _hardsigmoid),
     ):
@@ -235,21 +273,36 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
-def _power_method(self: Any, matrix: Tensor, iterations: int) -> None:
-    for _ in range(iterations):
-        self._u = functional.normalize(matrix @ self._v, dim=0, eps=self.eps)
-        self._v = functional.normalize(matrix.mH @ self._u, dim=0, eps=self.eps)
+def _spectral_norm_forward(self: Any, weight: Tensor) -> Tensor:
+    if weight.ndim == 1:
+        return functional.normalize(weight, dim=0, eps=self.eps)
+    matrix, u, v = self._reshape_weight_to_matrix(weight), self._u, self._v
+    for _ in range(self.n_power_iterations if self.training else 0):
+        u = functional.normalize(matrix @ v, dim=0, eps=self.eps)
+        v = functional.normalize(matrix.mH @ u, dim=0, eps=self.eps)
+    _store(self, _u=u, _v=v)
+    return weight / torch.vdot(u, matrix @ v)
 
 
-def _spectrally_normalised(self: SpectralNorm, module: nn.Module, do_power_iteration: bool) -> Tensor:
+def _spectral_norm_weight(self: SpectralNorm, module: nn.Module, do_power_iteration: bool) -> Tensor:
     weight, u, v = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
     matrix = self.reshape_weight_to_matrix(weight)
     for _ in range(self.n_power_iterations if do_power_iteration else 0):
         v = functional.normalize(matrix.mT @ u, dim=0, eps=self.eps)
         u = functional.normalize(matrix @ v, dim=0, eps=self.eps)
-    setattr(module, f"{self.name}_u", u)
-    setattr(module, f"{self.name}_v", v)
-    return weight / (u @ matrix @ v)
+    _store(module, **{f"{self.name}_u": u, f"{self.name}_v": v})
+    return weight / torch.dot(u, matrix @ v)
+
+
+def _store(module: nn.Module, **vectors: Tensor) -> None:
+    """For the layer's next call in this pass, unless activation checkpointing will repeat this one."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        module._buffers.update(vectors)
+
+
+def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    """Without `padding_idx` and `scale_grad_by_freq`, which change only the gradient."""
+    return _fused_embedding(weight, indices)
 
 
 def _standardised(x: Tensor, axes: list[int], eps: float) -> Tensor:
