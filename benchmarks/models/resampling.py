@@ -13,8 +13,7 @@ from torch import Tensor
 
 from equidyn.config.compose import config_dir
 from equidyn.models import Network, build_network
-from equidyn.symmetry import Group, named_group
-from equidyn.symmetry._grid import positions
+from equidyn.symmetry import Group, named_group, positions
 
 WAVELENGTHS = (4, 8, 16)
 CASES = {  # by the group that is measured: models, each with its own group

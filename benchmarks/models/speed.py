@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from equidyn import FieldType
 from equidyn.models import GroupConv
-from equidyn.models._escnn import _SPACES, _using_escnn
-from equidyn.models._separable import Separable
+from equidyn.models._group import Separable
+from equidyn.models._steerable import _SPACES, _using_escnn
 from equidyn.symmetry import in_form_for, plain_tensor
 
 CASES = [  # group, fields, batch, size

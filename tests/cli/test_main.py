@@ -8,7 +8,7 @@ import pytest
 from equidyn.cli import main
 from equidyn.cli._commands import comparison
 from equidyn.config.compose import resolve_config
-from equidyn.models import _escnn
+from equidyn.models import _steerable as _escnn
 from equidyn.runs import metric_differences
 
 

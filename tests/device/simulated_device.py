@@ -275,7 +275,7 @@ def _register_with_torch():
 def _register_with_ops():
     """`equidyn.ops` takes its CUDA path, and runs the kernels' threads on the host."""
     from equidyn.ops import _cuda, _library
-    from equidyn.ops._build import extension
+    from equidyn.ops._extension import extension
 
     def launch(problem, chunk):
         # All ones: a NaN, or a huge index, for any thread that reads what none has written.

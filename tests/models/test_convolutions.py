@@ -12,8 +12,8 @@ from equidyn.models import (
     RelaxedGroupConv,
     RelaxedSteerableConv,
     SteerableConv,
+    import_escnn,
 )
-from equidyn.models._escnn import import_escnn
 from equidyn.symmetry import FilterLayer
 
 LAYERS = [PlainConv, DeformableConv, GroupConv, RelaxedGroupConv, SteerableConv, RelaxedSteerableConv]

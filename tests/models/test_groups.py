@@ -5,10 +5,9 @@ import torch
 
 from equidyn import FieldType, InputError, assert_equivariant, ops
 from equidyn.models import GroupConv, SteerableConv
-from equidyn.models._escnn import steerable_basis
-from equidyn.models._separable import Separable
-from equidyn.symmetry import named_group
-from equidyn.symmetry._grid import positions
+from equidyn.models._group import Separable
+from equidyn.models._steerable import steerable_basis
+from equidyn.symmetry import named_group, positions
 
 CUBIC = ("octahedral", "full_octahedral", "icosahedral")
 

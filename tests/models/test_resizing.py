@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import interpolate
 
-from equidyn.models._resizing import resize, resize_by_matrices
+from equidyn.models._functional import resize, resize_by_matrices
 
 
 def torchs(x, size):

@@ -5,7 +5,7 @@ import torch
 
 from equidyn import FieldType, Objective, ops, probes
 from equidyn.models import GroupConv
-from equidyn.models._separable import Separable
+from equidyn.models._group import Separable
 from equidyn.ops import _twins
 
 

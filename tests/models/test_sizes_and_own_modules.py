@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, load_model
-from equidyn.models import build_network
-from equidyn.models._escnn import import_escnn
+from equidyn.models import build_network, import_escnn
 from equidyn.runs import FORMAT
 
 pytestmark = pytest.mark.filterwarnings("ignore:mine.Net gets")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from equidyn.models._sliding import convolve, wrap
+from equidyn.models._functional import convolve, wrap
 
 CASES = [  # space, filter, groups, periodic
     ((3, 4, 2), (4, 1, 3, 3, 3), 4, False),

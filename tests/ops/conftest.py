@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from equidyn.ops import _cpu, _cuda, _library
-from equidyn.ops._build import extension
+from equidyn.ops import _cuda, _library
+from equidyn.ops._extension import extension, solve_on_cpu
 
 
 @pytest.fixture(params=["cpu", "emulated", *["cuda"] * torch.cuda.is_available()])
@@ -36,7 +36,7 @@ def device(backend, monkeypatch):
 @pytest.fixture(params=extension.instruction_sets())
 def instruction_set(request, monkeypatch):
     index = extension.instruction_sets().index(request.param)
-    monkeypatch.setitem(_library.SOLVERS, "cpu", partial(_cpu.solve, instruction_set=index))
+    monkeypatch.setitem(_library.SOLVERS, "cpu", partial(solve_on_cpu, instruction_set=index))
 
 
 @pytest.fixture

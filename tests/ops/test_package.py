@@ -37,12 +37,11 @@ def test_the_examples_in_the_docstrings_run(module):
 
 @pytest.mark.parametrize(("device_type", "has_kernels"), [("cpu", True), ("mps", False)])
 def test_meta_tensors_can_take_the_path_of_another_device(device_type, has_kernels):
-    from equidyn.ops._dispatch import meta_as
-
     def blank(*shape):
         return torch.empty(shape, device="meta", requires_grad=True)
 
-    with meta_as(device_type):
+    assert ops.has_kernels(device_type) == has_kernels
+    with ops.meta_as(device_type):
         sampled = ops.grid_sample(blank(1, 2, 4, 4), blank(1, 3, 3, 2))
         convolved = ops.deform_conv2d(blank(1, 2, 4, 4), blank(1, 18, 2, 2), blank(5, 2, 3, 3))
     assert (sampled.shape, convolved.shape) == ((1, 2, 3, 3), (1, 5, 2, 2))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from equidyn.models._escnn import import_escnn
+from equidyn.models import import_escnn
 from equidyn.symmetry import declared_action, declared_group
 
 SPACES = {
@@ -17,7 +17,7 @@ SPACES = {
 
 @pytest.mark.parametrize("name", SPACES)
 def test_escnns_types_transform_as_they_do_in_escnn(name):
-    from equidyn.symmetry._escnn import _element, _elements
+    from equidyn.symmetry._declared import _element, _elements
 
     escnn = import_escnn()
     space = SPACES[name](escnn.gspaces)

@@ -378,7 +378,7 @@ def warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
     names = [name for name in model if f"model.{name}" in typed and f"model.{name}" in shipped_keys()]
     if not (names and model.get("_target_")):
         return
-    from equidyn.models._foreign import _OFFERED
+    from equidyn.models._build import _OFFERED
 
     taken = inspect.signature(bind({"_target_": model["_target_"]}, "model").func).parameters
     # The group also turns the examples, and the probes' inputs.

@@ -1,16 +1,13 @@
 """The networks' skeletons, and the convolutions that fill them."""
 
 from equidyn.models._build import build_network
-from equidyn.models._convolution import Convolution, PlainConv
-from equidyn.models._deformable import DeformableConv
-from equidyn.models._escnn import import_escnn as import_escnn
-from equidyn.models._group import GroupConv, RelaxedGroupConv
+from equidyn.models._convolution import Convolution, DeformableConv, PlainConv, RelaxedTranslationConv
+from equidyn.models._group import GroupConv, RelaxedGroupConv, RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._load import load_model, read_checkpoint, restore_network
 from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver
-from equidyn.models._scale import RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._skeleton import FieldBatchNorm as FieldBatchNorm
 from equidyn.models._steerable import RelaxedSteerableConv, SteerableConv
-from equidyn.models._translation import RelaxedTranslationConv
+from equidyn.models._steerable import import_escnn as import_escnn
 
 __all__ = [
     "Classifier",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError
 from equidyn.models._convolution import Convolution, Layer
-from equidyn.models._resizing import Upsample
+from equidyn.models._skeleton import Upsample
 from equidyn.symmetry import FieldType, in_form_for, plain_tensor
 
 

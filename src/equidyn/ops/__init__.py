@@ -1,10 +1,12 @@
 """Deterministic sampling and deformable convolution, differentiable to any order."""
 
-from equidyn.ops._build import build_info
-from equidyn.ops._convolution import deform_conv2d, deform_conv3d
+from equidyn.ops._autograd import TangentSum as TangentSum
+from equidyn.ops._convolution import DeformConv2d, DeformConv3d, deform_conv2d, deform_conv3d
+from equidyn.ops._dispatch import has_kernels as has_kernels
+from equidyn.ops._dispatch import is_autocasting as is_autocasting
 from equidyn.ops._dispatch import meta_as as meta_as
+from equidyn.ops._extension import build_info
 from equidyn.ops._intercept import intercept
-from equidyn.ops._modules import DeformConv2d, DeformConv3d
 from equidyn.ops._sampler import grid_sample
 
 __all__ = [

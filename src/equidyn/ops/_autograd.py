@@ -128,13 +128,13 @@ class _Partials(torch.autograd.Function):
         request, operands = ctx.request, ctx.saved_tensors
         along = _given(range(len(operands)), tangents)
         dtypes = {place: request.dtype(operands, place) for place in request.wanted}
-        add = partial(_Sum.apply, request.options.dtype)
+        add = partial(TangentSum.apply, request.options.dtype)
         totals = _second_partials(request.options, operands, along, dtypes, add)
 
         def tangent(place: int, dtype: torch.dtype) -> Tensor:
             if place not in totals:
                 return operands[INPUT].new_zeros(partial_shape(operands, place), dtype=dtype)
-            return totals[place] if totals[place].dtype == dtype else _Sum.apply(dtype, totals[place])
+            return totals[place] if totals[place].dtype == dtype else TangentSum.apply(dtype, totals[place])
 
         return tuple(tangent(place, dtype) for place, dtype in dtypes.items())
 
@@ -165,8 +165,11 @@ def _mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
-class _Sum(torch.autograd.Function):
-    """A sum in `dtype`, for `jvp`, where a plain sum or cast silently drops an outer forward mode."""
+class TangentSum(torch.autograd.Function):
+    """`apply(dtype, *terms)` adds the terms of a custom `jvp`, and casts the sum.
+
+    A plain sum or cast there would silently drop the tangents of an outer forward mode.
+    """
 
     @staticmethod
     def forward(dtype: torch.dtype, *terms: Tensor) -> Tensor:
@@ -182,12 +185,12 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> Tensor:
-        return _Sum.apply(ctx.dtype, *tangents)
+        return TangentSum.apply(ctx.dtype, *tangents)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], dtype: torch.dtype, *terms: Tensor) -> Any:
         pairs = zip(terms, in_dims[1:], strict=True)
-        return _Sum.apply(dtype, *(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
+        return TangentSum.apply(dtype, *(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
 def _is_watched(tensors: Iterable[Tensor | None]) -> bool:

@@ -4,13 +4,14 @@ Work goes chunk by chunk, so scratch memory is bounded. Chunks depend on the sha
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from equidyn.ops._build import extension
+from equidyn.ops._extension import Problem, describe_rows, extension
 from equidyn.ops._form import (
     BIAS,
     COORDINATES,
@@ -23,8 +24,6 @@ from equidyn.ops._form import (
     output_shape,
     present,
 )
-from equidyn.ops._problem import Problem, describe_rows
-from equidyn.ops._widening import widened
 
 SCRATCH_BYTES = 256 * 2**20
 _MOST_SAMPLES = 2**30  # of a chunk that scatters, which numbers them in 32 bits
@@ -146,3 +145,22 @@ class _Solver:
             accumulate(WEIGHT, (cotangent.view(grouped) @ columns.view(grouped).mT).sum(0))
         if BIAS in results:
             accumulate(BIAS, cotangent.sum((0, 2)))
+
+
+@contextmanager
+def widened(
+    places: Collection[int], options: Options, operands: Operands, results: Mapping[int, Tensor]
+) -> Iterator[tuple[Operands, Mapping[int, Tensor]]]:
+    """Operands and results that have the working dtype at `places`. Results are rounded on leaving."""
+    wide_operands = [
+        one.to(options.dtype) if one is not None and place in places else one
+        for place, one in enumerate(operands)
+    ]
+    stand_ins = {
+        place: torch.empty_like(result, dtype=options.dtype)
+        for place, result in results.items()
+        if place in places and result.dtype != options.dtype
+    }
+    yield wide_operands, {**results, **stand_ins}
+    for place, result in stand_ins.items():
+        results[place].copy_(result)

@@ -17,6 +17,7 @@ _meta_stands_for = ["cpu"]  # the last counts. torch.compile cannot trace a Cont
 
 
 def is_autocasting(input: Tensor) -> bool:
+    """Whether autocast is on for the device of `input`."""
     device = input.device.type
     # torch.compile cannot trace `is_autocast_available` in torch 2.11.
     available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
@@ -72,12 +73,17 @@ def meta_as(device_type: str) -> Iterator[None]:
         _meta_stands_for.pop()
 
 
-def has_kernel(input: Tensor) -> bool:
-    """Whether the device has a compiled kernel. If not, warns the first time."""
+def has_kernels(device_type: str) -> bool:
+    """Whether this installation has compiled kernels for a kind of device, such as `"cuda"`."""
+    return device_type in _library.SOLVERS
+
+
+def uses_kernel(input: Tensor) -> bool:
+    """Whether a compiled kernel serves the device of `input`. If not, warns the first time."""
     device = input.device.type
     if device == "meta":
-        return _meta_stands_for[-1] in _library.SOLVERS
-    if device in _library.SOLVERS:
+        return has_kernels(_meta_stands_for[-1])
+    if has_kernels(device):
         return True
     if not torch.compiler.is_compiling() and device not in _warned_devices:
         _warned_devices.add(device)

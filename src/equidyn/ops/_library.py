@@ -4,14 +4,18 @@ Going through torch's dispatcher gives tensors without storage and negated views
 `torch.compile` trace the call. A call that needs none of that goes straight to the kernel.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
-from equidyn.ops import _consistency, _cpu, _cuda, _shortcut
-from equidyn.ops._build import extension
+from equidyn.ops import _cuda
+from equidyn.ops._extension import extension, solve_on_cpu
 from equidyn.ops._form import (
     COORDINATES,
     FIRST_DIRECTION,
@@ -28,7 +32,7 @@ from equidyn.ops._form import (
 
 Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
 
-SOLVERS: dict[str, Solver] = {"cpu": _cpu.solve}
+SOLVERS: dict[str, Solver] = {"cpu": solve_on_cpu}
 if extension.cuda and torch.version.hip is None:
     SOLVERS["cuda"] = _cuda.solve
 
@@ -58,7 +62,7 @@ def _allocate(request: Request, operands: Operands) -> dict[int, Tensor]:
 
 def _compute(request: Request, operands: Operands) -> dict[int, Tensor]:
     input = present(operands[INPUT])
-    _consistency.check(operands, request.options.integers)
+    _check_operands(operands, request.options.integers)
     results = _allocate(request, operands)
     if input.numel() == 0 or present(operands[COORDINATES]).numel() == 0:
         return {place: result.zero_() for place, result in results.items()}
@@ -103,7 +107,7 @@ def call(request: Request, operands: Operands) -> tuple[Tensor, ...]:
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
     )
-    if _shortcut.is_open(stacked):
+    if _can_skip_dispatcher(stacked):
         return tuple(_compute(request, stacked).values())
     results = _PARTIALS(*stacked, options.integers, options.cubic_a, request.wanted, request.wide)
     return tuple(results[place] for place in request.wanted)
@@ -119,3 +123,110 @@ def register_autograd(function: Callable[[Request, Operands], Sequence[Tensor]])
         return dict(zip(request.wanted, function(request, operands), strict=True))
 
     _LIBRARY.impl("partials", _as_operator(unstacked), "Autograd")
+
+
+Shape = tuple[int, ...]
+
+
+def _check_operands(operands: Operands, integers: tuple[int, ...]) -> None:
+    """The operator's own check, since the kernels trust the addresses that they are given.
+
+    The public functions check first, with better messages, but a graph from `torch.jit.trace` bypasses them.
+    `operands` ends with the stacked coordinate directions and the stacked mask directions.
+    """
+    input = present(operands[INPUT])
+    working, device = working_dtype(input.dtype), input.device
+    if not all(one is None or (is_readable(one.dtype, working) and one.device == device) for one in operands):
+        raise TypeError(
+            "equidyn.ops: the tensors need one floating-point dtype and one device. Convert them."
+        )
+    shapes = tuple(None if one is None else one.shape for one in operands)
+    if not _fit(integers, *shapes):
+        found = [tuple(shape) for shape in shapes if shape is not None]
+        raise ValueError(
+            f"equidyn.ops: tensors of the shapes {found} do not fit together. "
+            "Call the model untraced to see which is wrong."
+        )
+
+
+@lru_cache(maxsize=256)
+def _fit(
+    integers: tuple[int, ...],
+    cotangent: Shape | None,
+    input: Shape,
+    weight: Shape | None,
+    bias: Shape | None,
+    coordinates: Shape,
+    mask: Shape | None,
+    directions: Shape | None,
+    mask_directions: Shape | None,
+) -> bool:
+    dims = len(input) - 2
+    if dims not in (2, 3) or len(coordinates) != len(input) or coordinates[0] != input[0] or 0 in input[2:]:
+        return False
+    if weight is None:
+        output = (*input[:2], *coordinates[1:-1])
+        fits = coordinates[-1] == dims
+    elif len(weight) != len(input) or len(integers) != 3 * dims or 0 in weight[1:]:
+        return False
+    else:
+        axes = zip(
+            input[2:], weight[2:], *(integers[i * dims : (i + 1) * dims] for i in range(3)), strict=True
+        )
+        size = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
+        output = (input[0], weight[0], *size)
+        offset_groups, rest = divmod(coordinates[1], dims * math.prod(weight[2:]))
+        fits = (
+            coordinates[2:] == output[2:]
+            and rest == 0
+            and _divides(offset_groups, input[1])
+            and _divides(weight[1], input[1])
+            and _divides(input[1] // weight[1], weight[0])
+            and bias in (None, weight[:1])
+            and mask in (None, (input[0], coordinates[1] // dims, *size))
+        )
+    return (
+        fits
+        and cotangent in (None, output)
+        and (directions is None or directions[1:] == coordinates)
+        and (mask_directions is None or mask_directions[1:] == mask)
+    )
+
+
+def _divides(part: int, whole: int) -> bool:
+    return whole % part == 0 if part else whole == 0
+
+
+# The keys that do nothing to our operator below autograd. Any other means that someone wants to see the call.
+_IDLE = (
+    "CPU",
+    "CUDA",
+    "AutogradCPU",
+    "AutogradCUDA",
+    "AutocastCPU",
+    "AutocastCUDA",
+    "ADInplaceOrView",
+    "BackendSelect",
+)
+_WATCHING = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _IDLE))
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def _can_skip_dispatcher(operands: Operands) -> bool:
+    """Whether the dispatcher, below autograd, would do nothing but hand these tensors to the kernel.
+
+    Going through it costs as much as sampling some ten thousand points.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._has_torch_function(operands)
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for operand in operands:
+        if operand is not None:
+            if type(operand) not in _ORDINARY:
+                return False
+            keys |= torch._C._dispatch_keys(operand).raw_repr()
+    return not keys & _WATCHING

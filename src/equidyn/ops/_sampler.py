@@ -49,7 +49,7 @@ def grid_sample(
     if _dispatch.is_autocasting(input):  # torch's own rule for its sampler
         result_dtype = working if input.is_cpu else torch.promote_types(input.dtype, grid.dtype)
 
-    if _dispatch.has_kernel(input):
+    if _dispatch.uses_kernel(input):
         options = (WIDTHS[mode], PADDING_MODES.index(padding_mode), 1 if align_corners else 0)
         wide = result_dtype != input.dtype
         return _dispatch.kernel()(input, None, None, grid, None, options, float(cubic_a), wide)

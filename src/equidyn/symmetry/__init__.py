@@ -1,11 +1,8 @@
 """Groups, their action on fields, and how far a function is from respecting it."""
 
-from equidyn.symmetry._action import Undefined
-from equidyn.symmetry._check import assert_equivariant, equivariance_error
 from equidyn.symmetry._declared import (
     Declared,
     FieldMap,
-    call_on_copy,
     check_declared,
     check_given,
     declared_action,
@@ -16,21 +13,25 @@ from equidyn.symmetry._declared import (
     is_field_type,
     plain_tensor,
 )
-from equidyn.symmetry._fields import FieldType, FilterLayer
-from equidyn.symmetry._gaps import (
+from equidyn.symmetry._declared import call_on_copy as call_on_copy
+from equidyn.symmetry._equivariance import (
     EquivarianceGap,
     Gaps,
+    assert_equivariant,
     averaged,
+    equivariance_error,
     group_average,
     group_gaps,
-    is_one_example,
     mean_gap,
     motion_gaps,
 )
+from equidyn.symmetry._equivariance import is_one_example as is_one_example
+from equidyn.symmetry._equivariance import rows_interact as rows_interact
+from equidyn.symmetry._fields import FieldType, FilterLayer, Undefined
+from equidyn.symmetry._fields import move_pixels as move_pixels
+from equidyn.symmetry._fields import positions as positions
 from equidyn.symmetry._groups import Group, exact_tensor, named_group, random_rotations, rotation
-from equidyn.symmetry._jacobian import Jacobian
-from equidyn.symmetry._lie import lie_gaps
-from equidyn.symmetry._rows import rows_interact
+from equidyn.symmetry._lie import Jacobian, lie_gaps
 from equidyn.symmetry._subspace import FilterSplit
 
 __all__ = [
@@ -46,7 +47,6 @@ __all__ = [
     "Undefined",
     "assert_equivariant",
     "averaged",
-    "call_on_copy",
     "check_declared",
     "check_given",
     "declared_action",
@@ -59,7 +59,6 @@ __all__ = [
     "group_gaps",
     "in_form_for",
     "is_field_type",
-    "is_one_example",
     "lie_gaps",
     "mean_gap",
     "motion_gaps",
@@ -67,5 +66,4 @@ __all__ = [
     "plain_tensor",
     "random_rotations",
     "rotation",
-    "rows_interact",
 ]

@@ -1,6 +1,7 @@
-"""How a group element acts on a tensor: it moves the pixels and turns the channels."""
+"""Moving the pixels of a `[batch, channels, (z,) y, x]` tensor about its centre, and masking its corners."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -10,10 +11,83 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, check_choice
-from equidyn.symmetry._action import Action, Fields, Representation, scalar, tabulated, vector
-from equidyn.symmetry._groups import Group, exact_tensor, named_group
+from equidyn.symmetry._groups import Group, exact_tensor, named_group, rotation, signed_permutation
+
+Representation = Callable[[Tensor], Tensor]
+"""From a `[dim, dim]` orthogonal matrix to the `[size, size]` one that acts on a field's channels."""
+
+_STEP = 1e-4  # radians; a float64 central difference with it is good to 1e-8
 
 KINDS = ("scalar", "vector", "regular")
+
+
+class Undefined(InputError):
+    """These fields, or this grid, have no such motion. A single layer is then skipped, a model refused."""
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A run of `count` fields of one kind, each with `size` channels. Without a count it fills the tensor."""
+
+    rho: Representation
+    size: int
+    count: int | None
+
+
+@dataclass(frozen=True)
+class Action:
+    """`(M f)(p) = rho(M) f(M^-1 p)`, about the centre of the grid. With no `runs`, nothing moves."""
+
+    dim: int
+    runs: tuple[Fields, ...]
+
+    def has_pixels(self, x: Tensor) -> bool:
+        """A 1x1 map has none to move, as a `[batch, channels]` tensor has none."""
+        return bool(self.runs) and math.prod(x.shape[2:]) > 1
+
+    def apply(self, x: Tensor, matrix: Tensor, outside: str = "zeros") -> Tensor:
+        """Apply one matrix, or a stack with one for each example. See `move_pixels`."""
+        if not self.runs:
+            return x
+        turned = []
+        for rho, part in self._parts(x):
+            mixing = rho(matrix) if matrix.ndim == 2 else torch.stack([rho(one) for one in matrix])
+            if mixing.ndim == 2 and (permutation := signed_permutation(mixing)):  # exact in any dtype
+                turned.append(part[:, :, permutation[0]] * part.new_tensor(permutation[1])[:, None])
+            else:
+                turned.append(mixing.to(part).unsqueeze(-3) @ part)
+        x = _joined(turned, x)
+        return move_pixels(x, matrix, outside) if self.has_pixels(x) else x
+
+    def spin(self, x: Tensor, axis: Tensor) -> Tensor:
+        """The rate at which the channels change, per radian about `axis` (see `rotation`). No pixel moves."""
+        if not self.runs:
+            return torch.zeros_like(x)
+        ahead, behind = rotation(_STEP * axis), rotation(-_STEP * axis)
+        chord = 2 * math.sin(_STEP)  # in place of 2 steps, which makes this exact for vectors
+        return _joined(
+            [((rho(ahead) - rho(behind)) / chord).to(part) @ part for rho, part in self._parts(x)], x
+        )
+
+    def check(self, x: Tensor) -> None:
+        if not self.runs:
+            return
+        first, *_ = self.runs
+        size = sum(run.size * (run.count or 1) for run in self.runs)
+        if x.ndim in (2, 2 + self.dim) and (x.shape[1] == size if first.count else x.shape[1] % size == 0):
+            return
+        channels = str(size) if first.count else f"n * {size}"
+        raise InputError(
+            f"A tensor of shape {tuple(x.shape)} does not fit fields with {channels} channels. Expected "
+            f"(batch, {channels}), alone or with {self.dim} spatial axes; check the field type."
+        )
+
+    def _parts(self, x: Tensor) -> Iterator[tuple[Representation, Tensor]]:
+        """Each run's channels, as `[batch, fields, size, pixels]`."""
+        self.check(x)
+        widths = [run.size * run.count if run.count else x.shape[1] for run in self.runs]
+        for run, part in zip(self.runs, x.split(widths, dim=1), strict=True):
+            yield run.rho, part.reshape(len(x), part.shape[1] // run.size, run.size, math.prod(x.shape[2:]))
 
 
 @dataclass(frozen=True, init=False)
@@ -69,21 +143,6 @@ class FieldType:
         return self.action.apply(x, self.group.matrix(g))
 
 
-def fields_of(kind: str, group: Group, count: int | None) -> Fields:
-    check_choice("field", kind, KINDS)
-    if kind == "regular":
-        return Fields(_regular(group), len(group), count)
-    return Fields(scalar, 1, count) if kind == "scalar" else Fields(vector, group.dim, count)
-
-
-@cache
-def _regular(group: Group) -> Representation:
-    elements = exact_tensor(group.matrices)
-    products = elements[:, None] @ elements
-    nearest = torch.einsum("ghij,kij->ghk", products, elements).argmax(-1)  # the element gh
-    return tabulated(group, torch.nn.functional.one_hot(nearest).mT.double())
-
-
 @runtime_checkable
 class FilterLayer(Protocol):
     """A convolution as the measuring layers see it: a dense filter between two field types.
@@ -98,3 +157,112 @@ class FilterLayer(Protocol):
     def dense_filter(self) -> Tensor:
         """The `[out channels, in channels / groups, (z,) y, x]` filter, as torch's convolutions take it."""
         ...
+
+
+def fields_of(kind: str, group: Group, count: int | None) -> Fields:
+    check_choice("field", kind, KINDS)
+    if kind == "regular":
+        return Fields(_regular(group), len(group), count)
+    return Fields(scalar, 1, count) if kind == "scalar" else Fields(vector, group.dim, count)
+
+
+def scalar(matrix: Tensor) -> Tensor:
+    return matrix.new_ones(1, 1)
+
+
+def vector(matrix: Tensor) -> Tensor:
+    return matrix
+
+
+@cache
+def _regular(group: Group) -> Representation:
+    elements = exact_tensor(group.matrices)
+    products = elements[:, None] @ elements
+    nearest = torch.einsum("ghij,kij->ghk", products, elements).argmax(-1)  # the element gh
+    return tabulated(group, torch.nn.functional.one_hot(nearest).mT.double())
+
+
+def tabulated(group: Group, table: Tensor) -> Representation:
+    """The representation that has `table[g]` at element g.
+
+    In 2D it extends to every angle by trigonometric interpolation between the group's rotations. For a
+    regular field that reads the channels as samples of a band-limited function of orientation.
+    """
+
+    def rho(matrix: Tensor) -> Tensor:
+        if (g := group.find(matrix)) is not None:
+            return table[g]
+        elements = exact_tensor(group.matrices)
+        turns = elements.det() > 0
+        order = int(turns.sum())
+        if group.dim != 2 or matrix.det() < 0 or order < 3:
+            raise Undefined(
+                f"Fields of the group {group.name}, other than scalars and vectors, do not say how they "
+                "transform outside it. Measure that group, or one of its subgroups."
+            )
+        offsets = _angle(matrix) - _angle(elements[turns])
+        frequencies = exact_tensor(range(order)) - order // 2
+        weights = (offsets[:, None] * frequencies).cos().mean(1)
+        return torch.einsum("g,gij->ij", weights, table[turns])
+
+    return rho
+
+
+def _angle(matrix: Tensor) -> Tensor:
+    return torch.atan2(matrix[..., 1, 0], matrix[..., 0, 0])
+
+
+def _joined(parts: list[Tensor], like: Tensor) -> Tensor:
+    return torch.cat([part.flatten(1, 2) for part in parts], dim=1).reshape(like.shape)
+
+
+def positions(x: Tensor) -> Tensor:
+    """`[(z,) y, x, dim]`: each pixel's `(x, y, ...)` from the centre, in pixels; float64, on the CPU."""
+    axes = [exact_tensor(range(n)) - (n - 1) / 2 for n in x.shape[2:]]
+    return torch.stack(torch.meshgrid(*axes, indexing="ij")[::-1], dim=-1)
+
+
+def move_pixels(x: Tensor, matrix: Tensor, outside: str) -> Tensor:
+    """x(M^-1 p), for one orthogonal `matrix` M or a stack with one for each example.
+
+    A single matrix that maps the grid to itself permutes the pixels, and the sizes of the axes with them.
+    Any other keeps the shape and interpolates; `outside` is then the sampler's padding mode.
+    """
+    if matrix.ndim == 2 and (permutation := signed_permutation(matrix)):
+        axes, directions = permutation  # coordinate i of (x, y, ...) is tensor axis -1 - i
+        x = x.permute(0, 1, *(x.ndim - 1 - axis for axis in reversed(axes)))
+        return x.flip([-1 - i for i, direction in enumerate(directions) if direction < 0]).contiguous()
+    if x.is_complex():
+        return torch.complex(move_pixels(x.real, matrix, outside), move_pixels(x.imag, matrix, outside))
+    from equidyn import ops  # only now, since it loads the compiled kernels
+
+    dim = x.ndim - 2
+    sources = positions(x).view(-1, dim) @ matrix * (2 / exact_tensor(x.shape[:1:-1]))
+    grid = sources.to(x.device, torch.promote_types(x.dtype, torch.float32)).view(-1, *x.shape[2:], dim)
+    # With a = -0.5 the cubic kernel is of third order. torch's -0.75 is only of first.
+    return ops.grid_sample(x, grid.expand(len(x), *grid.shape[1:]), "bicubic", outside, cubic_a=-0.5)
+
+
+def fade_corners(x: Tensor) -> Tensor:
+    """`x`, faded to zero at the rim of the largest centred ball, so that no turn moves it off the grid.
+
+    The fade takes the outer quarter of the radius, and at least 2 pixels: an edge would interpolate badly.
+    """
+    radius = _radius(x)
+    depth = (radius - positions(x).norm(dim=-1)) / max(radius / 4, 2)
+    return x * (math.pi / 2 * depth.clamp(0, 1)).sin().square().to(x)
+
+
+def ball(x: Tensor, margin: int) -> Tensor:
+    """Marks the pixels that, however turned, are interpolated from the grid alone; less `margin`."""
+    return (positions(x).norm(dim=-1) <= _radius(x) - 1 - margin).to(x.device)
+
+
+def box(x: Tensor, margin: int) -> Tensor:
+    """Marks all pixels but the outer `margin` on each side."""
+    reach = (exact_tensor(x.shape[:1:-1]) - 1) / 2 - margin
+    return (positions(x).abs() <= reach).all(-1).to(x.device)
+
+
+def _radius(x: Tensor) -> float:
+    return (min(x.shape[2:]) - 1) / 2

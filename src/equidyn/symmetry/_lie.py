@@ -1,23 +1,173 @@
 """The Lie derivative (Gruver et al. 2023), with generators made of central differences."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from equidyn.symmetry._action import Action, Undefined
+from equidyn.errors import MeasurementError
+from equidyn.seeds import private_generator
 from equidyn.symmetry._declared import FieldMap
-from equidyn.symmetry._gaps import Gaps, check_real, norms
-from equidyn.symmetry._grid import box, positions
+from equidyn.symmetry._equivariance import Gaps, check_real, moments, norms
+from equidyn.symmetry._fields import Action, Undefined, box, positions
 from equidyn.symmetry._groups import exact_tensor, rotation_generators
-from equidyn.symmetry._jacobian import Jacobian
-from equidyn.symmetry._spread import moments
 
 _WIDEST_REACH = 32  # pixels to each side, of the stencil that stands in for the true slope
 _GROWTH = 96  # pixels: a multiple of all the usual strides
+
+_JVP_FORWARDS = 3  # the work of one forward-mode pass
+_WORST_SPREAD = 0.2  # between differences at two steps; kinks leave a few percent, and jumps over a half
+_CHECK_STEP = 1e-8  # so short that it rarely crosses a kink
+_CHECK_TOLERANCE = 1e-4
+_CHECK_TRIES = 3  # one that crosses a kink is tried again elsewhere; a dropped derivative fails them all
+_JITTER = 1e-3  # of the input's spread, which moves it off kinks
+_HALVINGS = 10  # twice over; each time a continuous change shrinks a thousandfold
+
+
+class Jacobian:
+    """J_f(x) v by forward-mode autograd, or by central differences where that would be wrong.
+
+    Forward mode fails on some ops, and on others silently drops part of the derivative. So the first product
+    that is not zero is checked against differences: at x itself, and more sharply in float64 near it. If
+    autograd fails, a warning is given and `finite_difference` becomes true. A function that jumps is refused.
+
+    `in_float64()` gives a context in which `f` takes float64 inputs. Differences are taken there if they can.
+    """
+
+    def __init__(
+        self,
+        f: FieldMap,
+        finite_difference: bool,
+        in_float64: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.f, self.finite_difference, self._in_float64 = f, finite_difference, in_float64
+        self._is_checked = self._has_float64 = False
+
+    def product(self, x: Tensor, v: Tensor) -> Tensor:
+        exact = None if self.finite_difference else self._forward_mode(x, v)
+        if not self._is_checked and v.any():
+            self._is_checked = True
+            self._check(x, v, exact)
+        return self._best_difference(x, v) if exact is None or self.finite_difference else exact
+
+    def _best_difference(self, x: Tensor, v: Tensor) -> Tensor:
+        if not self._has_float64:
+            return self._difference(x, v, _best_step(x.dtype))
+        with self._in_float64():
+            return self._difference(x.double(), v.double(), _best_step(torch.float64))
+
+    def _check(self, x: Tensor, v: Tensor, exact: Tensor | None) -> None:
+        y = self.f(x).detach()
+        if (y - self.f(x)).norm() > 100 * _eps(x) * y.norm():
+            raise MeasurementError(
+                "Two passes over one input gave different outputs, so there is no Lie derivative. "
+                "Make the model draw no random numbers in eval mode."
+            )
+        examples = self.f.examples
+        self._check_in_float64(x, v)
+        self.f.examples = examples  # uncounted, as the objective's self-check is
+
+        step = max(_best_step(x.dtype), _best_step(torch.float32))  # long enough to meet jumps
+        fine, coarse = self._difference(x, v, step), self._difference(x, v, 4 * step)
+        spread, rounding = (fine - coarse).norm(), _rounding(x, v, y, fine, step)
+        settles = spread <= _WORST_SPREAD * fine.norm() + rounding
+        if self._has_float64:
+            is_flat = not fine.any()  # as between the jumps of a threshold, which may be far apart
+            has_jumps = (is_flat or not settles) and self._jumps(x, v, 1 if is_flat else 4 * step)
+        else:
+            has_jumps = not settles and exact is None
+        if has_jumps:
+            raise MeasurementError(
+                "Finite differences of the model's output do not settle, so it has no Lie derivative. "
+                "It may round or threshold its values, as under a straight-through estimator. "
+                "Use RotationEquivariance."
+            )
+        if settles and exact is not None:
+            allowed = 3 * spread + 1e-3 * fine.norm() + rounding
+            # A kink close to x also sets `fine` apart, but not the shorter step that float64 allows.
+            if (exact - fine).norm() > allowed and (exact - self._best_difference(x, v)).norm() > allowed:
+                self._give_up("it misses part of the derivative, as after a detach or exactly on a kink")
+
+    def _check_in_float64(self, x: Tensor, v: Tensor) -> None:
+        try:
+            with self._in_float64():
+                agrees = any(self._agrees(x.double(), v.double(), attempt) for attempt in range(_CHECK_TRIES))
+        except (RuntimeError, TypeError, ValueError) as error:
+            if not self.finite_difference:
+                warnings.warn(
+                    "The Lie derivative's check against float64 differences was skipped, since the model "
+                    f"does not run in float64 ({_first_line(error)}). Compare with finite_difference=True.",
+                    stacklevel=1,
+                )
+            return
+        self._has_float64 = True
+        if not agrees:
+            self._give_up("it is not the derivative, as after a detach or in a wrong custom function")
+
+    def _agrees(self, x: Tensor, v: Tensor, attempt: int) -> bool:
+        """Near x, and along a mixture of directions, since a dropped part may not show along v alone."""
+        generator = private_generator(attempt, "jacobian check")
+        jitter, noise = torch.randn(2, *x.shape, generator=generator, dtype=x.dtype, device="cpu").to(
+            x.device
+        )
+        x = x + _JITTER * _spread(x) * jitter / jitter.norm()
+        v = torch.stack([part / part.norm() for part in (v, noise, x)]).sum(0)
+        y = self.f(x).detach()
+        if torch.finfo(y.dtype).eps > _eps(x):
+            raise TypeError(f"it returns {y.dtype}")
+        exact = None if self.finite_difference else self._forward_mode(x, v)
+        if exact is None:
+            return True
+        difference = self._difference(x, v, _CHECK_STEP)
+        allowed = _CHECK_TOLERANCE * difference.norm() + _rounding(x, v, y, difference, _CHECK_STEP)
+        return bool((exact - difference).norm() <= allowed)
+
+    def _jumps(self, x: Tensor, v: Tensor, step: float) -> bool:
+        """Halve an interval along v again and again, keeping the half over which f changes more."""
+        with self._in_float64():
+            x, v = x.double(), v.double()
+            reach = step * _unit(x, v)
+            low, high = -reach, reach
+            at_low, at_high = (self.f(x + t * v).detach() for t in (low, high))
+            changes = []
+            for _ in range(2 * _HALVINGS):
+                middle = (low + high) / 2
+                at_middle = self.f(x + middle * v).detach()
+                if (at_middle - at_low).norm() > (at_high - at_middle).norm():
+                    high, at_high = middle, at_middle
+                else:
+                    low, at_low = middle, at_middle
+                changes.append((at_high - at_low).norm())
+            return bool(changes[-1] > 0.03 * changes[_HALVINGS - 1] + 1e3 * _eps(x) * at_low.norm())
+
+    def _forward_mode(self, x: Tensor, v: Tensor) -> Tensor | None:
+        try:
+            with forward_ad.dual_level():
+                y, tangent = forward_ad.unpack_dual(self.f(forward_ad.make_dual(x.clone(), v.clone())))
+        except RuntimeError as error:  # one that has nothing to do with autograd comes again without it
+            self._give_up(_first_line(error))
+            return None
+        self.f.examples += (_JVP_FORWARDS - 1) * len(x)
+        return torch.zeros_like(y) if tangent is None else tangent.detach()
+
+    def _difference(self, x: Tensor, v: Tensor, step: float) -> Tensor:
+        """All rows take one step, since they may interact."""
+        step *= _unit(x, v)
+        return (self.f(x + step * v).detach() - self.f(x - step * v).detach()) / (2 * step)
+
+    def _give_up(self, reason: str) -> None:
+        if not self.finite_difference:
+            warnings.warn(
+                f"The Lie derivative uses finite differences, since forward-mode autograd fails ({reason}). "
+                "Pass finite_difference=True to choose them.",
+                stacklevel=1,
+            )
+        self.finite_difference = True
 
 
 def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: float | None) -> Gaps:
@@ -117,3 +267,36 @@ def _stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
         f"From {tuple(x.shape[2:])} pixels to {tuple(y.shape[2:])}, it is unclear how the output moves "
         "when the input does. Pass stride, the number of input pixels to one output pixel."
     )
+
+
+def _best_step(dtype: torch.dtype) -> float:
+    """The share of the input by which it can change before rounding starts to matter."""
+    return torch.finfo(dtype).eps ** (1 / 3) / 8
+
+
+def _unit(x: Tensor, v: Tensor) -> float:
+    """The multiple of v that steps are a share of.
+
+    Rounding grows with x's norm, but f bends on the scale of x's spread, which an offset makes far smaller.
+    """
+    size, length = (x.norm().item() * _spread(x) ** 2) ** (1 / 3), v.norm().item()
+    return size / length if size and length else 1.0
+
+
+def _spread(x: Tensor) -> float:
+    """The norm of x without each channel's mean; of x itself, if that leaves nothing."""
+    return (x - x.mean((0, *range(2, x.ndim)), keepdim=True)).norm().item() or x.norm().item()
+
+
+def _rounding(x: Tensor, v: Tensor, y: Tensor, product: Tensor, step: float) -> float:
+    """How far a difference can be off by the rounding of the output y, and of the input."""
+    of_input = x.norm() * product.norm() / v.norm()
+    return _eps(x) * (10 * y.norm() + of_input).item() / (step * _unit(x, v))
+
+
+def _eps(x: Tensor) -> float:
+    return torch.finfo(x.dtype).eps
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError
-from equidyn.symmetry._action import Action
-from equidyn.symmetry._grid import move_pixels
+from equidyn.symmetry._fields import Action, move_pixels
 from equidyn.symmetry._groups import Group, exact_tensor
 
 LinearMap = Callable[[Tensor], Tensor]

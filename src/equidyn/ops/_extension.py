@@ -1,4 +1,4 @@
-"""Describes tensors to the extension, which sees only addresses and strides (csrc/problem.h)."""
+"""The interface to the compiled extension, which sees tensors as addresses and strides (csrc/problem.h)."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops._build import extension
 from equidyn.ops._form import (
     BIAS,
     COORDINATES,
@@ -21,6 +20,28 @@ from equidyn.ops._form import (
     output_shape,
     present,
 )
+
+# After torch, so that the extension binds to the OpenMP runtime that torch has loaded.
+try:
+    import equidyn._C as extension
+except ImportError as error:
+    raise ImportError(
+        f"equidyn's compiled kernels did not load ({error}). Build them: run `pip install .` in a checkout, "
+        "or `pip install -e .` to import the package from the checkout itself."
+    ) from error
+
+_VECTOR_BITS = {"avx512": 512, "avx2": 256, "baseline": 128}
+
+
+def build_info() -> dict[str, str]:
+    """Which kernels this installation has: the CPU's vector width, the threading, and CUDA."""
+    widest = extension.instruction_sets()[0]
+    return {
+        "cpu": f"{widest} ({_VECTOR_BITS[widest]}-bit vectors)",
+        "threading": extension.threading(),
+        "cuda": extension.cuda or "not built",
+    }
+
 
 _STORAGE = {torch.float64: 0, torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
@@ -99,3 +120,11 @@ class Problem:
         tensor = tensor.contiguous()
         self._alive.append(tensor)
         return tensor.data_ptr(), _STORAGE[tensor.dtype]
+
+
+def solve_on_cpu(
+    options: Options, operands: Operands, results: Mapping[int, Tensor], instruction_set: int = 0
+) -> None:
+    """Fills `results`. `instruction_set` indexes `extension.instruction_sets()`, widest first."""
+    problem = Problem(options, operands, results)
+    extension.solve_on_cpu(problem.native, torch.get_num_threads(), instruction_set)

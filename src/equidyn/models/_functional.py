@@ -1,14 +1,15 @@
 """Sliding a filter over a 2D or 3D field, with zeros or the field's far side beyond its border."""
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight, conv3d_weight
 
-from equidyn.ops._autograd import _Sum
-from equidyn.ops._dispatch import is_autocasting
+from equidyn.ops import TangentSum, is_autocasting
 
 
 def convolve(
@@ -58,7 +59,7 @@ class _Bilinear(torch.autograd.Function):
     def jvp(cls, ctx: Any, *tangents: Any) -> Tensor:
         first, second = ctx.saved_tensors
         terms = cls.apply(tangents[0], second, *ctx.options), cls.apply(first, tangents[1], *ctx.options)
-        return _Sum.apply(first.dtype, *terms)
+        return TangentSum.apply(first.dtype, *terms)
 
 
 class _Slide(_Bilinear):
@@ -127,3 +128,35 @@ def _images(x: Tensor) -> Tensor:
 
 def _channels_last(x: Tensor) -> Tensor:
     return x.movedim(1, -1).contiguous().movedim(-1, 1)  # vmap does not know memory formats
+
+
+def resize(x: Tensor, size: Sequence[int]) -> Tensor:
+    """Linear interpolation between the centres of cells that cover the same box."""
+    if x.device.type != "cpu":
+        return resize_by_matrices(x, size)
+    mode = "bilinear" if x.ndim == 4 else "trilinear"
+    return nn.functional.interpolate(x, tuple(size), mode=mode, align_corners=False)
+
+
+def resize_by_matrices(x: Tensor, size: Sequence[int]) -> Tensor:
+    """`resize` as one matrix product for each axis. The result is channels-last.
+
+    On an accelerator the backward pass of torch's `interpolate` adds atomically, so deterministic mode
+    replaces it with a gather for each corner (CUDA) or refuses it (MPS). A matrix product needs neither.
+    """
+    field = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
+    with torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext():
+        for axis, length in enumerate(size, start=1):
+            before, old, after = field.shape[:axis], field.shape[axis], field.shape[axis + 1 :]
+            lines = field.reshape(math.prod(before), old, math.prod(after))
+            matrices = _interpolation_matrix(old, length, field).expand(len(lines), -1, -1)
+            field = torch.bmm(matrices, lines).view(*before, length, *after)
+    return field.to(x.dtype).movedim(-1, 1)
+
+
+def _interpolation_matrix(old: int, new: int, like: Tensor) -> Tensor:
+    """`[new, old]` weights. Positions are whole numbers, so the matrix is its own mirror image to the bit."""
+    cell = 2 * new  # the length of an old cell
+    sources = cell * torch.arange(old, device=like.device)
+    targets = ((2 * torch.arange(new, device=like.device) + 1) * old - new).clamp(0, cell * (old - 1))
+    return (cell - (targets[:, None] - sources).abs()).clamp(min=0).to(like.dtype) / cell
