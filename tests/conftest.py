@@ -110,13 +110,14 @@ def network():
 @pytest.fixture(scope="session")
 def small_network():
     """Build a forecaster with one hidden layer of 4 channels. It is quicker than `network`, without Hydra."""
+    from equidyn import config
     from equidyn.config.compose import config_dir
     from equidyn.models import build_network
 
     def read(name):
         return yaml.safe_load((config_dir() / f"{name}.yaml").read_text("utf-8"))
 
-    defaults = read("train")["model"] | {"match": "width", "width": 4, "depth": 2}
+    defaults = config.defaults("model") | {"match": "width", "width": 4, "depth": 2}
     del defaults["init"]  # as in configs that were stored without it
 
     def small_network(name, **settings):

@@ -11,6 +11,7 @@ import torch
 import yaml
 from torch import Tensor
 
+from equidyn.config import defaults
 from equidyn.config.compose import config_dir
 from equidyn.models import Network, build_network
 from equidyn.symmetry import Group, named_group, positions
@@ -29,12 +30,11 @@ CASES = {  # by the group that is measured: models, each with its own group
 
 
 def network(name: str, group: Group) -> Network:
-    files = ("train.yaml", f"model/{name}.yaml")
-    defaults, own = (yaml.safe_load((config_dir() / file).read_text("utf-8")) for file in files)
+    own = yaml.safe_load((config_dir() / f"model/{name}.yaml").read_text("utf-8"))
     width = 32 if group.dim == 2 else len(group)
     model = {"group": group.name, "match": "width", "width": width, "depth": 3, "norm": "none"}
     task = {"name": "forecast", "inputs": ["vector"], "dimensions": group.dim}
-    return build_network(defaults["model"] | own | model, task)
+    return build_network(defaults("model") | own | model, task)
 
 
 def squares(model: Network, group: Group, wavelength: float) -> Tensor:

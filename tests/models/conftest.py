@@ -2,6 +2,7 @@ import pytest
 import torch
 import yaml
 
+from equidyn import config
 from equidyn.config.compose import config_dir
 from equidyn.models import build_network
 
@@ -18,7 +19,7 @@ def sections():
     from equidyn.symmetry import named_group
 
     files = {path.stem: yaml.safe_load(path.read_text("utf-8")) for path in config_dir().glob("model/*.yaml")}
-    defaults = yaml.safe_load((config_dir() / "train.yaml").read_text("utf-8"))["model"]
+    defaults = config.defaults("model")
 
     def sections(name, group="octahedral", task="super_resolve", task_keys=(), **settings):
         small = {"group": group, "match": "width", "width": len(named_group(group)), "depth": 3}

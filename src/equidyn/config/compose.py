@@ -11,7 +11,8 @@ from typing import Any
 
 from equidyn.config.hydra_api import read_config
 from equidyn.config.limits import check_content, check_counts, check_text
-from equidyn.config.targets import bind
+from equidyn.config.schema import OFFERED
+from equidyn.config.targets import bind, check_trusted
 from equidyn.config.yaml_files import (
     as_written,
     choices,
@@ -58,17 +59,9 @@ def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) 
 
 def stored_with(folder: Path, typed: dict[str, str], composer: "Composer") -> dict[str, Any]:
     """The config of the run in `folder`, with the `typed` keys, which must change no result."""
-    from equidyn.config.targets import check_trusted
     from equidyn.runs import read_settings
 
-    stored = read_settings(folder)[0]
-    config = composer.resolve({"logger": stored["logger"]["name"]} | typed)  # which has the logger.* keys
-    check_trusted(stored, folder / "config.yaml", config["trust"])
-    values = dict(entries(config))
-    for key in typed:
-        put(stored, key, values[key])
-    check_counts(stored)
-    return stored
+    return composer.resolve_stored(read_settings(folder)[0], folder / "config.yaml", typed)
 
 
 class Composer:
@@ -108,6 +101,21 @@ class Composer:
             elif key in ("run_dir", "data_dir") and value is not None:
                 config[key] = str(Path(str(value)).expanduser())
         warn_of_unread(config["model"], typed)
+        return config
+
+    def resolve_stored(
+        self, stored: Mapping[str, Any], source: Path, overrides: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """A copy of the config that is `stored` in the file `source`, with the `overrides` set.
+
+        It is refused if it names code from outside equidyn, unless the overrides have `trust=true`.
+        """
+        fresh = self.resolve({"logger": stored["logger"]["name"], **overrides})  # it has the logger.* keys
+        check_trusted(stored, source, fresh["trust"])
+        config, values = copy.deepcopy(dict(stored)), dict(entries(fresh))
+        for key in overrides:
+            put(config, key, values[key])
+        check_counts(config)
         return config
 
     def _compose(self, selection: dict[str, str]) -> dict[str, Any]:
@@ -378,11 +386,9 @@ def warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
     names = [name for name in model if f"model.{name}" in typed and f"model.{name}" in shipped_keys()]
     if not (names and model.get("_target_")):
         return
-    from equidyn.models._build import _OFFERED
-
     taken = inspect.signature(bind({"_target_": model["_target_"]}, "model").func).parameters
     # The group also turns the examples, and the probes' inputs.
-    if unread := [f"model.{name}" for name in names if name in {*_OFFERED} - {"group", *taken}]:
+    if unread := [f"model.{name}" for name in names if name in {*OFFERED} - {"group", *taken}]:
         warnings.warn(
             f"{', '.join(unread)} will change nothing for {model['_target_']}, which has no such argument.",
             stacklevel=1,

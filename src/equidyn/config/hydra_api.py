@@ -35,6 +35,7 @@ from equidyn.config.limits import (
     check_runs,
     check_text,
 )
+from equidyn.config.schema import defaults
 from equidyn.config.yaml_files import choices, config_dir, find_file, leaves, put, read_yaml
 from equidyn.errors import InputError, nearest
 
@@ -210,7 +211,17 @@ def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
         package = "_global_"
     if not file.is_relative_to(config_dir()):
         _complete(content, file, group, package == "_global_")
+    if (group, file.stem) == ("", "train"):
+        content = _merged(defaults(), content)
+    elif file == config_dir() / "callbacks" / "default.yaml":
+        content |= _merged(defaults("callbacks"), content)
     return package, content
+
+
+def _merged(base: Any, content: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(content, dict)):
+        return content
+    return base | {key: _merged(base.get(key), value) for key, value in content.items()}
 
 
 def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) -> None:

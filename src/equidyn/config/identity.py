@@ -1,50 +1,19 @@
 """Whether two configs describe the same run."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
-from functools import cache
 from typing import Any
 
+from equidyn.config.schema import dotted_keys, upgrade
+
 DATA_PLACES = ("data_dir", "data.path", "data.labels", "data.mirror")
-"""Where the data is. The fingerprint says whether it is the same."""
+"""The keys that say where the data is. Its fingerprint says whether it is the same data."""
 
-# These change no result. The number of processes does, and is compared as such: devices=[1] may become [3].
-_INCIDENTAL = (
-    *DATA_PLACES,
-    "run_dir",
-    "resume",
-    "trust",
-    "sweep",
-    "logger",
-    "logger.*",
-    "checkpoint_every_n_steps",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trainer.num_nodes",
-    "trainer.enable_progress_bar",
-    "trainer.enable_model_summary",
-    "trainer.profiler",
-)
-
-# For each key that stored configs may lack, the value that they ran with, unless that is null.
-IMPLIED = {
-    "augment": False,
-    "train_fraction": 1.0,
-    "subset_seed": 0,
-    "model.init": "default",
-    "model.separable": "auto",
-    "optimizer.name": "adam",
-    "optimizer.decay": 0.9,
-    "optimizer.decay_every_n_epochs": 1,
-    "optimizer.warmup_steps": 0,
-    "early_stopping.min_delta": 0.0,
-}
+_INCIDENTAL = {*DATA_PLACES, *(name for name, spec in dotted_keys() if spec.incidental)}
 
 
-@cache  # a sweep asks for each key of each run
 def is_incidental(key: str) -> bool:
-    """Whether a run may be resumed with another value of this dotted key."""
-    return any(fnmatchcase(key, pattern) for pattern in _INCIDENTAL)
+    """Whether this dotted key changes no result, so that a run may be resumed with another value of it."""
+    return key in _INCIDENTAL or key.partition(".")[0] == "logger"
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -66,10 +35,8 @@ def frozen(value: Any) -> Any:
 
 
 def completed(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Flat, and with one spelling for what configs of different ages say in different ways."""
-    flat = IMPLIED | flatten(config)
-    if flat.get("data._target_") == "equidyn.data.smoke_plumes":
-        flat.setdefault("data.source", "simulated")
+    """The upgraded config by dotted key, with one spelling for settings that mean the same."""
+    flat = flatten(upgrade(config))
     if flat.get("model.norm") == "auto" and flat.get("task.dimensions", 2) == 2:
         flat["model.norm"] = "none"
     return flat
