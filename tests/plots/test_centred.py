@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from equidyn import load_runs, plots
-from equidyn.plots import study
+from equidyn import load_runs, plots, study
 
 RELATIVE, CENTRED = "equivariance/error_relative", "equivariance/error_centred"
 BOTH = ({"model": {"name": "cnn"}}, {0: {RELATIVE: 4e-7, CENTRED: 0.04}})

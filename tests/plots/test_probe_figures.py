@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from equidyn import load_runs, plots
-from equidyn.plots._sections import sections
+from equidyn.plots._report import sections
 
 
 def legend(figure):

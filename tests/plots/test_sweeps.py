@@ -16,11 +16,9 @@ from equidyn import InputError, plots
 from equidyn.cli import main
 from equidyn.config.compose import choices
 from equidyn.plots._comparison import Comparison
-from equidyn.plots._exports import as_latex, runs_csv, summary_csv, summary_latex
+from equidyn.plots._figures import scores
 from equidyn.plots._report import _tables
-from equidyn.plots._scores import scores
-from equidyn.plots._summary import summary_table
-from equidyn.sweep import TICKETS
+from equidyn.plots._tables import as_latex, runs_csv, summary_csv, summary_latex, summary_table
 
 
 def legend(figure):
@@ -158,9 +156,9 @@ def test_the_command_marks_the_runs_that_did_not_finish_and_leaves_them_out(made
     assert figure.axes[0].get_ylim()[1] < 10
 
     out = tmp_path / "report"
-    (tickets := tmp_path / "runs" / TICKETS).mkdir()
+    (job_files := tmp_path / "runs" / ".sweep").mkdir()
     for job in range(6):
-        (tickets / f"{job}.yaml").touch()
+        (job_files / f"{job}.yaml").touch()
     assert main(["report", str(tmp_path / "runs"), "--out", str(out)]) == 0
     printed = capsys.readouterr()
     assert re.search("1 of the 6 jobs in .* have no run, such as 5", printed.err)

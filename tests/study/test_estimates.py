@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from equidyn.study._claims import verdict
-from equidyn.study._estimates import Estimate, as_number
+from equidyn.study._arms import Estimate, as_number
+from equidyn.study._tables import verdict
 
 
 @given(seed=st.integers(0, 1000), n=st.integers(2, 7))

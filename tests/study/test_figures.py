@@ -8,8 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
-from equidyn import InputError, load_runs
-from equidyn.plots import study
+from equidyn import InputError, load_runs, study
 from equidyn.study._catalogue import FIGURES, TABLES
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"

@@ -1,18 +1,45 @@
-"""Figures and tables from `equidyn.load_runs`. Each figure function returns a Matplotlib Figure."""
+"""Figures and tables that compare runs.
 
+Each function takes the table that `equidyn.load_runs` returns. A table from your own training loop needs only
+the columns `run`, `step`, `metric` and `value`. A figure is a Matplotlib `Figure`, with a panel for each of
+its metrics that the runs have; `.savefig("name.pdf")` exports it.
+
+The runs of one model share a colour. Where runs differ only in their seeds, a line is their mean and a band
+its 95% interval (Student's t). If no runs do, a line is one run and a band is ± the metric's `_stderr`.
+"""
+
+from equidyn.plots._comparison import MODEL_ORDER as MODEL_ORDER
 from equidyn.plots._comparison import Comparison as Comparison
-from equidyn.plots._figures import curvature, equivariance, loss, noise, overview, sharpness, split
-from equidyn.plots._layers import layers
+from equidyn.plots._comparison import Runs as Runs
+from equidyn.plots._comparison import Settings as Settings
+from equidyn.plots._comparison import centred_or_relative as centred_or_relative
+from equidyn.plots._comparison import compare as compare
+from equidyn.plots._comparison import differing_settings as differing_settings
+from equidyn.plots._comparison import format_setting as format_setting
+from equidyn.plots._curves import Curve as Curve
+from equidyn.plots._curves import half_interval as half_interval
+from equidyn.plots._figures import (
+    curvature,
+    equivariance,
+    layers,
+    loss,
+    noise,
+    overview,
+    sharpness,
+    split,
+    stability,
+)
+from equidyn.plots._panels import RC as RC
+from equidyn.plots._panels import PanelGrid as PanelGrid
+from equidyn.plots._panels import model_style as model_style
+from equidyn.plots._panels import ordered_colour as ordered_colour
 from equidyn.plots._profiles import angles, batch_spectra, density, landscape
 from equidyn.plots._report import report_text as report_text
+from equidyn.plots._report import sections as sections
 from equidyn.plots._report import write_report
-from equidyn.plots._sections import sections as sections
-from equidyn.plots._stability import stability
-from equidyn.plots._style import RC as RC
-from equidyn.plots._summary import summary
-from equidyn.plots._table import final_metrics, text_table
-from equidyn.plots._table import headlines as headlines
-from equidyn.plots._table import measured_values as measured_values
+from equidyn.plots._tables import final_metrics, summary, text_table
+from equidyn.plots._tables import headlines as headlines
+from equidyn.plots._tables import measured_values as measured_values
 
 __all__ = [
     "angles",

@@ -1,11 +1,26 @@
-"""Which panels make up each figure."""
+"""Figures of metrics over training, for the whole model and layer by layer, and of the test scores."""
+
+import re
+import textwrap
+from collections.abc import Iterable
 
 from matplotlib.figure import Figure
 
-from equidyn.plots._centred import FORMS, centred_or_relative
-from equidyn.plots._comparison import Comparison, Runs, compare
-from equidyn.plots._panels import BASELINES, Panel, draw
-from equidyn.plots._sheet import as_text
+from equidyn.plots._comparison import FORMS, Comparison, Runs, centred_or_relative, compare
+from equidyn.plots._curves import mean_of
+from equidyn.plots._panels import (
+    BASELINES,
+    MARKS,
+    Line,
+    Panel,
+    PanelGrid,
+    as_title,
+    draw,
+    draw_lines,
+    escape_math,
+    ordered_colour,
+)
+from equidyn.plots._tables import tested_splits
 
 _TRAIN_LOSS = Panel("train/loss", "Training loss", "Loss")
 _VAL_LOSS = Panel("val/loss", "Validation loss", "Loss")
@@ -31,10 +46,18 @@ def _error_panels(
 
 
 def overview(runs: Runs) -> Figure:
-    """Loss, curvature, sharpness, gradient noise and equivariance over training.
+    """Loss, top Hessian eigenvalue, worst-case sharpness, gradient noise scale and equivariance error.
 
-    In every figure the runs of a model share its colour. Where runs differ only in their seeds, a line is
-    their mean and a band its 95% interval. If there are no such runs, a band is one standard error.
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from equidyn import plots
+        >>> runs = pd.DataFrame({"run": "mine", "step": [0, 10], "metric": "val/loss", "value": [2.0, 0.5]})
+        >>> figure = plots.overview(runs)
+        >>> [axes.get_title("left") for axes in figure.axes]
+        ['(a) Validation loss']
     """
     runs = compare(runs)
     panels = [_TRAIN_LOSS, _VAL_LOSS, _TOP_EIGENVALUE, _WORST_SHARPNESS, _NOISE_SCALE]
@@ -42,7 +65,13 @@ def overview(runs: Runs) -> Figure:
 
 
 def loss(runs: Runs) -> Figure:
-    """Training and validation loss, and the task's own validation scores beside its baseline."""
+    """Training and validation loss, and the validation accuracy, RMSE or MAE.
+
+    A dashed line is the task's baseline: repeating the last frame, or interpolation.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
     runs = compare(runs)
     panels = [_TRAIN_LOSS, _VAL_LOSS, Panel("val/accuracy", "Validation accuracy", "Accuracy", log=False)]
     for score in ("rmse", "mae"):
@@ -53,11 +82,17 @@ def loss(runs: Runs) -> Figure:
 
 
 def curvature(runs: Runs, area: str = "hessian") -> Figure:
-    """The first, second and last of the top eigenvalues; the bottom one, the trace and more, if measured.
+    """Eigenvalues and the trace of the Hessian, or of another curvature matrix, over training.
 
-    `area` is the metrics' first part: also `"gauss_newton"`, `"filter"`, `"filter_scaled"`, or a subset's.
+    The panels show the first, second and last of the top eigenvalues, the bottom one, the trace, the share of
+    the gradient in the top eigenspace, and the mean and standard deviation of single batches' top eigenvalue.
+    A hollow circle marks a value whose solver did not converge.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+        area: The first part of the metrics' names, such as `"gauss_newton"` or `"filter"`.
     """
-    runs, k, title = compare(runs), 1, f"Top, {as_text(area)}"
+    runs, k, title = compare(runs), 1, f"Top, {escape_math(area)}"
     while f"{area}/eig_{k + 1}" in runs.metrics:
         k += 1
     top = _TOP_EIGENVALUE if area == "hessian" else Panel(f"{area}/eig_1", title, r"$\lambda_1$")
@@ -73,7 +108,11 @@ def curvature(runs: Runs, area: str = "hessian") -> Figure:
 
 
 def sharpness(runs: Runs) -> Figure:
-    """Random, worst-case, adaptive and batch sharpness."""
+    """Random, worst-case, adaptive and batch sharpness over training.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
     random = Panel("sharpness/random", "Random sharpness", "Mean change in loss")
     adaptive = Panel("sharpness/adaptive", "Adaptive sharpness", "Rise in loss")
     batch = Panel("sharpness/batch", "Batch sharpness", r"Mean $g^\top H g\;/\;\|g\|^2$")
@@ -81,7 +120,14 @@ def sharpness(runs: Runs) -> Figure:
 
 
 def noise(runs: Runs) -> Figure:
-    """The gradient noise scales and their terms. An arrow marks a scale that is only bounded below."""
+    """The gradient noise scale tr Σ / |G|², its two terms, its Hessian-weighted form and Σ's top eigenvalue.
+
+    G is the mean gradient and Σ the covariance of the examples' gradients. An arrow marks a lower bound,
+    where G cannot be told from zero.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
     held_out = ("noise/eig_1_held_out", "held out")
     panels = [
         _NOISE_SCALE,
@@ -94,7 +140,13 @@ def noise(runs: Runs) -> Figure:
 
 
 def equivariance(runs: Runs) -> Figure:
-    """Every measure of equivariance, each with its floor. Strict models lie at the level of rounding."""
+    """Equivariance errors, Lie derivatives and the non-equivariant share of the loss, over training.
+
+    A dashed line is a metric's floor: what interpolation on the grid and rounding alone cause.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
     runs = compare(runs)
     panels = [
         *_error_panels(runs),
@@ -109,9 +161,14 @@ def equivariance(runs: Runs) -> Figure:
 
 
 def split(runs: Runs, area: str = "split") -> Figure:
-    """The shares that break symmetry, and the curvature in each part, beside the equivariance error.
+    """The symmetry split over training: the shares that break symmetry, and the curvature in each subspace.
 
-    A network can drift to another hidden representation and stay equivariant, which only that error shows.
+    The equivariance error is shown too, since a network can drift to another hidden representation and stay
+    equivariant, which the shares would count as breaking.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+        area: The first part of the metrics' names: `"split"` or `"split_scaled"`.
     """
     chance = (f"{area}/dimension_share", "a random vector's share")
     shares = [
@@ -131,3 +188,110 @@ def split(runs: Runs, area: str = "split") -> Figure:
     weights = Panel(f"{area}/weight_share", "Weights", "Breaking share", log=False)
     runs = compare(runs)
     return draw(runs, [*_error_panels(runs), weights, *shares, *ends])
+
+
+_THRESHOLD = ("stability/threshold", "threshold")
+_EIGENVALUE = Panel("stability/eig", "Top eigenvalue", r"$\lambda_1(P^{-1} H)$", reference=_THRESHOLD)
+_RATIO = Panel("stability/ratio", "Distance to the edge", "Eigenvalue / threshold", log=False)
+
+
+def stability(runs: Runs) -> Figure:
+    """The edge of stability: the preconditioned top eigenvalue, the optimiser's threshold, and their ratio.
+
+    At a ratio above 1 the optimiser would diverge on a quadratic loss.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
+    figure = draw(runs, [_EIGENVALUE, _RATIO])
+    for ratios in figure.axes[1:]:
+        ratios.axhline(1, color="#555555", **MARKS["threshold"])
+    return figure
+
+
+_MAX_LEGEND_ENTRIES = 12
+
+
+def layers(runs: Runs, *metrics: str) -> Figure:
+    """Per-layer metrics: a line for each layer, a column for each metric and a row for each group of runs.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows. The first 12 groups are shown.
+        *metrics: Named as for the whole model, such as `"split/weight_share"`. By default, the norms of the
+            weights, the gradient and the relative update.
+    """
+    metrics = metrics or ("norms/weight", "norms/gradient", "norms/update_relative")
+    grid = PanelGrid(runs)
+    curves: dict[tuple[str, str], dict[str, str]] = {}
+    for metric in metrics:
+        for layer, name in layers_of(metric, grid.runs.metrics).items():
+            for label in grid.styles:
+                if grid.runs.with_metric(label, name):
+                    curves.setdefault((label, metric), {})[layer] = name
+    shown = grid.truncate([label for label in grid.styles if any((label, m) in curves for m in metrics)])
+    names = sorted({layer for found in curves.values() for layer in found}, key=_natural_sort_key)
+    colours = {layer: ordered_colour(i, len(names)) for i, layer in enumerate(names)}
+    for layer in names[:: -(-len(names) // _MAX_LEGEND_ENTRIES) or 1]:
+        grid.legend[layer] = {"color": colours[layer]}
+
+    with grid.panels(
+        len(shown) * len(metrics), len(metrics) if len(metrics) > 1 and shown else None
+    ) as all_axes:
+        for axes, (label, metric) in zip(all_axes, [(g, m) for g in shown for m in metrics], strict=False):
+            lines = [
+                Line(label, name, {"color": colours[layer], "marker": "."})
+                for layer, name in curves.get((label, metric), {}).items()
+            ]
+            draw_lines(grid, axes, Panel(metric, "", escape_math(metric), "share" not in metric), lines)
+            axes.set_title(as_title(grid.with_count(label)))
+            grid.seeds.clear()
+    return grid.figure
+
+
+def layers_of(metric: str, present: Iterable[str]) -> dict[str, str]:
+    """The per-layer forms of `metric` among `present`, by layer: `{"net.0": "hessian/net.0/eig_1"}`."""
+    area, _, quantity = metric.rpartition("/")
+    pattern = re.compile(f"{re.escape(area)}/(.*)/{re.escape(quantity)}")
+    return {match[1]: name for name in present if (match := pattern.fullmatch(name))}
+
+
+def _natural_sort_key(layer: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(8), layer)
+
+
+_NAMES = {"rmse": "RMSE", "mae": "MAE", "accuracy": "Accuracy"}
+
+
+def scores(runs: Runs) -> Figure:
+    """A row a group: a dot for each seed, their mean with its 95% interval, and the task's baseline."""
+    grid = PanelGrid(runs)
+    splits = tested_splits(grid.runs)
+    shown = [(split, name) for name in _NAMES for split in splits if f"{split}/{name}" in grid.runs.metrics]
+    labels = [textwrap.fill(_with_left_out(grid.runs, label), 36) for label in grid.runs.groups]
+    height = 0.7 + len(labels) * (0.12 + 0.12 * max(label.count("\n") + 1 for label in labels))
+    with grid.panels(len(shown), min(len(shown), 2), height) as all_axes:
+        for i, (axes, (split, name)) in enumerate(zip(all_axes, shown, strict=False)):
+            metric = f"{split}/{name}"
+            for row, label in enumerate(grid.runs.groups):
+                records = [grid.runs.records[run] for run in grid.runs.counted(label, metric)]
+                if not records:
+                    continue
+                baseline = next((b for b in BASELINES if f"{split}/{b}_{name}" in records[0].metrics), None)
+                points = [record.curve(metric, f"{split}/{baseline}_{name}")[-1:] for record in records]
+                mean, style = mean_of(points), grid.styles[label]
+                axes.errorbar(mean.values, [row], xerr=mean.spread, capsize=2, markersize=4.5, **style)
+                seeds = [point.values[0] for point in points], [row + 0.25] * len(points)
+                axes.plot(*seeds, color=style["color"], **grid.mark("one seed"))
+                if baseline:
+                    ends = mean.reference.repeat(2), [row - 0.5, row + 0.5]
+                    axes.plot(*ends, color="#555555", **grid.mark(BASELINES[baseline]))
+            axes.set_yticks(
+                range(len(labels)), [escape_math(label) if i % 2 == 0 else "" for label in labels]
+            )
+            axes.set(title=escape_math(metric), xlabel=_NAMES[name], ylim=(len(labels) - 0.5, -0.5))
+            axes.locator_params("x", nbins=4)
+    return grid.figure
+
+
+def _with_left_out(runs: Comparison, label: str) -> str:
+    return f"{label} ({left_out})" if (left_out := runs.left_out_text(label)) else label

@@ -1,28 +1,105 @@
-"""One self-contained HTML page, and beside it its figures as PNG and PDF and its tables as CSV and LaTeX."""
+"""The report: one self-contained HTML page, its figures as PNG and PDF, and its tables as CSV and LaTeX."""
 
 import base64
 import html
 import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import matplotlib as mpl
 import pandas as pd
+from matplotlib.figure import Figure
 
 from equidyn.errors import InputError
 from equidyn.files import is_disk_full, replacing
-from equidyn.plots._comparison import Comparison, Runs, compare
-from equidyn.plots._exports import runs_csv, summary_csv, summary_latex
-from equidyn.plots._sections import Section, sections
-from equidyn.plots._style import RC
-from equidyn.plots._summary import EXPLANATION, runs_left_out, summary_table
-from equidyn.plots._table import final_metrics, text_table
+from equidyn.plots import _figures, _profiles
+from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
+from equidyn.plots._panels import RC
+from equidyn.plots._tables import (
+    EXPLANATION,
+    final_metrics,
+    runs_csv,
+    runs_left_out,
+    summary_csv,
+    summary_latex,
+    summary_table,
+    text_table,
+)
+
+# Each figure, a pattern for a metric that it needs, and its caption. A group in the pattern is its `area`.
+_FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
+    (_figures.overview, ".*", "One line a run. A band is one standard error."),
+    (_figures.loss, "(?:train|val)/.*", "A training value is the mean over the steps since the one before."),
+    (
+        _figures.curvature,
+        r"(?!noise/)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
+        "Rescaling a basis changes all but those in filter coordinates.",
+    ),
+    (_profiles.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
+    (_profiles.batch_spectra, "([^/]+)_batches/eig_1_0", "One line a run: its batches' top eigenvalues."),
+    (_figures.stability, "stability/.*", "Above its threshold, the optimiser is unstable on a quadratic."),
+    (_figures.sharpness, "sharpness/.*", "Worst-case and adaptive sharpness are lower bounds."),
+    (_profiles.landscape, "landscape/.*", "The loss on the measuring set, around the weights."),
+    (_figures.noise, "noise/.*", "A scale is in examples, and a bound where the gradient is lost in noise."),
+    (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
+    (_profiles.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
+    (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
+)
+_MEANS = (
+    "A line is a mean over the seeds of finished runs, as far as all of them reach, and a band is its 95% "
+    "interval. Thin lines are single runs outside the mean."
+)
+_BY_LAYER = {
+    "norms": ("weight", "gradient", "update_relative"),
+    "equivariance": ("error_relative", "rotation_error_relative", "lie_relative"),
+    **dict.fromkeys(("hessian", "gauss_newton"), ("eig_1", "trace")),
+    **dict.fromkeys(("split", "split_scaled"), ("weight_share", "gradient_share", "breaking_max")),
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """One figure of a report."""
+
+    name: str  # of its files
+    draw: Callable[[Runs], Figure]
+    caption: str
+
+
+def sections(metrics: Collection[str], has_seeds: bool = False) -> list[Section]:
+    """The figures that a report has, for runs with these `metrics`."""
+    found = []
+    for figure, pattern, caption in _FIGURES:
+        matches = filter(None, map(re.compile(pattern).fullmatch, metrics))
+        for areas in sorted({match.groups() for match in matches}, key=lambda g: (g != ("hessian",), g)):
+            name = "_".join([figure.__name__, *(a for a in areas if a not in ("hessian", figure.__name__))])
+            draw = partial(figure, area=areas[0]) if areas else figure
+            found.append(Section(re.sub(r"[^\w.-]", "-", name), draw, caption))
+    if has_seeds and found:
+        found[0] = replace(found[0], caption=_MEANS)
+        if any(re.fullmatch("test/(rmse|mae|accuracy)", name) for name in metrics):
+            found.insert(1, Section("scores", _figures.scores, "Means over seeds, with their 95% intervals."))
+    for area, quantities in _BY_LAYER.items():
+        names = (f"{area}/{quantity}" for quantity in quantities)
+        if shown := [name for name in names if _figures.layers_of(name, metrics)]:
+            found.append(Section(f"layers_{area}", partial(_by_layer, shown), "One line a layer."))
+    return found
+
+
+def _by_layer(metrics: list[str], runs: Runs) -> Figure:
+    runs = compare(runs)
+    asked = (re.sub("^(equivariance/.*)_relative$", r"\1_centred", metric) for metric in metrics)
+    return _figures.layers(runs, *(shown for metric in asked for shown in centred_or_relative(runs, metric)))
+
 
 _MARK = '<meta name="generator" content="equidyn report">'
 _EXPORTS = {"summary.csv": summary_csv, "runs.csv": runs_csv, "summary.tex": summary_latex}
 _EXPORTS_MARK = f'<meta name="exports" content="{" ".join(_EXPORTS)}">'
 _MARKS = f"{_MARK}\n{_EXPORTS_MARK}"
 _UNFINISHED = "<p>This report is unfinished. Run <code>equidyn report</code> again.</p>"
-_MOST_COLUMNS = 6
+_MAX_COLUMNS = 6
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -49,9 +126,17 @@ tbody th {{ text-align: left; font-weight: normal; }}
 
 
 def write_report(runs: Runs, out: str | Path) -> Path:
-    """Write `report.html`, the figures and the tables into the folder `out`, and return the page's path.
+    """Write what `equidyn report` does: `report.html`, every figure that the runs allow, and the tables.
 
-    An earlier report there is replaced, also one that was cut short. Other files of these names are refused.
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+        out: The folder to write into. An earlier report there is replaced, even an incomplete one.
+
+    Returns:
+        The path of `report.html`.
+
+    Raises:
+        InputError: If `out` cannot be written, or has a file of the same name that no report wrote.
     """
     runs, out = compare(runs), Path(out)
     page = out / "report.html"
@@ -60,10 +145,10 @@ def write_report(runs: Runs, out: str | Path) -> Path:
         names = {section.name for section in shown}
         names |= _earlier_figures(page, names)
         out.mkdir(parents=True, exist_ok=True)
-        # At every moment the page names all files that are the report's, so that the next may replace them.
+        # List the report's files first, so that a later report may replace them if this one is cut short.
         _write(page, _MARKS + _UNFINISHED + "".join(f'<img alt="{name}" hidden>' for name in sorted(names)))
         for file in (*_files(out, names), *(out / name for name in _EXPORTS)):
-            file.unlink(missing_ok=True)  # a file on other runs must not pass for one on these
+            file.unlink(missing_ok=True)  # so that no file of the earlier runs survives a crash
         for name in (page.name, *_EXPORTS, *(file.name for file in _files(out, names))):
             for scratch in out.glob(f".{name}.*.part"):
                 scratch.unlink(missing_ok=True)
@@ -80,10 +165,10 @@ def write_report(runs: Runs, out: str | Path) -> Path:
 
 
 def _earlier_figures(page: Path, names: set[str]) -> set[str]:
-    """Those of the report that is there. Refuses to go on if a file in the way of `names` is not of it."""
+    """The names of an earlier report's figures. Raises if writing `names` would replace any other file."""
     out, earlier = page.parent, page.read_text("utf-8", "replace") if page.is_file() else ""
     ours = set(re.findall(r'<img alt="([\w.-]+)"', earlier)) if _MARK in earlier else set()
-    if page.is_file() and _is_torn(earlier):  # then it cannot list its files
+    if page.is_file() and _is_truncated(earlier):  # then it cannot list its files
         return ours
     new = _files(out, names - ours)
     new += [] if _EXPORTS_MARK in earlier else [out / name for name in _EXPORTS]
@@ -92,7 +177,7 @@ def _earlier_figures(page: Path, names: set[str]) -> set[str]:
     return ours
 
 
-def _is_torn(page: str) -> bool:
+def _is_truncated(page: str) -> bool:
     """Whether this is only the start of a report's page, as a copy or a write that was cut short leaves."""
     head = _PAGE.partition("{mark}")[0] + _MARK
     return (
@@ -126,7 +211,7 @@ def _tables(runs: Comparison) -> str:
 
 
 def _as_html(table: pd.DataFrame) -> str:
-    return f"<div>{(table.T if table.shape[1] > _MOST_COLUMNS else table).to_html(border=0)}</div>"
+    return f"<div>{(table.T if table.shape[1] > _MAX_COLUMNS else table).to_html(border=0)}</div>"
 
 
 def _files(out: Path, names: set[str]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""The earlier name of `equidyn.study`."""
+"""An alias of `equidyn.study`."""
 
 from equidyn.study import architecture, figure, save, smoke, table
 

@@ -1,16 +1,18 @@
-"""A network's layers, drawn from what one forward pass shows."""
+"""The study's two illustrations, which show no metrics: a network's layers, and frames of smoke."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from equidyn.plots._style import RC
+from equidyn.errors import InputError
+from equidyn.plots import RC
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -27,9 +29,14 @@ class _Stage:
 
 
 def architecture(model: "nn.Module", example: "Tensor", name: str = "The network") -> Figure:
-    """One of equidyn's networks on fields, as it acts on the batch `example`.
+    """Draw the layers of a network as bars, traced from one forward pass.
 
-    A bar is as high as its output is wide. An arc adds what enters a block to what leaves it.
+    A bar's height is the side of its layer's output, in cells. An arc is a residual connection.
+
+    Args:
+        model: One of equidyn's networks on fields, such as `equidyn.load_model` returns.
+        example: An input of shape `[batch, channels, *sides]`.
+        name: The network's name in the title.
     """
     stages, skips, output = _trace(model, example)
     stages = [_Stage("data", "Input", example.shape[1:]), *stages, _Stage("data", "Output", output.shape[1:])]
@@ -98,3 +105,53 @@ def _leaves(module: "nn.Module") -> Iterator["nn.Module"]:
     else:
         for child in module.children():
             yield from _leaves(child)
+
+
+_BOX = 64
+
+
+def smoke(plumes: Mapping[str, np.ndarray], frames: Sequence[int] = (0, 12, 25, 37, 49)) -> Figure:
+    """Draw the speed and the streamlines of smoke plumes, with a row for each plume.
+
+    Args:
+        plumes: Velocity fields of shape `[frame, 2, y, x]` by name. The two components are x and y.
+        frames: The frames to show, one in each column.
+
+    Examples:
+        >>> import numpy as np
+        >>> from equidyn import study
+        >>> figure = study.smoke({"Uniform flow": np.ones((1, 2, 8, 8))}, frames=[0])
+        >>> figure.axes[0].get_title("left")
+        'Frame 0'
+    """
+    for name, plume in plumes.items():
+        if plume.ndim != 4 or plume.shape[1] != 2 or len(plume) <= max(frames):
+            raise InputError(
+                f"The plume {name!r} has the shape {plume.shape}. Pass (frame, 2, y, x), "
+                f"with over {max(frames)} frames."
+            )
+    shown = {name: np.asarray(plume, float)[list(frames)] for name, plume in plumes.items()}
+    fastest = max(np.linalg.norm(plume, axis=1).max() for plume in shown.values())
+    with mpl.rc_context(RC | {"axes.grid": False}):
+        figure = Figure((7, 1.22 * len(shown) + 0.75), layout="constrained")
+        grid = figure.subplots(len(shown), len(frames), sharex=True, sharey=True, squeeze=False)
+        for row, (name, plume) in zip(grid, shown.items(), strict=True):
+            y, x = ((np.arange(side) + 0.5) * _BOX / side for side in plume.shape[2:])
+            for axes, velocity in zip(row, plume, strict=True):
+                speed = np.linalg.norm(velocity, axis=0)
+                image = axes.imshow(speed, origin="lower", extent=(0, _BOX, 0, _BOX), vmin=0, vmax=fastest)
+                axes.streamplot(x, y, *velocity, density=0.45, color="white", linewidth=0.35, arrowsize=0.4)
+                axes.set(xlim=(0, _BOX), ylim=(0, _BOX), xticks=[0, 32, 64], yticks=[0, 32, 64])
+            row[0].set_ylabel(f"{name}\ny")
+        for top, bottom, frame in zip(grid[0], grid[-1], frames, strict=True):
+            top.set_title(f"Frame {frame}")
+            bottom.set_xlabel("x")
+        figure.colorbar(image, ax=grid, label="Speed", shrink=0.8, aspect=30)
+        sides = " \N{MULTIPLICATION SIGN} ".join(map(str, plume.shape[2:]))
+        figure.suptitle(
+            f"Smoke plumes in a box of side {_BOX}, simulated on {sides} cells",
+            x=0.008,
+            ha="left",
+            fontsize=RC["font.size"],
+        )
+    return figure
