@@ -331,3 +331,19 @@ def test_a_hook_that_applies_trained_weights_is_warned_about(train, regression):
 
     with pytest.warns(UserWarning, match="Move that computation into forward"):
         train([callback()], Learned, max_steps=1)
+
+
+@pytest.mark.parametrize(
+    ("loading", "limit", "seen"),
+    [
+        ({"batch_size": 4}, {"limit_train_batches": 2}, range(8)),
+        ({"batch_size": 4, "shuffle": True}, {"overfit_batches": 1}, range(4)),
+        ({"batch_size": 4, "sampler": range(15, -1, -1)}, {"limit_train_batches": 0.25}, range(12, 16)),
+        ({"batch_sampler": [[5, 6], [7, 8]]}, {"limit_train_batches": 1}, [5, 6]),
+        ({"batch_size": 4, "shuffle": True}, {"limit_train_batches": 1}, range(16)),
+    ],
+)
+def test_the_set_is_drawn_from_what_a_shortened_epoch_lets_training_see(train, pairs, loading, limit, seen):
+    measuring = callback()
+    train([measuring], loader=lambda: DataLoader(TensorDataset(*pairs), **loading), max_steps=1, **limit)
+    assert {key for batch in measuring.indices for key in batch} == set(seen)

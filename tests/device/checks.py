@@ -73,6 +73,16 @@ def test_the_device_refuses_what_a_gpu_refuses():
         x.numpy()
 
 
+def test_conjugate_views_keep_their_meaning():
+    def curvature(z):
+        loss = torch.fft.irfft(z @ z.conj() * z).tanh().sum()
+        (gradient,) = torch.autograd.grad(loss, z, create_graph=True)
+        return torch.autograd.grad(gradient.abs().sum(), z)[0].cpu()
+
+    z = torch.randn(3, 3, dtype=torch.complex128)
+    torch.testing.assert_close(curvature(z.to(DEVICE).requires_grad_()), curvature(z.requires_grad_()))
+
+
 def test_every_kind_of_wait_is_counted():
     x = torch.ones(2, device=DEVICE)
     for wait in (x.tolist, x.cpu, x[0].item, lambda: x[x > 0], lambda: x.equal(x), lambda: x.new_tensor([1])):

@@ -90,6 +90,8 @@ def _is_ours(tensor):
 def _point(tensor, storage, like):
     layout = like.storage_offset(), like.shape, like.stride()
     aten.set_.source_Storage_storage_offset.redispatch(_CPU, tensor, storage, *layout)
+    torch._C._set_conj(tensor, like.is_conj())  # a view may stand for its values' conjugates, or negatives
+    torch._C._set_neg(tensor, like.is_neg())
     return tensor
 
 
@@ -264,6 +266,8 @@ def _register_with_torch():
     _registrations.append(library := torch.library.Library("aten", "IMPL"))
     for name, kernel in kernels.items():
         library.impl(name, kernel, "PrivateUse1")
+    for key in ("Conjugate", "Negative"):  # or torch would resolve such a view by a copy, without end
+        library.impl("_copy_from", torch.library.fallthrough_kernel, key)
 
     # The device has no allocator, so a storage's own clone, which deepcopy calls, would end the process.
     clone = torch.UntypedStorage.clone

@@ -1,27 +1,43 @@
-"""Choosing the examples of a measuring set from a training loader, without touching the loader."""
+"""Drawing a measuring set from a training loader, as training gets its batches and without a trace."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from lightning import Trainer
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch import nn
 from torch.utils import data
 
+from equidyn import lightning_internals
 from equidyn.callbacks._preserve import UndrawableError, is_users, preserved
-from equidyn.callbacks._reading import Indices, Read, fetch
 from equidyn.errors import InputError
 from equidyn.monitor import warn
-from equidyn.objective import Objective, forked_randomness
+from equidyn.objective import (
+    Objective,
+    copy_batch,
+    fingerprint,
+    fixed_batches,
+    forked_randomness,
+    leaves,
+    map_tensors,
+)
 from equidyn.seeds import private_generator, salted
 
 DEFAULT_BATCHES = 8
 _LONGEST_EPOCH = 2**22  # keys; of a longer epoch, or one without a length, only a prefix is listed
 _PREFIX = 2**16
 _LONGEST_PERMUTATION = 2**25
+_HALVES = (torch.float16, torch.bfloat16)
+
+Indices = list[list[Any]]
+"""The data set's keys, batch by batch."""
+Read = Callable[[Any, Indices, int], tuple[list[Any], bool]]
 
 
 def draw_objective(
@@ -32,7 +48,8 @@ def draw_objective(
     seed: int,
     *,
     all_ranks: bool = False,
-    read: Read = fetch,
+    read: Read | None = None,
+    epoch_batches: int | None = None,
 ) -> tuple[Objective, Indices]:
     """`make(batches, sizes)` on a set drawn so that estimates are unbiased for the training set.
 
@@ -40,8 +57,10 @@ def draw_objective(
     the more precise. Augmentation, dropout and batch statistics need independent batches.
     With `all_ranks`, it is drawn from what the loader serves to all ranks, and so is the same on each.
     `read(loader, indices, seed)` gives the batches with these keys, and whether they are augmented.
+    `epoch_batches` is the number of batches after which each epoch is cut short, if it is.
     """
-    served = _TrainingExamples(loader, examples, batch_size, seed, all_ranks)
+    read = read or fetch
+    served = _TrainingExamples(loader, examples, batch_size, seed, all_ranks, epoch_batches)
     if served.population is not None:
         indices = served.draw(independent=False)
         batches, augmented = read(loader, indices, seed)
@@ -61,7 +80,13 @@ class _TrainingExamples:
     """
 
     def __init__(
-        self, loader: Any, examples: int | None, batch_size: int | None, seed: int, all_ranks: bool
+        self,
+        loader: Any,
+        examples: int | None,
+        batch_size: int | None,
+        seed: int,
+        all_ranks: bool,
+        epoch_batches: int | None,
     ) -> None:
         batch_sampler: Any = getattr(loader, "batch_sampler", None)
         is_indexed = isinstance(loader, data.DataLoader) and batch_sampler is not None
@@ -79,7 +104,13 @@ class _TrainingExamples:
         if not is_standard and (examples or batch_size):
             raise InputError("This loader has its own batch sampler. Leave out examples and batch_size.")
         sampler = batch_sampler.sampler if is_standard else batch_sampler
-        if all_ranks:
+        if epoch_batches is not None and _repeats_its_order(sampler, seed, in_batches=not is_standard):
+            # Training never gets past these batches.
+            ranks = getattr(sampler, "num_replicas", 1) if all_ranks else 1
+            count = epoch_batches * ranks * (batch_sampler.batch_size if is_standard else 1)
+            sampler = _epoch(_unsharded(sampler) if all_ranks else sampler, seed, not is_standard)[:count]
+            sampler = data.SubsetRandomSampler(sampler) if is_standard else sampler
+        elif all_ranks:
             sampler = _unsharded(sampler)
 
         self._seed = seed
@@ -112,6 +143,19 @@ class _TrainingExamples:
         # Under dropout or augmentation, even batches of the whole set differ, and the noise probes need some.
         count = max(len(batches), min(-(-self._count // size), DEFAULT_BATCHES))
         return [pick(len(batches[0])) for _ in range(count)]
+
+
+def _repeats_its_order(sampler: Any, seed: int, in_batches: bool) -> bool:
+    """Whether every epoch has the same keys in the same order."""
+    if isinstance(sampler, DistributedSamplerWrapper):
+        return not sampler.shuffle and _repeats_its_order(_unsharded(sampler), seed, in_batches)
+    if type(sampler) is data.DistributedSampler:
+        return not sampler.shuffle
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        return type(sampler) is data.SequentialSampler
+    if hasattr(sampler, "set_epoch"):
+        return False
+    return repr(_epoch(sampler, seed, in_batches)) == repr(_epoch(sampler, seed + 1, in_batches))
 
 
 def _pool(sampler: Any, seed: int) -> tuple[Sequence[Any], int | None]:
@@ -182,5 +226,105 @@ def is_storable(keys: Any) -> bool:
 def _unsharded(sampler: Any) -> Any:
     """The sampler of which this one, if it is torch's or Lightning's, serves one rank's part."""
     if isinstance(sampler, DistributedSamplerWrapper):
-        return sampler.dataset._sampler  # type: ignore[attr-defined]
+        return lightning_internals.wrapped_sampler(sampler)
     return data.SequentialSampler(sampler.dataset) if type(sampler) is data.DistributedSampler else sampler  # type: ignore[arg-type]
+
+
+def fetch(loader: Any, indices: Indices, seed: int, *, in_training: bool = False) -> tuple[list[Any], bool]:
+    """The batches, and whether they are augmented: whether making them drew random numbers.
+
+    If the loader has workers, one more reads them, so that this process opens no file that later workers
+    would inherit. `in_training` also undoes changes inside the data set's containers and arrays, and reads
+    one batch twice to notice augmentation from any other source.
+    """
+    read = partial(_read, loader.collate_fn, indices, seed, in_training)
+    if not loader.num_workers:
+        return read(loader.dataset)
+    in_worker = data.DataLoader(
+        loader.dataset,
+        batch_sampler=[indices[0][:1]],
+        collate_fn=partial(_on_workers_dataset, read),
+        num_workers=1,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator().manual_seed(seed),
+    )
+    [(batches, augmented)] = in_worker
+    return batches, augmented
+
+
+def _on_workers_dataset(read: Callable[[Any], Any], _: list[Any]) -> Any:
+    """As a `collate_fn`, this runs in the worker, on the copy that `worker_init_fn` has prepared."""
+    worker: Any = data.get_worker_info()
+    return read(worker.dataset)
+
+
+def _read(
+    collate: Any, indices: Indices, seed: int, in_training: bool, dataset: Any
+) -> tuple[list[Any], bool]:
+    again = indices[:1] if in_training else []
+    owners = [dataset, collate]
+    with preserved(owners, contents=in_training) as held, forked_randomness(owners) as generators:
+        held.seed(seed)
+        generators.seed(seed)
+        stream = iter(data.DataLoader(dataset, batch_sampler=indices + again, collate_fn=collate))
+        before = generators.states(), held.states()  # after iter(), which draws a seed for the workers
+        batches = [copy_batch(batch) for batch in stream]
+        augmented = (generators.states(), held.states()) != before
+    if again:
+        augmented |= fingerprint(batches.pop()) != fingerprint(batches[0])
+    return batches, augmented
+
+
+def given_batches(batches: Iterable[Any], seed: int) -> list[Any]:
+    """A user's own measuring set. If it is a loader, training may share its data set."""
+    if isinstance(batches, data.DataLoader):
+        # A running generator that the user hands over is there to be read.
+        with (
+            suppress(UndrawableError),
+            preserved([batches.dataset, batches.batch_sampler, batches.collate_fn]),
+        ):
+            return fixed_batches(batches, seed)
+    return fixed_batches(batches, seed)
+
+
+def as_trained_on(batches: list[Any], trainer: Trainer, seed: int) -> tuple[list[Any], bool]:
+    """The batches after what Lightning does to each before `training_step`: dtype, hooks and device.
+
+    The flag says whether the hooks augment them.
+    """
+    module, made = trainer.lightning_module, []
+    with torch.inference_mode(False), preserved([module, trainer.datamodule]) as generators:  # type: ignore[attr-defined]
+        generators.seed(seed)
+        before = generators.states()
+        for batch in [*batches, batches[0]]:
+            batch = trainer.precision_plugin.convert_input(copy_batch(batch))
+            batch = trainer.strategy.batch_to_device(lightning_internals.before_batch_transfer(module, batch))
+            made.append(kept_copy(batch, trainer))
+        augmented = generators.states() != before
+    differs = fingerprint(made.pop()) != fingerprint(made[0])
+    return made, augmented or differs
+
+
+def kept_copy(batch: Any, trainer: Trainer) -> Any:
+    """A copy to measure on, of a batch that is ready for `training_step`."""
+    if _depends_on_weights(batch):
+        warn(
+            "A batch hook applies trainable weights. The measuring set is fixed, so the probes do not see "
+            "how it depends on them. Move that computation into forward."
+        )
+    if str(trainer.precision).endswith("-mixed"):  # autocast takes half inputs, and the probes run without
+        batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, batch)
+    return copy_batch(batch)
+
+
+def _depends_on_weights(batch: Any) -> bool:
+    pending = [tensor.grad_fn for _, tensor in leaves(batch)]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if isinstance(getattr(node, "variable", None), nn.Parameter):
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False

@@ -8,14 +8,30 @@ from typing import Any
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.data import sized_len
+from torch import distributed as dist
 from torch import nn
 
-from equidyn.callbacks._measuring_set import DEFAULT_BATCHES, draw_objective, is_storable
+from equidyn import lightning_internals
+from equidyn.callbacks._logging import (
+    is_read_after_validation,
+    is_read_next,
+    make_lenient,
+    publish,
+    watchers,
+    withhold,
+)
+from equidyn.callbacks._measuring_set import (
+    DEFAULT_BATCHES,
+    Indices,
+    as_trained_on,
+    draw_objective,
+    fetch,
+    given_batches,
+    is_storable,
+    kept_copy,
+)
 from equidyn.callbacks._preserve import UndrawableError
-from equidyn.callbacks._publish import publish
-from equidyn.callbacks._reading import Indices, as_trained_on, fetch, given_batches, kept_copy
-from equidyn.callbacks._roll_call import RollCall
-from equidyn.callbacks._watchers import excuse, is_read_after_validation, is_read_next, watchers, withhold
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.monitor import (
     Monitor,
@@ -36,6 +52,7 @@ from equidyn.objective import (
     count_examples,
     fingerprint,
     gathered,
+    world_size,
 )
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
@@ -67,9 +84,18 @@ class ProbeCallback(Callback):
         sizes: As for `Objective`, with `batches`. The sizes of a drawn set are known.
         seed: Fixes the drawn set and the dropout masks. Keep it the same in runs that you compare.
         prefix: Put before each metric's name, to tell two callbacks with the same probes apart.
+
+    Examples:
+        >>> from equidyn import probes
+        >>> def loss_fn(module, batch):
+        ...     return (module(batch[0]) - batch[1]).square().mean()
+        >>> callback = ProbeCallback([probes.HessianSpectrum(k=1)], loss_fn, every_n_steps=50)
+        >>> callback.last_measured is None  # until Trainer(callbacks=[callback]).fit(...)
+        True
     """
 
-    _expects_late_changes = True  # of the weights, by other callbacks, once training is over
+    measures_final_weights = True
+    """Whether weights that another callback swaps in after the last step are measured too, as `final/`."""
 
     def __init__(
         self,
@@ -113,10 +139,10 @@ class ProbeCallback(Callback):
         self._batches = None if batches is None else given_batches(batches, seed)
         self._monitor: Monitor | None = None
         self._restored: dict[str, Any] | None = None
-        self._long_budget: float | None = None  # for a long run, if the schedule has no budget
+        self.long_run_budget: float | None = None  # for a long run, if the schedule has no budget
         self._origin: list[Any] | None = None  # what `indices` were drawn from, and how
-        self._roll_call, self._together = RollCall(), False
-        self._given: set[str] = set()
+        self._rank_count, self._is_distributed = _RankCount(), False
+        self._metric_names: set[str] = set()
         self._saved: dict[str, Any] = {}  # the state from which this fit goes on
         self._stage = "idle"  # then "waiting" for a batch, "collecting" batches, "measuring" or "off"
         self._collected: list[Any] = []
@@ -129,12 +155,35 @@ class ProbeCallback(Callback):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(
-            probes=[probe_name(probe) for probe in self.probes],
-            every_n_steps=self.every_n_steps or DEFAULT_INTERVAL,
-            prefix=self.prefix,
-            **self._other_rules,
+        """Checkpoints store the callback's state under this key, so its form is fixed."""
+        names, interval = [probe_name(probe) for probe in self.probes], self.every_n_steps or DEFAULT_INTERVAL
+        settings = {"probes": names, "every_n_steps": interval, "prefix": self.prefix, **self._other_rules}
+        return f"{type(self).__qualname__}{settings!r}"
+
+    @property
+    def last_measured(self) -> int | None:
+        """The step of the latest measurement."""
+        return self._monitor.last_measured if self._monitor else None
+
+    def measure_now(self, step: int) -> Metrics | None:
+        """The metrics at the present weights, unlogged; None if the probes are off. Call it on all ranks."""
+        if (monitor := self._monitor) is None:
+            return None
+        monitor.objective.step = step
+        return run_probes(
+            monitor.objective, monitor.active_probes, step, self._is_distributed, refuse_clashes=False
         )
+
+    def measuring_loader(self, trainer: Trainer) -> Any:
+        """For subclasses: the loader from whose examples the measuring set is drawn."""
+        return trainer.train_dataloader
+
+    def name_metrics(self, metrics: Metrics) -> Metrics:
+        """For subclasses: the metrics under the names that are logged."""
+        return {self.prefix + name: value for name, value in metrics.items()}
+
+    def after_last_measurement(self, trainer: Trainer) -> None:
+        """For subclasses: called on every rank once the last step has been measured."""
 
     def state_dict(self) -> dict[str, Any]:
         if self._restored is not None:  # training has yet to go on from it
@@ -146,7 +195,7 @@ class ProbeCallback(Callback):
             "origin": self._origin if has_indices else None,
             "uncounted": self._uncounted,
             "complete": self._is_complete,
-            "metrics": sorted(self._given),
+            "metrics": sorted(self._metric_names),
             "population": monitor and monitor.objective.population,
             "schedule": monitor and monitor.state_dict(),
         }
@@ -160,28 +209,28 @@ class ProbeCallback(Callback):
         # A hook that was replaced may skip some ranks, as one under rank_zero_only does.
         hooks = {name: getattr(getattr(self, name), "__func__", None) for name in _MEASURING_HOOKS}
         if stage == "fit" and all(hook is getattr(ProbeCallback, name) for name, hook in hooks.items()):
-            self._roll_call.answer(self.state_key)  # Lightning has a barrier after this hook
+            self._rank_count.join(self.state_key)  # Lightning has a barrier after this hook
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._roll_call.leave()
+        self._rank_count.leave()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._step_back(trainer)
+        self._restore_order(trainer)
         with suppress(RuntimeError):  # the store may have gone with rank 0
-            self._roll_call.leave()
+            self._rank_count.leave()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer)
         self._measure(trainer, trainer.current_epoch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step_back(trainer)
+        self._restore_order(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any
     ) -> None:
         if self._stage == "collecting" and batch is not None:
-            with _survived("keep a training batch"):
+            with _warning_on_failure("keep a training batch"):
                 self._collected.append(kept_copy(batch, trainer))
         if not pl_module.automatic_optimization and self._stage not in ("idle", "off"):
             is_counting = self._before_batch[0] not in (-1, trainer.global_step)
@@ -193,29 +242,31 @@ class ProbeCallback(Callback):
         is_collected = self._stage == "collecting" and self._batches_done >= self._batches_wanted(trainer)
         if self._stage == "waiting" or is_collected:
             self._start(trainer)
-        force = is_read_next(trainer, self._given, at_epoch_end=False)
-        if getattr(trainer, "_val_check_time_interval", None) and self._stage == "measuring":
+        force = is_read_next(trainer, self._metric_names, at_epoch_end=False)
+        if lightning_internals.validates_by_clock(trainer) and self._stage == "measuring":
             force = any(self._on_each_rank(force))  # each rank has a clock of its own
         self._measure(trainer, trainer.current_epoch, force=force)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stage == "idle" or trainer.state.fn != "fit" or trainer.sanity_checking:
             return
-        is_current = self._monitor is not None and self._monitor._measured == self._step(trainer)
+        is_current = self.last_measured == self._step(trainer)
         if not is_current:  # this validation was not foreseen, and the model is already in eval mode
-            withhold(trainer, [name for name in self._given if is_read_after_validation(trainer, [name])])
+            withhold(
+                trainer, [name for name in self._metric_names if is_read_after_validation(trainer, [name])]
+            )
         withhold(trainer, self._missing_metrics(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._stage == "collecting" and self._batches_done:
             self._start(trainer)
-        force = is_read_next(trainer, self._given, at_epoch_end=True)
+        force = is_read_next(trainer, self._metric_names, at_epoch_end=True)
         self._measure(trainer, trainer.current_epoch + 1, force=force)
         withhold(trainer, self._missing_metrics(trainer))
-        self._step_ahead(trainer)
+        self._move_to_front(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._step_back(trainer)
+        self._restore_order(trainer)
         self._measure(trainer, trainer.current_epoch, last=True)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -241,12 +292,12 @@ class ProbeCallback(Callback):
         if checksum is not None and step == trainer.global_step and self._stage != "off":
             self._uncounted += any(self._on_each_rank(_checksum(trainer.lightning_module) != checksum))
 
-    def _step_ahead(self, trainer: Any) -> None:
+    def _move_to_front(self, trainer: Any) -> None:
         """Get `on_train_end` before the callbacks that swap in averaged weights, if this epoch is the last.
 
         Early stopping decides that only after this hook, so it is done between any two epochs.
         """
-        if not self._expects_late_changes or self._stage != "measuring" or self not in trainer.callbacks:
+        if not self.measures_final_weights or self._stage != "measuring" or self not in trainer.callbacks:
             return
         earlier = trainer.callbacks[: trainer.callbacks.index(self)]
         others = [other for other in earlier if not isinstance(other, ProbeCallback)]
@@ -254,22 +305,22 @@ class ProbeCallback(Callback):
             self._callbacks = trainer.callbacks
             trainer.callbacks = sorted(trainer.callbacks, key=lambda c: not isinstance(c, ProbeCallback))
 
-    def _step_back(self, trainer: Any) -> None:
+    def _restore_order(self, trainer: Any) -> None:
         if self._callbacks is not None:
             trainer.callbacks, self._callbacks = self._callbacks, None
 
     def _on_each_rank(self, value: Any) -> list[Any]:
-        return gathered(value) if self._together else [value]
+        return gathered(value) if self._is_distributed else [value]
 
     def _begin(self, trainer: Trainer) -> None:
         """Take up the state from which this fit goes on, and start if that is possible before a batch."""
-        self._together = self._roll_call.is_complete()
+        self._is_distributed = self._rank_count.is_complete()
         self._saved = self._restored or {}
         if not self._saved and self._monitor is not None and trainer.fit_loop.total_batch_idx >= 0:
             # fit() was called again, to go on
             self._saved = {"schedule": self._monitor.state_dict(), "uncounted": self._uncounted}
         self._uncounted = self._saved.get("uncounted", 0)
-        self._given |= set(self._saved.get("metrics", ()))
+        self._metric_names |= set(self._saved.get("metrics", ()))
         self._is_complete = self._saved.get("complete", False)
         self._monitor, self._before_batch = None, (-1, None)
         self._stage, self._batches_done, self._collected = "waiting", 0, []
@@ -331,26 +382,26 @@ class ProbeCallback(Callback):
             objective,
             self.probes,
             **Schedule(self.every_n_steps, **self._other_rules)
-            .limited(steps or 0, self._long_budget)
+            .limited(steps or 0, self.long_run_budget)
             .given(),
             total_steps=steps,
             examples_per_step=trained and trained * trainer.accumulate_grad_batches,
-            distributed=self._together,
+            distributed=self._is_distributed,
+            refuse_clashes=False,
         )
-        monitor._refuses_clashes = False
         if self._saved.get("schedule") is not None:
             monitor.load_state_dict(self._saved["schedule"])
         else:
-            monitor._owes_first = self._batches_done > 0
+            monitor.missed_step_zero = self._batches_done > 0
         return monitor
-
-    def _loader(self, trainer: Trainer) -> Any:
-        """The loader from whose examples the measuring set is drawn."""
-        return trainer.train_dataloader
 
     def _drawn_objective(self, trainer: Trainer, saved: dict[str, Any]) -> Objective:
         """On the checkpoint's set if it fits, since a sampler may serve other examples in a later epoch."""
-        loader, make, read = self._loader(trainer), partial(self._objective, trainer), partial(_read, trainer)
+        loader, make, read = (
+            self.measuring_loader(trainer),
+            partial(self._objective, trainer),
+            partial(_read, trainer),
+        )
         dataset = getattr(loader, "dataset", None)
         length = None
         with suppress(TypeError, NotImplementedError):
@@ -364,7 +415,14 @@ class ProbeCallback(Callback):
                 objective.population = saved["population"]
                 return objective
         objective, self.indices = draw_objective(
-            loader, make, self.examples, self.batch_size, self.seed, all_ranks=self._together, read=read
+            loader,
+            make,
+            self.examples,
+            self.batch_size,
+            self.seed,
+            all_ranks=self._is_distributed,
+            read=read,
+            epoch_batches=_cut_epoch(trainer) if loader is trainer.train_dataloader else None,
         )
         return objective
 
@@ -410,37 +468,36 @@ class ProbeCallback(Callback):
             monitor.objective.optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
             monitor.objective.accumulate = trainer.accumulate_grad_batches
             if step := self._step(trainer):  # a resumed Trainer may go back into an epoch whose end was seen
-                epochs = max(epochs, monitor._epoch)
-            with _survived(f"measure step {step}"):
-                before = monitor._measured
+                epochs = max(epochs, monitor.epoch)
+            with _warning_on_failure(f"measure step {step}"):
+                before = monitor.last_measured
                 metrics = monitor.step(step, last=last, epoch=epochs, force=force)
-                is_measured = monitor._measured != before
-                if is_measured and self._expects_late_changes:
+                is_measured = monitor.last_measured != before
+                if is_measured and self.measures_final_weights:
                     self._measured_weights = _checksum(trainer.lightning_module)
                 self._publish(trainer, metrics, is_measured)
-        excuse(trainer, self._missing_metrics(trainer))
+        make_lenient(trainer, self._missing_metrics(trainer))
+        if last:
+            self.after_last_measurement(trainer)
 
     def _measure_returned_weights(self, trainer: Trainer) -> None:
         """If the weights were changed after the last step was measured, measure them too, as `final/`."""
-        monitor, step = self._monitor, self._step(trainer)
-        if monitor is None or not self._expects_late_changes or monitor._measured != step:
+        if not self.measures_final_weights or self.last_measured != (step := self._step(trainer)):
             return
         is_changed = self._measured_weights not in (None, _checksum(trainer.lightning_module))
         if any(self._on_each_rank(is_changed)):
-            with _survived("measure the final weights"), _on_training_device(trainer):
-                found = run_probes(
-                    monitor.objective, monitor._running(), step, self._together, refuse_clashes=False
-                )
+            with _warning_on_failure("measure the final weights"), _on_training_device(trainer):
+                found = self.measure_now(step) or {}
                 named = {
                     name if name.startswith("failed/") else f"final/{name}": v for name, v in found.items()
                 }
-                publish(trainer, self._named(named), step)
+                publish(trainer, self.name_metrics(named), step)
 
     def _publish(self, trainer: Trainer, metrics: Metrics, is_measured: bool = False) -> None:
         if not metrics:
             return
-        with _survived("log its metrics"):
-            named = self._named(metrics)
+        with _warning_on_failure("log its metrics"):
+            named = self.name_metrics(metrics)
             self._warn_about_shared_names(trainer, named)
             if is_measured:
                 self._is_complete = not any(name.startswith("failed/") for name in metrics)
@@ -448,31 +505,28 @@ class ProbeCallback(Callback):
                 publish(trainer, named, self._step(trainer))
             finally:
                 if is_measured:
-                    withhold(trainer, {name for name in self._given if named.get(name) is None})
+                    withhold(trainer, {name for name in self._metric_names if named.get(name) is None})
 
     def _missing_metrics(self, trainer: Trainer) -> set[str]:
         """Watched ones that are ours, or may be: a probe that has never succeeded has named none."""
         names = {watcher.monitor for watcher in watchers(trainer)}
         if self._is_complete:
-            names &= self._given
+            names &= self._metric_names
         return names and names - trainer.callback_metrics.keys()
 
     def _warn_about_shared_names(self, trainer: Trainer, metrics: Metrics) -> None:
-        new = {name for name in metrics.keys() - self._given if "failed/" not in name}
+        new = {name for name in metrics.keys() - self._metric_names if "failed/" not in name}
         for other in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(other, ProbeCallback) and (shared := new & other._given):
+            if isinstance(other, ProbeCallback) and (shared := new & other._metric_names):
                 warn(
                     f"Two ProbeCallbacks both give {min(shared)!r}, so their values are mixed in one curve. "
                     "Give one of them a prefix."
                 )
-        self._given |= new
-
-    def _named(self, metrics: Metrics) -> Metrics:
-        return {self.prefix + name: value for name, value in metrics.items()}
+        self._metric_names |= new
 
 
 @contextmanager
-def _survived(aim: str) -> Iterator[None]:
+def _warning_on_failure(aim: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -507,7 +561,7 @@ def _read(trainer: Trainer, loader: Any, indices: Indices, seed: int) -> tuple[l
 
 def _checksum(module: nn.Module) -> int:
     checksum = 0
-    with _survived("compare the weights"):
+    with _warning_on_failure("compare the weights"):
         checksum = fingerprint([p for p in module.parameters() if not nn.parameter.is_lazy(p)])
     return checksum
 
@@ -519,6 +573,12 @@ def _sharding_strategy(trainer: Trainer) -> str | None:
     )
 
 
+def _cut_epoch(trainer: Trainer) -> int | None:
+    """The batches of an epoch, if `limit_train_batches` or `overfit_batches` ends it before the loader."""
+    whole = sized_len(trainer.train_dataloader) or math.inf
+    return int(trainer.num_training_batches) if trainer.num_training_batches < whole else None
+
+
 def _batch_size(loader: Any) -> int | None:
     own = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return own or getattr(loader, "batch_size", None)
@@ -526,7 +586,7 @@ def _batch_size(loader: Any) -> int | None:
 
 def _warn_about_synchronised_norms(objective: Objective, pooled: int | None) -> None:
     synchronised = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in objective.model.modules())
-    if synchronised and objective.mode == "train" and (objective._sizes or [0])[0] != pooled:
+    if synchronised and objective.mode == "train" and (objective.known_sizes or [0])[0] != pooled:
         warn(
             "In training SyncBatchNorm pools the batches of all ranks, and in a probe it sees one measuring "
             f"batch. To measure the function that is trained, pass batch_size={pooled or '<their total>'}."
@@ -539,3 +599,30 @@ def _planned_steps(trainer: Trainer) -> int | None:
         return trainer.max_steps if trainer.max_steps > 0 else None
     steps = trainer.estimated_stepping_batches
     return int(steps) if 0 < steps < math.inf else None
+
+
+class _RankCount:
+    """Finds out whether every rank has a callback, without waiting for one that has not.
+
+    It counts in the process group's store. A barrier must lie between `join` and `is_complete`.
+    """
+
+    def __init__(self) -> None:
+        self._key: str | None = None
+
+    def join(self, name: str) -> None:
+        if self._key is None and world_size() > 1:
+            self._key = f"equidyn/{name}"
+            self._add(1)
+
+    def is_complete(self) -> bool:
+        return self._key is not None and self._add(0) == world_size()
+
+    def leave(self) -> None:
+        if self._key is not None and world_size() > 1:
+            self._add(-1)
+        self._key = None
+
+    def _add(self, amount: int) -> int:
+        group: Any = dist.group.WORLD
+        return group.get_group_store().add(self._key, amount)

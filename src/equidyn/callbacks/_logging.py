@@ -1,14 +1,35 @@
-"""The parts of a Trainer that act on a metric: checkpoints, early stopping and plateau schedulers."""
+"""Handing metrics to a Trainer's loggers, and to what monitors them: checkpoints, stopping, schedulers."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from equidyn import lightning_internals
+
+
+def publish(trainer: Trainer, metrics: Mapping[str, float | None], step: int | None = None) -> None:
+    """Send `metrics` to every logger and to `callback_metrics`. None becomes NaN.
+
+    They go under `step`, by default the number of optimiser steps taken so far. `self.log` would file them
+    one step early, and is not allowed in every hook.
+    """
+    if not metrics:
+        return
+    values = {name: math.nan if value is None else value for name, value in metrics.items()}
+    trainer.callback_metrics.update(
+        {name: torch.tensor(v, dtype=torch.float64) for name, v in values.items()}
+    )
+    step = trainer.global_step if step is None else step
+    for logger in trainer.loggers:
+        logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=step)
+
 
 def watchers(trainer: Any) -> Iterator[Any]:
-    """Each has the name of its metric as `monitor`."""
+    """The checkpoints, early stopping and plateau schedulers that act on the metric in their `monitor`."""
     for callback in trainer.callbacks:
         if isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.monitor is not None:
             yield callback
@@ -24,10 +45,7 @@ def is_read_next(trainer: Any, names: Collection[str], *, at_epoch_end: bool) ->
         return any(_reads_each_epoch(watcher, trainer, after_validation=False) for watcher in own)
     if any(_reads_after_batch(watcher, trainer) for watcher in own):
         return True
-    loop = trainer.fit_loop
-    return is_read_after_validation(trainer, names) and loop.epoch_loop._should_check_val_fx(
-        loop._data_fetcher
-    )
+    return is_read_after_validation(trainer, names) and lightning_internals.validates_after_batch(trainer)
 
 
 def is_read_after_validation(trainer: Any, names: Collection[str]) -> bool:
@@ -38,10 +56,10 @@ def is_read_after_validation(trainer: Any, names: Collection[str]) -> bool:
 def _reads_each_epoch(watcher: Any, trainer: Any, after_validation: bool) -> bool:
     epochs = trainer.current_epoch + 1
     if isinstance(watcher, EarlyStopping):
-        return bool(watcher._check_on_train_epoch_end) != after_validation
+        return lightning_internals.acts_at_epoch_end(watcher, trainer) != after_validation
     if isinstance(watcher, ModelCheckpoint):
         is_due = bool(watcher.every_n_epochs) and epochs % (watcher.every_n_epochs or 1) == 0
-        return is_due and watcher._should_save_on_train_epoch_end(trainer) != after_validation
+        return is_due and lightning_internals.acts_at_epoch_end(watcher, trainer) != after_validation
     return not after_validation and watcher.interval == "epoch" and epochs % watcher.frequency == 0
 
 
@@ -49,7 +67,7 @@ def _reads_after_batch(watcher: Any, trainer: Any) -> bool:
     if isinstance(watcher, EarlyStopping):
         return False
     if isinstance(watcher, ModelCheckpoint):
-        return watcher._every_n_train_steps > 0 and trainer.global_step % watcher._every_n_train_steps == 0
+        return lightning_internals.saves_after_step(watcher, trainer.global_step)
     return watcher.interval == "step" and (trainer.fit_loop.epoch_loop.batch_idx + 1) % watcher.frequency == 0
 
 
@@ -58,12 +76,12 @@ def withhold(trainer: Trainer, names: Collection[str]) -> None:
 
     Left alone they would act on an old value, raise for a missing one, or stop the run for NaN.
     """
-    excuse(trainer, names)
+    make_lenient(trainer, names)
     for name in {watcher.monitor for watcher in watchers(trainer)}.intersection(names):
         trainer.callback_metrics[name] = None  # type: ignore[assignment]
 
 
-def excuse(trainer: Trainer, names: Collection[str]) -> None:
+def make_lenient(trainer: Trainer, names: Collection[str]) -> None:
     """Let early stopping and schedulers warn, not raise, while these metrics have no value."""
     for watcher in watchers(trainer):
         if watcher.monitor in names and not isinstance(watcher, ModelCheckpoint):
