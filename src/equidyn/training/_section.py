@@ -5,13 +5,12 @@ from typing import Any
 from lightning import Trainer
 
 from equidyn.callbacks import ProbeCallback, publish
-from equidyn.monitor import run_probes
 from equidyn.probes import Metrics
 from equidyn.training._measuring import Plan
 
 
 class SectionCallback(ProbeCallback):
-    _expects_late_changes = False
+    measures_final_weights = False
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(
@@ -24,7 +23,7 @@ class SectionCallback(ProbeCallback):
             seed=plan.seed,
             check_derivatives=plan.check_derivatives,
         )
-        self._plan, self._long_budget = plan, plan.long_budget
+        self._plan, self.long_run_budget = plan, plan.long_budget
         self._owes_best = plan.at_best
         self._latest: Metrics = {}  # what this process measured last, as the probe named it
 
@@ -44,29 +43,25 @@ class SectionCallback(ProbeCallback):
     def record(self) -> dict[str, Any]:
         return self._plan.record(self.state_dict()["indices"])
 
-    def _loader(self, trainer: Any) -> Any:
+    def measuring_loader(self, trainer: Any) -> Any:
         return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset, self._plan.turns)
 
-    def _named(self, metrics: Metrics) -> Metrics:
+    def name_metrics(self, metrics: Metrics) -> Metrics:
         self._latest = metrics
         return self._plan.named(metrics)
 
-    def _measure(self, trainer: Trainer, epochs: int, last: bool = False, force: bool = False) -> None:
-        super()._measure(trainer, epochs, last, force)
-        if last and self._owes_best:
+    def after_last_measurement(self, trainer: Trainer) -> None:
+        if self._owes_best:
             self._measure_best(trainer)
             self._owes_best = False
 
     def _measure_best(self, trainer: Any) -> None:
         """Like the test's scores, these are logged at the last step."""
-        task, monitor = trainer.lightning_module, self._monitor
-        if monitor is None or (step := task.stopping.best_step) is None:  # switched off, or no best weights
+        task, metrics = trainer.lightning_module, self._latest
+        if (step := task.stopping.best_step) is None:
             return
-        metrics = self._latest
-        if not (metrics and step == trainer.global_step == monitor._measured):
+        if not (metrics and step == trainer.global_step == self.last_measured):
             with task.stopping.best_weights(task):
-                monitor.objective.step = step
-                together = self._together and trainer.world_size > 1
-                metrics = run_probes(monitor.objective, self.probes, step, together)
+                metrics = self.measure_now(step) or {}
         named = self._plan.named(metrics)
         publish(trainer, {k if k.startswith("failed/") else f"best/{k}": v for k, v in named.items()})
