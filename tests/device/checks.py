@@ -13,10 +13,12 @@ import pytest
 import simulated_device
 import torch
 import torch.distributed as dist
+import yaml
 from simulated_device import rules, watching
 from torch import nn
 
 from equidyn import MeasurementError, Objective, assert_equivariant, load_runs, probes, top_eigenpairs
+from equidyn.models import build_network
 from equidyn.objective._distributed import _for_sending, fingerprint
 from equidyn.symmetry import FieldType, FilterSplit
 from equidyn.training._task import Task
@@ -176,6 +178,37 @@ def test_training_with_dropout_is_bit_identical_when_measured_and_when_resumed(r
     for found in map(last_checkpoint, (unbroken, resumed)):
         for part in (lambda c: c["state_dict"], lambda c: c["optimizer_states"][0]["state"]):
             torch.testing.assert_close(part(found), part(wanted), rtol=0, atol=0)
+
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+def sections(name, dimensions, periodic=False, **settings):
+    model = yaml.safe_load((CONFIGS / "train.yaml").read_text("utf-8"))["model"]
+    model |= yaml.safe_load((CONFIGS / "model" / f"{name}.yaml").read_text("utf-8"))
+    model |= {"group": "c8" if dimensions == 2 else "octahedral", "match": "width", "width": 24, "depth": 3}
+    task = {"name": "super_resolve", "inputs": ["vector"], "factor": 2}
+    return model | settings, task | {"dimensions": dimensions, "periodic": periodic}
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.parametrize("name", sorted(path.stem for path in CONFIGS.glob("model/*.yaml")))
+def test_no_pass_through_a_model_waits_for_the_device(name, dimensions, periodic):
+    network = build_network(*sections(name, dimensions, periodic)).to(DEVICE)
+    x = torch.randn(1, dimensions, *[2] * dimensions).to(DEVICE)
+    with watching() as traffic:
+        network(x).sum().backward()
+    assert not traffic.waits
+
+
+def test_the_search_for_a_width_draws_nothing_from_the_default_device():
+    def first_filter(**settings):
+        torch.manual_seed(0)
+        with torch.device(DEVICE):
+            return build_network(*sections("cnn", 2, **settings)).convolutions[0].weight.cpu()
+
+    assert torch.equal(first_filter(match="parameters"), first_filter(match="width"))
 
 
 def regression(device, mse, width=6, batches=4, **options):

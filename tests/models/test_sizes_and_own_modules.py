@@ -19,6 +19,20 @@ class Net(nn.Sequential):
         super().__init__(nn.Conv2d(2, width, 1), nn.Tanh(), nn.Conv2d(width, outputs, 1))
 
 
+class Spectral(nn.Module):
+    """Complex and float64 tensors, in the state dict and outside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 4, 4, dtype=torch.complex64))
+        self.register_buffer("gain", torch.randn(4, dtype=torch.float64))
+        self.register_buffer("ik", 1j * torch.arange(4), persistent=False)
+        self.register_buffer("third", torch.full([4], 1 / 3, dtype=torch.float64), persistent=False)
+
+    def forward(self, x):
+        return torch.fft.ifft2(torch.fft.fft2(x) * self.weight * self.ik).real * self.gain * self.third
+
+
 def namesake(kernel_size=5, dropout=0.0, activation=nn.ReLU, alpha=2):
     return nn.Sequential(nn.Conv2d(2, 2, kernel_size), activation(), nn.Dropout(dropout), nn.ELU(alpha))
 
@@ -33,7 +47,7 @@ def steerable():
 @pytest.fixture(autouse=True)
 def _importable(monkeypatch):
     mine = SimpleNamespace(Net=Net, steerable=steerable, lazy=lambda: nn.LazyConv2d(2, 1), number=lambda: 1)
-    mine.namesake = namesake
+    mine.namesake, mine.Spectral = namesake, Spectral
     monkeypatch.setitem(sys.modules, "mine", mine)
 
 
@@ -121,6 +135,20 @@ def test_every_kind_of_model_loads_as_it_was_saved(sections, shake, saved, name,
     model = shake(build_network(**config)).eval()
     x = torch.randn(1, model.in_type.size, *[2] * model.in_type.group.dim)
     assert torch.equal(load_model(saved(model, config))(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:Complex modules")
+@pytest.mark.parametrize("precision", ["as built", "double", "double and complex128"])
+def test_every_tensor_loads_in_the_dtype_it_was_trained_in(sections, saved, precision):
+    config, x = sections("cnn", "c4", "forecast", _target_="mine.Spectral"), torch.randn(1, 2, 4, 4)
+    model = build_network(**config)
+    if precision != "as built":
+        model, x = model.double(), x.double()
+    if precision == "double and complex128":
+        model.layers.weight.data = torch.randn(2, 4, 4, dtype=torch.complex128)
+    loaded = load_model(saved(model, config), trust=True)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(loaded(x), model(x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -14,7 +14,7 @@ from torch import nn
 from equidyn.config.limits import check_counts
 from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.models._convolution import Convolution, Layer, PlainConv
+from equidyn.models._convolution import Convolution, Layer, PlainConv, forked_rng
 from equidyn.models._group import (
     GroupConv,
     RelaxedGroupConv,
@@ -180,7 +180,7 @@ class _Skeleton:
         is_the_plain_cnn = self.model["init"] != "default" and layer.func is PlainConv and budget is None
         if self.model["match"] == "parameters" and not is_the_plain_cnn:
             if budget is None:
-                with torch.random.fork_rng(devices=[]):
+                with forked_rng():
                     budget = count_parameters(self.filled(plain, ["scalar"], self.slots * width))
             is_given = self.model["parameters"] is not None
             return nearest_size(partial(self.filled, layer, unit), budget, self.slots, warn=is_given)
@@ -297,7 +297,7 @@ def nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1,
 
     @cache
     def count(n: int) -> int:
-        with torch.random.fork_rng(devices=[]):
+        with forked_rng():
             return count_parameters(build(n))
 
     most = least

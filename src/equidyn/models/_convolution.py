@@ -1,6 +1,8 @@
 """A convolution is a dense filter plus a map from parameters to that filter."""
 
 import math
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -129,13 +131,15 @@ class DeformableConv(PlainConv):
             raise InputError("A deformable filter of size 1 cannot wrap. Set model.kernel_size to 3 or more.")
         space, dim = offset.shape[2:], offset.ndim - 2
         offset = offset.to(torch.promote_types(offset.dtype, torch.float32))  # half cannot hold a period
+        # All is made on the device: an upload from the host would wait for it in every pass.
+        arange = partial(torch.arange, dtype=offset.dtype, device=offset.device)
         taps, pixels = (
-            torch.stack(torch.meshgrid(*(torch.arange(n).to(offset) for n in shape), indexing="ij"))
+            torch.stack(torch.meshgrid(*map(arange, shape), indexing="ij"))
             for shape in (self.filter_shape[2:], space)
         )
         offset = offset.unflatten(1, (-1, dim))  # [batch, taps, axes, *space]
         places = offset.detach() + pixels + taps.flatten(1).T.reshape(-1, dim, *[1] * dim)
-        periods = offset.new_tensor(space).view(dim, *[1] * dim)
+        periods = torch.stack([offset.new_full([1] * dim, size) for size in space])
         return (offset - periods * (places / periods).floor()).flatten(1, 2)
 
 
@@ -196,3 +200,11 @@ class RelaxedTranslationConv(Layer):
     def start_from(self, strict: Convolution) -> None:
         """Only the mixture is equivariant, so no group acts on the banks' channels."""
         set_mixture(self.banks.weight.unflatten(0, (len(self.mixing), -1)), strict.dense_filter())
+
+
+def forked_rng() -> AbstractContextManager[object]:
+    """A block in which layers are built without advancing the generator of the CPU or the default device."""
+    device = torch.get_default_device()
+    if device.type in ("cpu", "meta"):
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng([device], device_type=device.type)

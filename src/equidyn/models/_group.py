@@ -15,6 +15,7 @@ from equidyn.models._convolution import (
     Layer,
     PlainConv,
     equal_mixing,
+    forked_rng,
     pair_differences,
     set_mixture,
 )
@@ -121,7 +122,7 @@ class Separable(Layer):
 
     def multiplied_out(self) -> PlainConv:
         """One convolution, with the product of the two filters and no bias."""
-        with torch.random.fork_rng(devices=[]):
+        with forked_rng():
             dense = PlainConv(self.in_type, self.out_type, self.spatial.kernel_size)
         dense.weight.data = (self.pointwise.dense_filter() * self.spatial.dense_filter()[:, 0]).detach()
         return dense

@@ -1,18 +1,28 @@
 """A trained network, from its checkpoint alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError, check_choice
 from equidyn.files import check_archive
 from equidyn.models._build import build_network
+from equidyn.models._convolution import forked_rng
 from equidyn.models._networks import Network
 from equidyn.runs import check_format
+
+# Unlike `Module.to`, these leave complex tensors complex.
+_CONVERSIONS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
+    torch.float64: nn.Module.double,
+    torch.float32: nn.Module.float,
+    torch.float16: nn.Module.half,
+    torch.bfloat16: nn.Module.bfloat16,
+}
 
 
 def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust: bool = False) -> Network:
@@ -37,12 +47,17 @@ def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Netw
     """The network in the `content` of the checkpoint at `path`, in eval mode."""
     config = content["config"]
     check_trusted({"model": config["model"]}, path, trust, fix="pass trust=True")
-    with torch.random.fork_rng(devices=[]):
+    with forked_rng():
         network = build_network(config["model"], config["task"])
     state = {key.removeprefix("network."): value for key, value in content["state_dict"].items()}
-    network.to(state["scale"].dtype).train()
+    if state["scale"].dtype != network.get_buffer("scale").dtype:
+        _CONVERSIONS[state["scale"].dtype](network)
+    network.train()
     if network.state_dict().keys() != state.keys():
         network.eval()  # in which escnn's layers have more entries: their cached filters
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        if isinstance(stored := state.get(name), Tensor) and stored.dtype != tensor.dtype:
+            tensor.data = tensor.data.to(stored.dtype)  # loading would cast the stored values
     try:
         network.load_state_dict(state)
     except RuntimeError as error:
