@@ -1,4 +1,8 @@
-"""From `key=value` arguments to a resolved config, with errors that say what to type."""
+"""From `key=value` arguments and config files to a resolved config.
+
+A key that nothing would read is refused, whether it was typed or is in a user's file. Hydra is slow to
+import, so `hydra_api` is loaded only once something is composed.
+"""
 
 import copy
 import inspect
@@ -9,9 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from equidyn.config.hydra_api import read_config
 from equidyn.config.limits import check_content, check_counts, check_text
-from equidyn.config.schema import OFFERED
+from equidyn.config.schema import OFFERED, UNSET, dotted_keys
 from equidyn.config.targets import bind, check_trusted
 from equidyn.config.yaml_files import (
     as_written,
@@ -22,6 +25,7 @@ from equidyn.config.yaml_files import (
     groups,
     is_name,
     put,
+    read_config,
     search_path,
     with_plain_numbers,
 )
@@ -31,11 +35,41 @@ from equidyn.schedules import RULES
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 _ORDER = ("data", "model", "callbacks", "logger", "experiment", "scale")  # as in train.yaml
 _PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels")
-_shipped: dict[frozenset[tuple[str, str]], dict[str, Any]] = {}  # by the typed options of groups
+# Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
+_DERIVED_KEYS = {
+    "model.name": "model",
+    "logger.name": "logger",
+    "task.name": "experiment",
+    "model.layer.kernel_size": "model.kernel_size",
+    "data.data_dir": "data_dir",
+}
+# Keys that other programs built on Hydra have, and what to type instead.
+_KEYS_OF_OTHER_PROGRAMS = {
+    "ckpt_path": "To go on with a run, type run_dir=<its folder> resume=true",
+    "config_dir": "Type --config-dir DIR",
+    "hydra.searchpath": "Type --config-dir DIR",
+    "hydra.run.dir": "Set run_dir",
+}
+_OWN_MODEL = ("model._target_", "model.layer._target_")
+_composed_from_shipped: dict[
+    frozenset[tuple[str, str]], dict[str, Any]
+] = {}  # by the typed options of groups
 
 
 def resolve_config(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:
-    """The config as plain data. No key needs Hydra's `+`, and a `+` does not excuse an unknown one."""
+    """The config that `equidyn train` composes from these arguments, as plain data.
+
+    No key needs Hydra's `+`, and a `+` does not excuse an unknown one. `validate` checks the values' ranges.
+
+    Args:
+        overrides: Arguments such as `model=group` and `optimizer.lr=1e-2`.
+        own_folders: A user's config folders, which are searched before equidyn's.
+
+    Examples:
+        >>> config = resolve_config(["model=group", "optimizer.lr=1e-2"])
+        >>> config["model"]["name"], config["optimizer"]["lr"]
+        ('group', 0.01)
+    """
     return Composer(own_folders).resolve(dict(map(split_override, overrides)))
 
 
@@ -71,10 +105,11 @@ class Composer:
         self.folders = search_path(own_folders)
         self._options = choices(self.folders)
         self._has_own = self.folders != [config_dir()]
-        self._composed = {} if self._has_own else _shipped  # a user's files may be edited meanwhile
+        self._composed = {} if self._has_own else _composed_from_shipped  # own files may change
         self._given: dict[frozenset[tuple[str, str]], dict[Path, dict[str, Any]]] = {}  # by own files
 
     def resolve(self, overrides: Mapping[str, str]) -> dict[str, Any]:
+        """The config for these `overrides`, which map each key or config group to its text as typed."""
         from equidyn.config.hydra_api import interpolate
 
         typed = {key: text for key, text in overrides.items() if key not in self._options}
@@ -84,7 +119,7 @@ class Composer:
             self._check_data_fits(config, _unquoted(overrides["data"]))
         defaults = dict(entries(config))
         for key in typed:
-            check_typed_key(key, defaults, typed)
+            _check_typed_key(key, defaults, typed)
         _warn_of_replaced(
             self._given.get(frozenset(selection.items()), {}), defaults, _implied(typed) | typed
         )
@@ -97,10 +132,10 @@ class Composer:
             if value == "???":
                 raise InputError(f"{key} has no default. Add {key}=...")
             if key in typed and key in defaults:
-                check_type(key, value, defaults[key])
+                _check_type(key, value, defaults[key])
             elif key in ("run_dir", "data_dir") and value is not None:
                 config[key] = str(Path(str(value)).expanduser())
-        warn_of_unread(config["model"], typed)
+        _warn_of_unread(config["model"], typed)
         return config
 
     def resolve_stored(
@@ -132,6 +167,7 @@ class Composer:
         return copy.deepcopy(self._composed[chosen])
 
     def _check_data_fits(self, config: Mapping[str, Any], data: str) -> None:
+        """Refuse `data=NAME` if the default experiment sets a key that this data set lacks."""
         for key in (
             config["data"].keys() - self._compose({"data": data, "experiment": "custom"})["data"].keys()
         ):
@@ -150,19 +186,19 @@ class Composer:
         composed = dict(entries(config))
         try:
             for key in composed:
-                check_composed_key(key, composed)
-            check_model_name(composed, options["model"] if "model" in own else None)
-            check_logger_name(composed)
+                _check_composed_key(key, composed)
+            _check_model_name(composed, options["model"] if "model" in own else None)
+            _check_logger_name(composed)
         except InputError as error:
             where = " or ".join(map(str, own.values())) or "your config folder"
             raise InputError(f"In {where}: {error}") from None
-        return {file: keys_of(file, group) for group, file in own.items() if group}
+        return {file: _keys_of(file, group) for group, file in own.items() if group}
 
 
 def _warn_of_replaced(
     given: Mapping[Path, Mapping[str, Any]], composed: Mapping[str, Any], typed: Mapping[str, str]
 ) -> None:
-    """The default experiment's width would take the place of a user's model's, and nothing would say so."""
+    """Warn where a later file replaces a user's setting, as an experiment may a model's width."""
     settled = set(typed)
     for file, values in reversed(list(given.items())):
         replaced = [
@@ -189,13 +225,16 @@ def _implied(typed: Mapping[str, str]) -> dict[str, str]:
     if typed.get("trainer.check_val_every_n_epoch", "null") != "null":
         implied["trainer.val_check_interval"] = "1.0"
     rules = [f"callbacks.{rule}" for rule in RULES]
-    if any(typed.get(key, "null") != "null" for key in rules):  # it is kept to, however long the run
+    if any(typed.get(key, "null") != "null" for key in rules):  # a typed schedule holds, without a budget
         implied |= dict.fromkeys([*rules, "callbacks.budget"], "null")
     return implied
 
 
 def read_value(key: str, text: str, default: object = None) -> Any:
-    """As it would stand in a config file. `default` tells whether text may do."""
+    """The value of a typed `key=text`, as it would stand in a config file.
+
+    Where Hydra's grammar cannot read `text`, it is taken as it is, unless `default` is a number or a list.
+    """
     from equidyn.config.hydra_api import literal, parse
 
     if is_path(key, text) and not isinstance(default, int | float | list):
@@ -215,7 +254,7 @@ def read_value(key: str, text: str, default: object = None) -> Any:
 
 
 def respelled(key: str, text: str) -> str:
-    """With 010 as 10, unless `key` is a name, or an argument of the user's own code, which may be one."""
+    """`text` with 010 spelled as 10, unless `key` is a name or an argument of a user's own code."""
 
     if is_name(key):
         return text
@@ -224,7 +263,7 @@ def respelled(key: str, text: str) -> str:
         plain = with_plain_numbers(text)
     except ValueError:
         raise InputError(f"{key} has a number with thousands of digits. Shorten it.") from None
-    is_theirs = plain != text and key.startswith(("data.", "model.")) and key not in shipped_keys()
+    is_theirs = plain != text and key.startswith(("data.", "model.")) and key not in _shipped_keys()
     return text if is_theirs else plain
 
 
@@ -236,6 +275,7 @@ def is_path(key: str, text: str) -> bool:
 
 
 def split_override(override: str) -> tuple[str, str]:
+    """The key, without any `+`, and the text of an argument `key=text`."""
     key, equals, value = override.partition("=")
     if not equals or key.startswith(("-", "~")):
         fix = "Write key=value, such as experiment=smoke"
@@ -246,6 +286,7 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def typed_path(key: str, value: str) -> str | None:
+    """A path as it was typed, without its quotes and with `~` expanded. `run_dir=null` gives None."""
     if (key, value) == ("run_dir", "null"):
         return None
     if not (value := _unquoted(value)):
@@ -258,34 +299,16 @@ def _unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
-# Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
-_DERIVED_KEYS = {
-    "model.name": "model",
-    "logger.name": "logger",
-    "task.name": "experiment",
-    "model.layer.kernel_size": "model.kernel_size",
-    "data.data_dir": "data_dir",
-}
-# Keys that other programs built on Hydra have.
-_ELSEWHERE = {
-    "ckpt_path": "To go on with a run, type run_dir=<its folder> resume=true",
-    "config_dir": "Type --config-dir DIR",
-    "hydra.searchpath": "Type --config-dir DIR",
-    "hydra.run.dir": "Set run_dir",
-}
-_OWN_MODEL = ("model._target_", "model.layer._target_")
-
-
 @cache
-def shipped_keys() -> dict[str, Any]:
-    """Every key in any of equidyn's own files, with one of its values."""
-    found: dict[str, Any] = {}
+def _shipped_keys() -> dict[str, Any]:
+    """Every key of the schema or of any of equidyn's own files, with one of its values."""
+    found = {name: None if spec.default is UNSET else spec.default for name, spec in dotted_keys()}
     for file in sorted(config_dir().rglob("*.yaml"), key=lambda file: -len(file.parts)):
-        found |= keys_of(file, "/".join(file.relative_to(config_dir()).parts[:-1]))
+        found |= _keys_of(file, "/".join(file.relative_to(config_dir()).parts[:-1]))
     return found
 
 
-def keys_of(file: Path, group: str) -> dict[str, Any]:
+def _keys_of(file: Path, group: str) -> dict[str, Any]:
     """What the file itself sets, by dotted key from the top."""
     package, content = read_config(file, group)
     content.pop("defaults", None)
@@ -293,8 +316,8 @@ def keys_of(file: Path, group: str) -> dict[str, Any]:
     return dict(entries(content if package in ("", "_global_") else {package: content}))
 
 
-def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, str]) -> None:
-    """`defaults` has the dotted keys of the composed files."""
+def _check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, str]) -> None:
+    """Refuse what is no switch or no list where the default is one, also for keys outside the schema."""
     if key in _OWN_MODEL and "model.name" not in typed:
         raise InputError("A model of your own needs a name for the reports. Add model.name=<name>.")
     if key in _OWN_MODEL or (key == "model.name" and typed.keys() & _OWN_MODEL):
@@ -308,27 +331,26 @@ def check_typed_key(key: str, defaults: Mapping[str, Any], typed: Mapping[str, s
     if isinstance(default, Mapping):
         inside = ", ".join(f"{key}.{name}" for name in default if name != "_target_")
         raise InputError(f"{key} is a section, not a value. Set one of: {inside}.")
-    if key in _ELSEWHERE:
-        raise InputError(f"train has no key {key!r}. {_ELSEWHERE[key]}.")
+    if key in _KEYS_OF_OTHER_PROGRAMS:
+        raise InputError(f"train has no key {key!r}. {_KEYS_OF_OTHER_PROGRAMS[key]}.")
     if key.startswith(("hydra.", "hydra/")):
         raise InputError(f"{key} has no meaning outside a sweep. Add -m, also for a single run.")
     if key in defaults or _is_argument(key, {**defaults, **typed}):
         return
-    if not key.startswith("task."):
-        raise _unknown(key, defaults)
-    if key not in shipped_keys():  # a data set's file leaves out those that it does not need
-        raise _unknown(key, shipped_keys())
+    # The composed files may lack a key of the schema, such as task.periodic.
+    if key.startswith("logger.") or key not in dict(dotted_keys()):
+        raise _unknown(key, _shipped_keys() if key.startswith("task.") else defaults)
 
 
-def check_composed_key(key: str, composed: Mapping[str, Any]) -> None:
-    """A key of the composed files, some of which are the user's."""
-    shipped, value = shipped_keys(), composed[key]
+def _check_composed_key(key: str, composed: Mapping[str, Any]) -> None:
+    """Refuse a key of the composed files, some of which are the user's, that nothing would read."""
+    shipped, value = _shipped_keys(), composed[key]
     if key in groups() and isinstance(shipped.get(key), Mapping) and isinstance(value, str):
         raise InputError(f"{key} is a section. Choose its file with `defaults: [override /{key}: {value}]`.")
     if isinstance(shipped.get(key), Mapping) and not isinstance(value, Mapping):
         raise InputError(f"{key} is a section, but is set to {value!r}. Indent keys below it, or remove it.")
     if key in shipped:
-        check_type(key, value, shipped[key])
+        _check_type(key, value, shipped[key])
     elif key in _DERIVED_KEYS:
         raise InputError(f"{key} follows from another key. Set {_DERIVED_KEYS[key]} instead.")
     elif key != "model._target_" and not _is_argument(key, composed):
@@ -338,7 +360,7 @@ def check_composed_key(key: str, composed: Mapping[str, Any]) -> None:
 
 
 def _is_argument(key: str, known: Mapping[str, Any]) -> bool:
-    """Such keys are checked against the signature of what receives them."""
+    """Whether `key` is an argument of a `_target_` or of the Trainer, whose signature checks it."""
     parts = key.split(".")
     sections = [".".join(parts[:depth]) for depth in range(1, len(parts))]
     return bool(sections) and (
@@ -357,7 +379,7 @@ def _unknown(key: str, known: Mapping[str, Any]) -> InputError:
     return InputError(f"Unknown key {key!r}.{hint} --print-config lists the keys.")
 
 
-def check_type(key: str, value: object, default: object) -> None:
+def _check_type(key: str, value: object, default: object) -> None:
     """Ranges, and numbers, are checked where they are used. This catches what would pass there unnoticed."""
     if isinstance(value, str) and (
         value.startswith("${") or (value, key.split(".")[-1]) == ("if_possible", "enabled")
@@ -369,7 +391,7 @@ def check_type(key: str, value: object, default: object) -> None:
         raise InputError(f"{key} is {value!r}. Set it to a list, such as '{key}=[{value}]'.")
 
 
-def check_model_name(composed: Mapping[str, Any], own: str | None) -> None:
+def _check_model_name(composed: Mapping[str, Any], own: str | None) -> None:
     """Runs must not bear the name of another model, unless the user's `own` model file replaces that one."""
     name, shipped = composed["model.name"], config_dir() / "model" / f"{composed['model.name']}.yaml"
     if name != own and shipped.is_file():
@@ -381,13 +403,13 @@ def check_model_name(composed: Mapping[str, Any], own: str | None) -> None:
             )
 
 
-def warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
-    """Or `-m model.width=16,64` would train one module twice, under two labels."""
-    names = [name for name in model if f"model.{name}" in typed and f"model.{name}" in shipped_keys()]
+def _warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
+    """Warn of typed keys that a user's module does not take: sweeping one would repeat the same run."""
+    names = [name for name in model if f"model.{name}" in typed and f"model.{name}" in _shipped_keys()]
     if not (names and model.get("_target_")):
         return
     taken = inspect.signature(bind({"_target_": model["_target_"]}, "model").func).parameters
-    # The group also turns the examples, and the probes' inputs.
+    # model.group is always read: augmentation and the equivariance probes use it.
     if unread := [f"model.{name}" for name in names if name in {*OFFERED} - {"group", *taken}]:
         warnings.warn(
             f"{', '.join(unread)} will change nothing for {model['_target_']}, which has no such argument.",
@@ -395,11 +417,11 @@ def warn_of_unread(model: Mapping[str, Any], typed: Collection[str]) -> None:
         )
 
 
-def check_logger_name(composed: Mapping[str, Any]) -> None:
-    """The name alone brings none of that logger's keys."""
+def _check_logger_name(composed: Mapping[str, Any]) -> None:
+    """Refuse a logger that was chosen by `logger.name` alone, which brings none of its other keys."""
     name = composed.get("logger.name")
     shipped = config_dir() / "logger" / f"{name}.yaml"
-    for key in sorted(keys_of(shipped, "logger").keys() - composed.keys()) if shipped.is_file() else ():
+    for key in sorted(_keys_of(shipped, "logger").keys() - composed.keys()) if shipped.is_file() else ():
         raise InputError(
             f"logger.name is {name}, but {key} is not set. In an experiment, write "
             f"`defaults: [override /logger: {name}]`; in a logger's file, `defaults: [{name}]`."

@@ -1,28 +1,38 @@
-"""Resolving `${...}` by OmegaConf, within the limits of a config.
+"""All that equidyn asks of Hydra and OmegaConf: composing files, parsing values, and resolving `${...}`.
 
-Left to itself, OmegaConf resolves a reference afresh at each use, so ten short lines can ask for billions of
-copies. Here each interpolated value is resolved once, through a resolver that counts what it hands out.
+No other module imports either, and this one uses only their public and plugin interfaces. It works around:
+
+- `hydra.compose` has one global state, which a user's own Hydra program may be using (`_initialized`).
+- Hydra reads only UTF-8 files that end in `.yaml`, with the numbers of YAML 1.1 (`_Folders`).
+- It merges a file again for each mention in a defaults list, without a bound (`_count_extended`).
+- Its grammar refuses accents (`parse`), and it lists all of a range in order to shuffle it (`expand`).
+- OmegaConf resolves a reference afresh at each use, so ten lines can ask for billions of copies
+  (`interpolate`).
+
+tests/config/test_hydra_api.py has a test for each, which fails once the workaround is not needed.
 """
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+import hydra
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.types import RunMode
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
@@ -35,14 +45,169 @@ from equidyn.config.limits import (
     check_runs,
     check_text,
 )
-from equidyn.config.schema import defaults
-from equidyn.config.yaml_files import choices, config_dir, find_file, leaves, put, read_yaml
+from equidyn.config.yaml_files import choices, config_dir, find_file, read_config, read_yaml
 from equidyn.errors import InputError, nearest
 
 _RESOLVER = "equidyn.counted"
+_folders: ContextVar[Sequence[Path]] = ContextVar("folders", default=())  # set while equidyn composes
+
+
+def compose(folders: Sequence[Path], selection: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Compose `train.yaml` from the files in `folders`.
+
+    Args:
+        folders: The search path.
+        selection: The options that were chosen for config groups, such as `{"model": "group"}`.
+
+    Returns:
+        The config, with its `${...}` unresolved, and the option that each group ended up with.
+    """
+    overrides = [f"{group}={json.dumps(name, ensure_ascii=False)}" for group, name in selection.items()]
+    files = ", ".join(f"{group}/{name}" for group, name in selection.items()) or "train"
+    try:
+        with _initialized(folders):
+            composed = hydra.compose("train", overrides, return_hydra_config=True)
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        hint = nearest(name, choices(folders).get(group, [])) or " Check the defaults lists."
+        raise InputError(f"Cannot compose {files}: there is no {error.missing_cfg_file}.{hint}") from None
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(
+            f"Cannot compose {files}: a file extends itself. Check the defaults lists."
+        ) from None
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise InputError(f"Cannot compose {files}: {_cause(error)}. Check the keys and defaults.") from None
+    config: Any = OmegaConf.to_container(composed)
+    return config, config.pop("hydra")["runtime"]["choices"]
+
+
+@contextmanager
+def _initialized(folders: Sequence[Path]) -> Iterator[None]:
+    """Point Hydra at `folders`, and afterwards give it back to any program that was using it."""
+    Plugins.instance().register(_Folders)
+    Plugins.instance().register(_SearchPath)
+    previous, token = GlobalHydra.instance().hydra, _folders.set(folders)
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(config_dir()), JobRuntime().get("name"), version_base="1.3"):
+            yield
+    finally:
+        _folders.reset(token)
+        if previous is not None:
+            GlobalHydra.instance().initialize(previous)
+
+
+class _SearchPath(SearchPathPlugin):
+    """Puts `_Folders` ahead of Hydra's own reader of files, but only while equidyn composes."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if _folders.get():
+            search_path.prepend("equidyn", "equidyn://", SearchPathQuery(provider="main"))
+
+
+class _Folders(ConfigSource):
+    """Gives Hydra the files of equidyn's search path, as `read_config` reads them."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.folders = _folders.get()
+
+    @staticmethod
+    def scheme() -> str:
+        return "equidyn"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return any((folder / config_path).is_dir() for folder in self.folders)
+
+    def is_config(self, config_path: str) -> bool:
+        return find_file(self.folders, config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = find_file(self.folders, config_path)
+        assert file is not None, "Hydra has asked is_config"
+        package, content = read_config(file, config_path.rpartition("/")[0])
+        if not file.is_relative_to(config_dir()):
+            _count_extended(self.folders, config_path, {}, ())
+        try:
+            config = OmegaConf.create(content)
+        except OmegaConfBaseException as error:
+            raise InputError(f"In {file}, cannot read {error.full_key}: {_cause(error)}.") from None
+        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return choices(self.folders).get(config_path, [])
+
+
+def _count_extended(
+    folders: Sequence[Path], name: str, known: dict[Path, int], within: tuple[Path, ...]
+) -> int:
+    """How many files Hydra merges for the config `name`. It follows every mention, also of the same file."""
+    if (file := find_file(folders, name)) is None:
+        return 0  # Hydra says so, unless it is optional or an override
+    if file in within:
+        raise InputError(f"{file} extends itself. Take it out of the defaults lists.")
+    check_depth(len(within), f"Through defaults lists, {file}")
+    if file not in known:
+        listed, paths = read_yaml(file)[1].get("defaults"), []
+        for entry in listed if isinstance(listed, list) else []:
+            for group, options in entry.items() if isinstance(entry, dict) else [(".", entry)]:
+                folder = str(group).removeprefix("optional ").partition("@")[0]
+                for option in options if isinstance(options, list) else [options]:
+                    paths.append(PurePosixPath(name).parent / folder / str(option).partition("@")[0])
+        counts = (_count_extended(folders, str(path).lstrip("/"), known, (*within, file)) for path in paths)
+        known[file] = 1 + sum(counts)
+        if known[file] > MOST_FILES:
+            raise InputError(f"{file} extends over {MOST_FILES:,} files, through defaults lists. Name fewer.")
+    return known[file]
+
+
+@cache
+def parse(text: str) -> Override | None:
+    """A value in Hydra's grammar, or None if it is not one."""
+    check_text(text, f"The value {text[:40]}...")
+    try:
+        return OverridesParser.create().parse_overrides([f"key={text}"])[0]
+    except (HydraException, ValueError):  # Python refuses an integer of thousands of digits
+        return None
+
+
+def expand(key: str, text: str, folders: Sequence[Path]) -> list[str]:
+    """The values that Hydra's sweeper would give `key`: of `a,b`, `range(5)`, `glob(*)` and the like."""
+    override = parse(text)
+    if override is None:  # its grammar has no accents, and few signs
+        return [text] if re.match(r"""['"[{]|\w+\(""", text) else text.split(",")
+    if not override.is_sweep_override():
+        return [text]
+    if not override.is_discrete_sweep():
+        raise InputError(f"{key}={text} is no list of values. Write them as a,b,c or range(start,stop,step).")
+    if "glob(" in text:
+        with _initialized(folders):
+            parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        override = parser.parse_overrides([f"{key}={text}"])[0]
+    try:
+        # Hydra lists all of a range in order to shuffle it.
+        if isinstance(sweep := override.value(), RangeSweep):
+            check_runs(sum(1 for _ in islice(sweep.range(), MOST_RUNS + 1)))
+        values = list(override.sweep_string_iterator())
+    except InputError:
+        raise
+    except (HydraException, ValueError, ArithmeticError) as error:
+        raise InputError(f"Cannot list the values of {key}={text}: {_cause(error)}.") from None
+    if not values:
+        raise InputError(f"{key}={text} has no values. Give at least one.")
+    return values
 
 
 def interpolate(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `config` with every `${...}` resolved, as OmegaConf would, within the limits of a config.
+
+    Each interpolated value is resolved once, through a resolver that counts what it hands out.
+    """
     if "${" not in repr(config):
         return config
     references = _References()
@@ -58,7 +223,7 @@ def interpolate(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def literal(text: str) -> str:
-    """What `interpolate` turns into `text`."""
+    """`text`, escaped so that `interpolate` leaves any `${` in it as it is."""
     return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)
 
 
@@ -128,196 +293,6 @@ def _explained(error: Exception) -> InputError:
         return InputError("The config's `${...}` go round in a circle, or form a long chain. Use fewer.")
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     return InputError(f"In {getattr(error, 'full_key', '')}: {cause}. --print-config lists the keys.")
-
-
-class _Folders(ConfigSource):
-    """The files of a search path, which `path` gives as a JSON list."""
-
-    def __init__(self, provider: str, path: str) -> None:
-        super().__init__(provider, path)
-        self.folders = [Path(folder) for folder in json.loads(self.path)]
-
-    @staticmethod
-    def scheme() -> str:
-        return "equidyn"
-
-    def available(self) -> bool:
-        return True
-
-    def is_group(self, config_path: str) -> bool:
-        return any((folder / config_path).is_dir() for folder in self.folders)
-
-    def is_config(self, config_path: str) -> bool:
-        return find_file(self.folders, config_path) is not None
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        file = find_file(self.folders, config_path)
-        assert file is not None, "Hydra has asked is_config"
-        package, content = read_config(file, config_path.rpartition("/")[0])
-        if not file.is_relative_to(config_dir()):
-            _count_extended(self.folders, config_path, {}, ())
-        try:
-            config = OmegaConf.create(content)
-        except OmegaConfBaseException as error:
-            raise InputError(f"In {file}, cannot read {error.full_key}: {_cause(error)}.") from None
-        return ConfigResult(self.provider, self.full_path(), config, {"package": package})
-
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return choices(self.folders).get(config_path, [])
-
-
-def _count_extended(
-    folders: Sequence[Path], name: str, known: dict[Path, int], within: tuple[Path, ...]
-) -> int:
-    """The files that Hydra merges for this one. It follows each mention, however often a file comes."""
-    if (file := find_file(folders, name)) is None:
-        return 0  # Hydra says so, unless it is optional or an override
-    if file in within:
-        raise InputError(f"{file} extends itself. Take it out of the defaults lists.")
-    check_depth(len(within), f"Through defaults lists, {file}")
-    if file not in known:
-        listed, paths = read_yaml(file)[1].get("defaults"), []
-        for entry in listed if isinstance(listed, list) else []:
-            for group, options in entry.items() if isinstance(entry, dict) else [(".", entry)]:
-                folder = str(group).removeprefix("optional ").partition("@")[0]
-                for option in options if isinstance(options, list) else [options]:
-                    paths.append(PurePosixPath(name).parent / folder / str(option).partition("@")[0])
-        counts = (_count_extended(folders, str(path).lstrip("/"), known, (*within, file)) for path in paths)
-        known[file] = 1 + sum(counts)
-        if known[file] > MOST_FILES:
-            raise InputError(f"{file} extends over {MOST_FILES:,} files, through defaults lists. Name fewer.")
-    return known[file]
-
-
-def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
-    """A config file's package, if it is not its group, and its content with dotted keys nested."""
-    text, written = read_yaml(file)
-    try:
-        package = ConfigSource._get_header_dict(text)["package"]
-    except ValueError:
-        raise InputError(f"Cannot read the `# @` line of {file}. Write `# @package _global_`.") from None
-    content: dict[str, Any] = {}
-    for key, value in leaves(written, file).items():
-        put(content, key, value)
-    check_content(content, file)
-    if "hydra" in content:
-        raise InputError(
-            f"{file} has a hydra section, which nothing reads. Put a sweep's values and its launcher in a "
-            "sweep file, and run that with `equidyn train -m FILE`."
-        )
-    # Hydra would file the keys under the group's name, where they would change nothing.
-    names_sections = isinstance(content.get(group), dict) or (group == "data" and "task" in content)
-    if package is None and (group in ("experiment", "scale") or names_sections):
-        package = "_global_"
-    if not file.is_relative_to(config_dir()):
-        _complete(content, file, group, package == "_global_")
-    if (group, file.stem) == ("", "train"):
-        content = _merged(defaults(), content)
-    elif file == config_dir() / "callbacks" / "default.yaml":
-        content |= _merged(defaults("callbacks"), content)
-    return package, content
-
-
-def _merged(base: Any, content: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(content, dict)):
-        return content
-    return base | {key: _merged(base.get(key), value) for key, value in content.items()}
-
-
-def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) -> None:
-    """Give a user's file its own name, or its runs would bear that of the file that it extends."""
-    if group in ("experiment", "scale") and is_global:
-        content.setdefault(group, file.stem)
-    model = content.setdefault("model", {}) if group == "model" and is_global else content
-    if group == "model" and isinstance(model, dict):
-        model.setdefault("name", file.stem)
-    _lift_limits(content if is_global else {group: content})
-    chooses_scale = content.get("scale", "laptop") != "laptop" or "override /scale" in str(
-        content.get("defaults")
-    )
-    if group == "experiment" and chooses_scale:
-        raise InputError(
-            f"{file} chooses a scale, but scales come after experiments. Type scale=... instead."
-        )
-
-
-def _lift_limits(content: dict[str, Any]) -> None:
-    """As on the command line. Or the file that this one extends would end the run, or pick the width."""
-    trainer, model, lengths = content.get("trainer"), content.get("model"), ("max_steps", "max_epochs")
-    if isinstance(trainer, dict) and any(trainer.get(key) not in (None, -1) for key in lengths):
-        trainer.update(dict.fromkeys(lengths, -1) | trainer)
-    if isinstance(model, dict) and "width" in model:
-        model.setdefault("parameters", None)
-
-
-def _loader(folders: Sequence[Path]) -> ConfigLoaderImpl:
-    version.setbase("1.3")
-    setup_globals()
-    Plugins.instance().register(_Folders)
-    search = ConfigSearchPathImpl()
-    search.append("hydra", "pkg://hydra.conf")
-    search.append("main", f"equidyn://{json.dumps([str(folder) for folder in folders])}")
-    search.append("schema", "structured://")
-    return ConfigLoaderImpl(search)
-
-
-def compose(folders: Sequence[Path], selection: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The config of these options of groups, with its `${...}` unresolved, and the option of every group."""
-    overrides = [f"{group}={json.dumps(name, ensure_ascii=False)}" for group, name in selection.items()]
-    files = ", ".join(f"{group}/{name}" for group, name in selection.items()) or "train"
-    try:
-        composed = _loader(folders).load_configuration(
-            "train", [*overrides, "hydra.job.name=equidyn"], RunMode.RUN
-        )
-    except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        hint = nearest(name, choices(folders).get(group, [])) or " Check the defaults lists."
-        raise InputError(f"Cannot compose {files}: there is no {error.missing_cfg_file}.{hint}") from None
-    except InputError:
-        raise
-    except RecursionError:
-        raise InputError(
-            f"Cannot compose {files}: a file extends itself. Check the defaults lists."
-        ) from None
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise InputError(f"Cannot compose {files}: {_cause(error)}. Check the keys and defaults.") from None
-    config: Any = OmegaConf.to_container(composed)
-    return config, config.pop("hydra")["runtime"]["choices"]
-
-
-@cache
-def parse(text: str) -> Override | None:
-    """A value in Hydra's grammar, or None if it is not one."""
-    check_text(text, f"The value {text[:40]}...")
-    try:
-        return OverridesParser.create().parse_overrides([f"key={text}"])[0]
-    except (HydraException, ValueError):  # Python refuses an integer of thousands of digits
-        return None
-
-
-def expand(key: str, text: str, folders: Sequence[Path]) -> list[str]:
-    """The values that Hydra's sweeper would give `key`: of `a,b`, `range(5)`, `glob(*)` and the like."""
-    override = parse(text)
-    if override is None:  # its grammar has no accents, and few signs
-        return [text] if re.match(r"""['"[{]|\w+\(""", text) else text.split(",")
-    if not override.is_sweep_override():
-        return [text]
-    if not override.is_discrete_sweep():
-        raise InputError(f"{key}={text} is no list of values. Write them as a,b,c or range(start,stop,step).")
-    if "glob(" in text:
-        override = OverridesParser.create(_loader(folders)).parse_overrides([f"{key}={text}"])[0]
-    try:
-        # Hydra lists all of a range in order to shuffle it.
-        if isinstance(sweep := override.value(), RangeSweep):
-            check_runs(sum(1 for _ in islice(sweep.range(), MOST_RUNS + 1)))
-        values = list(override.sweep_string_iterator())
-    except InputError:
-        raise
-    except (HydraException, ValueError, ArithmeticError) as error:
-        raise InputError(f"Cannot list the values of {key}={text}: {_cause(error)}.") from None
-    if not values:
-        raise InputError(f"{key}={text} has no values. Give at least one.")
-    return values
 
 
 def _cause(error: BaseException) -> str:

@@ -28,7 +28,7 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def frozen(value: Any) -> Any:
-    """With tuples for its lists and mappings, so that it can be hashed."""
+    """`value` with tuples for its lists and mappings, so that it can be hashed."""
     if isinstance(value, dict):
         value = [list(pair) for pair in value.items()]
     return tuple(map(frozen, value)) if isinstance(value, list) else value
@@ -43,7 +43,12 @@ def completed(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differences(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
-    """A phrase for each key that makes `config` another run than `stored`."""
+    """A phrase for each key that makes `config` another run than `stored`.
+
+    Examples:
+        >>> differences({"seed": 0, "data_dir": "here"}, {"seed": 1, "data_dir": "there"})
+        ['seed was 0 and is now 1']
+    """
     old, new = completed(stored), completed(config)
     return [
         f"{key} was {_shown(old.get(key))} and is now {_shown(new.get(key))}"

@@ -57,6 +57,7 @@ class Budget:
     characters: int = 0
 
     def add(self, values: int, characters: int, depth: int = 0) -> None:
+        """Count so many more, found at this `depth` of nesting."""
         self.values += values
         self.characters += characters
         check_depth(depth, self.source)
@@ -68,7 +69,7 @@ class Budget:
             )
 
     def add_content(self, content: object, depth: int = 0) -> None:
-        """Plain data, in which a part that is shared counts each time that it is reached."""
+        """Count plain data. A part that is shared counts each time that it is reached."""
         if not isinstance(content, Mapping | list | tuple):
             self.add(1, len(content) if isinstance(content, str) else 0)
             return
@@ -78,6 +79,7 @@ class Budget:
 
 
 def check_depth(depth: int, source: object) -> None:
+    """Refuse nesting that is too deep. Here and below, `source` names the culprit in the message."""
     if depth > MOST_DEPTH:
         raise InputError(f"{source} is nested over {MOST_DEPTH} levels deep. Flatten it.")
 
@@ -88,6 +90,7 @@ def check_content(content: object, source: object) -> None:
 
 
 def read_bounded(path: Path, most: int) -> bytes:
+    """The bytes of a file, which is refused if it has more than `most`."""
     with path.open("rb") as file:
         content = file.read(most + 1)
     if len(content) > most:
@@ -121,7 +124,7 @@ def check_yaml(events: Iterable[yaml.Event], source: object) -> None:
 
 
 def check_text(text: str, source: object) -> None:
-    """A value that Hydra or OmegaConf will parse, which they do by recursion."""
+    """Refuse a value that is too long or too deep for Hydra and OmegaConf, which parse by recursion."""
     if text.count("${") > MOST_REFERENCES:
         raise InputError(f"{source} has over {MOST_REFERENCES} references `${{...}}`. Use fewer.")
     budget, depth = Budget(source), 0
@@ -132,6 +135,7 @@ def check_text(text: str, source: object) -> None:
 
 
 def check_runs(count: int) -> None:
+    """Refuse a sweep of too many runs."""
     if count > MOST_RUNS:
         raise InputError(f"This sweep has over {MOST_RUNS:,} runs. Give fewer values, or split it.")
 
@@ -139,7 +143,7 @@ def check_runs(count: int) -> None:
 def check_counts(config: Mapping[str, Any], prefix: str = "") -> None:
     """Refuse a count past its limit, in a config or some of its sections.
 
-    Lower bounds and types are checked where a value is used. The arguments of a user's data set are its own.
+    The schema has the types and the lower bounds. The arguments of a user's data set have no limits.
     """
     if prefix == "data." and not str(config.get("_target_")).startswith("equidyn."):
         return

@@ -1,4 +1,4 @@
-"""Turning a config section with a `_target_` into a call, and deciding whether a stored one may be."""
+"""Sections with a `_target_`: binding one to its arguments, and deciding whether to trust a stored one."""
 
 import inspect
 import re

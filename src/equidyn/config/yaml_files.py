@@ -1,26 +1,34 @@
-"""Where config files lie. `equidyn --help` reads this, so it imports nothing heavy."""
+"""Config files: finding them, and reading them as people write and save them.
+
+A word or a number means the same in a file and on the command line. The libraries disagree on that: PyYAML
+follows YAML 1.1, which reads 010 as 8, 1:30 as 90 and 1e-3 as text, and Hydra's grammar reads 010 as text.
+"""
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from equidyn.config.limits import MOST_BYTES, check_content, check_depth, check_text, check_yaml, read_bounded
+from equidyn.config.schema import defaults
 from equidyn.errors import InputError
 
 OWN_FOLDERS = "EQUIDYN_CONFIG_DIR"
+"""The environment variable that lists a user's config folders."""
 
 
 def config_dir() -> Path:
-    """Inside the installed package, or else at the top of the checkout."""
+    """The folder of equidyn's own config files: in the installed package, or at the top of the checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
 
 
 def groups() -> list[str]:
+    """The names of the config groups, such as `model` and `experiment`."""
     return sorted(path.name for path in config_dir().iterdir() if path.is_dir())
 
 
@@ -39,7 +47,7 @@ def search_path(own: Sequence[Path] = ()) -> list[Path]:
 
 
 def find_file(folders: Sequence[Path], name: str) -> Path | None:
-    """The file of a config such as `model/cnn`."""
+    """The first file in `folders` for a config such as `model/cnn`, or None."""
     stem = name.removesuffix(".yaml").removesuffix(".yml")
     files = (folder / f"{stem}{suffix}" for folder in folders for suffix in (".yaml", ".yml"))
     return next(filter(Path.is_file, files), None)
@@ -57,11 +65,11 @@ def choices(folders: Sequence[Path] | None = None) -> dict[str, list[str]]:
 
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
-INTEGER = rf"[-+]?(?:0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+|{_DIGITS})"
-FLOAT = rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?{_DIGITS})?"
+_INTEGER = rf"[-+]?(?:0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+|{_DIGITS})"
+_FLOAT = rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?{_DIGITS})?"
 
 # Quoted text, or a number that is a whole value, an entry of a list or an argument.
-_QUOTED_OR_NUMBER = re.compile(rf"""'[^']*'|"[^"]*"|(?<![^[(,]) *({INTEGER}|{FLOAT}) *(?![^]),])""")
+_QUOTED_OR_NUMBER = re.compile(rf"""'[^']*'|"[^"]*"|(?<![^[(,]) *({_INTEGER}|{_FLOAT}) *(?![^]),])""")
 _NAMES = {
     *("defaults", "experiment", "model", "data", "sweep", "name", "key", "labels"),
     *("path", "run_dir", "data_dir", "config_dir", "dir", "grids"),
@@ -76,11 +84,11 @@ def is_name(key: str) -> bool:
 
 
 def as_written(value: object, text: str) -> object:
-    """For a name: `text`, unless `value`, which was read from it, is spelled the same."""
+    """Keep a name as text if reading it as a number would respell it, as with 007 and 1.10."""
     return text if isinstance(value, int | float) and str(value).lower() != text.lower() else value
 
 
-def read_integer(text: str) -> int:
+def _read_integer(text: str) -> int:
     """Decimal, whatever zeros lead it, unless it starts with 0x, 0o or 0b."""
     return int(text, 0 if re.match(r"[-+]?0[xob]", text) else 10)
 
@@ -91,7 +99,7 @@ def with_plain_numbers(text: str) -> str:
     def plain(match: re.Match[str]) -> str:
         if match[1] is None or not re.match(r"[-+]?0[\d_xob]", match[1]):
             return match[0]
-        return str(read_integer(match[1]) if re.fullmatch(INTEGER, match[1]) else float(match[1]))
+        return str(_read_integer(match[1]) if re.fullmatch(_INTEGER, match[1]) else float(match[1]))
 
     return _QUOTED_OR_NUMBER.sub(plain, text)
 
@@ -145,13 +153,13 @@ class _Loader(yaml.SafeLoader):
         return as_written(value, node.value) if isinstance(value, bool) else value
 
 
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(f"{INTEGER}$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(f"{_INTEGER}$"), list("-+0123456789"))
 _Loader.add_implicit_resolver(
     f"{_TAG}float",
-    re.compile(rf"({FLOAT}|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN))$"),
+    re.compile(rf"({_FLOAT}|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN))$"),
     list("-+.0123456789"),
 )
-_Loader.add_constructor(f"{_TAG}int", lambda _, node: read_integer(node.value))
+_Loader.add_constructor(f"{_TAG}int", lambda _, node: _read_integer(node.value))
 
 
 def _invalid(problem: str, node: yaml.Node) -> yaml.MarkedYAMLError:
@@ -162,9 +170,9 @@ def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
     """A file's text and its mapping. A key that comes twice is refused, as is a file past the limits."""
     try:
         content = read_bounded(path, MOST_BYTES)
-        check_yaml(yaml.parse(content, _Loader), path)
-        loader = _Loader(content)  # which decodes it
-        text = loader.prefix(len(content)).strip("\ufeff\0")
+        text = yaml.reader.Reader(content).prefix(len(content)).strip("\ufeff\0")  # PyYAML decodes it
+        check_yaml(yaml.parse(text, _Loader), path)
+        loader = _Loader(text)
         root = loader.get_single_node()
         mapping = root and loader.plain(root)
     except OSError as error:
@@ -185,6 +193,78 @@ def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
         raise InputError(f"{path} does not hold keys. Write `key: value` on each line, with the space.")
     check_content(mapping, path)  # aliases can nest it further than it is written
     return text, mapping
+
+
+def read_config(file: Path, group: str) -> tuple[str | None, dict[str, Any]]:
+    """A file of the config group `group`, or of none for `train.yaml`.
+
+    Returns:
+        Its Hydra package, or None if that is its group; and its content, with dotted keys nested. The
+        schema's defaults lie beneath the files that every config starts from.
+    """
+    text, written = read_yaml(file)
+    package = _package(text, file)
+    content: dict[str, Any] = {}
+    for key, value in leaves(written, file).items():
+        put(content, key, value)
+    check_content(content, file)
+    if "hydra" in content:
+        raise InputError(
+            f"{file} has a hydra section, which nothing reads. Put a sweep's values and its launcher in a "
+            "sweep file, and run that with `equidyn train -m FILE`."
+        )
+    # Hydra would file the keys under the group's name, where they would change nothing.
+    names_sections = isinstance(content.get(group), dict) or (group == "data" and "task" in content)
+    if package is None and (group in ("experiment", "scale") or names_sections):
+        package = "_global_"
+    if not file.is_relative_to(config_dir()):
+        _complete(content, file, group, package == "_global_")
+    if (group, file.stem) == ("", "train"):
+        content = _merged(defaults(), content)
+    elif file in (config_dir() / "callbacks/default.yaml", config_dir() / "logger/wandb.yaml"):
+        content |= defaults(group) | content
+    return package, content
+
+
+def _package(text: str, file: Path) -> str | None:
+    """What a leading `# @package NAME` line says, read as Hydra reads it."""
+    lines = filter(None, map(str.strip, text.splitlines()))
+    header = [line.lstrip("#").split() for line in takewhile(re.compile(r"#\s*@").match, lines)]
+    if any(len(words) != 2 for words in header):
+        raise InputError(f"Cannot read the `# @` line of {file}. Write `# @package _global_`.")
+    return dict(header).get("@package")
+
+
+def _merged(base: Any, content: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(content, dict)):
+        return content
+    return base | {key: _merged(base.get(key), value) for key, value in content.items()}
+
+
+def _complete(content: dict[str, Any], file: Path, group: str, is_global: bool) -> None:
+    """Name a user's experiment or model after its file, so that it does not inherit the name of another."""
+    if group in ("experiment", "scale") and is_global:
+        content.setdefault(group, file.stem)
+    model = content.setdefault("model", {}) if group == "model" and is_global else content
+    if group == "model" and isinstance(model, dict):
+        model.setdefault("name", file.stem)
+    _lift_limits(content if is_global else {group: content})
+    chooses_scale = content.get("scale", "laptop") != "laptop" or "override /scale" in str(
+        content.get("defaults")
+    )
+    if group == "experiment" and chooses_scale:
+        raise InputError(
+            f"{file} chooses a scale, but scales come after experiments. Type scale=... instead."
+        )
+
+
+def _lift_limits(content: dict[str, Any]) -> None:
+    """Let a length or a width in this file replace the length or parameter count of those that it extends."""
+    trainer, model, lengths = content.get("trainer"), content.get("model"), ("max_steps", "max_epochs")
+    if isinstance(trainer, dict) and any(trainer.get(key) not in (None, -1) for key in lengths):
+        trainer.update(dict.fromkeys(lengths, -1) | trainer)
+    if isinstance(model, dict) and "width" in model:
+        model.setdefault("parameters", None)
 
 
 def entries(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
