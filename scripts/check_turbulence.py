@@ -16,8 +16,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from equidyn.data._navier_stokes import NavierStokes
-from equidyn.data._turbulence import forced_flow, random_start, simulate_turbulence
+from equidyn.data._turbulence import NavierStokes, forced_flow, random_start, simulate_turbulence
 
 CASES = ((32, 50, 0.0), (32, 50, 0.8), (64, 50, 0.0))  # resolution, length, anisotropy
 

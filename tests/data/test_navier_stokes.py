@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from equidyn import FieldType
-from equidyn.data._navier_stokes import NavierStokes
-from equidyn.data._turbulence import POWER, forced_flow, random_start
+from equidyn.data._turbulence import POWER, NavierStokes, forced_flow, random_start
 
 
 def gradient(velocity):

@@ -1,12 +1,10 @@
 """Data sets. Each is a function from `data_dir` and its config keys to `Splits`."""
 
 from equidyn.data._digits import idx_images, rotated_images
-from equidyn.data._smoke import smoke_plumes
-from equidyn.data._smoke_families import smoke_family
-from equidyn.data._splits import Splits
-from equidyn.data._staged import check_settings
+from equidyn.data._splits import Splits, check_settings
 from equidyn.data._turbulence import turbulence
 from equidyn.data.files import fields, jhtdb_cutouts
+from equidyn.data.smoke import smoke_family, smoke_plumes
 
 __all__ = [
     "Splits",

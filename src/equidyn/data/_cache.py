@@ -1,7 +1,9 @@
 """The one way in which files come to be in `data_dir`, safe for any number of jobs at once."""
 
 import glob
+import http.client
 import sys
+import urllib.request
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
+from tqdm import tqdm
 
 from equidyn.errors import InputError
 from equidyn.files import replacing
@@ -61,3 +64,22 @@ def cached_velocity(path: Path, shape: tuple[int, ...], simulate: Callable[[], M
     except Exception as error:  # zipfile and NumPy have many types for a broken file
         raise InputError(f"{path} is damaged ({error}). Delete it, and it will be simulated again.") from None
     return torch.from_numpy(array.astype(np.float32, copy=False))
+
+
+def download(url: str, path: Path, check: Callable[[Path], None], fix: str) -> Path:
+    """Save `url` as `path` unless that exists. `check` raises ValueError for the wrong content."""
+
+    def fetch(scratch: Path) -> None:
+        try:
+            with urllib.request.urlopen(url, timeout=15) as response, scratch.open("wb") as file:
+                size = response.length
+                with tqdm(desc=path.name, total=size, unit="B", unit_scale=True, mininterval=1) as bar:
+                    while chunk := response.read(2**16):
+                        bar.update(file.write(chunk))
+                if size is not None and file.tell() != size:
+                    raise ValueError(f"only {file.tell():,} of {size:,} bytes arrived")
+            check(scratch)
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            raise InputError(f"{path} is missing, and downloading {url} failed: {error}.\n{fix}") from None
+
+    return made_once(path, fetch)

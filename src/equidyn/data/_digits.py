@@ -1,20 +1,22 @@
 """MNIST, Fashion-MNIST and other sets of four IDX files."""
 
+import gzip
 import hashlib
 import math
+import struct
 import warnings
+import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from equidyn.data._download import download
-from equidyn.data._idx import read_idx
-from equidyn.data._splits import Splits
-from equidyn.data._staged import Load, staged
+from equidyn.data._cache import download
+from equidyn.data._splits import Load, Splits, staged
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.seeds import private_generator
 from equidyn.symmetry import FieldType
@@ -182,3 +184,24 @@ def _read_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
             "Use a pair of files that belong together and are not empty."
         )
     return images[:, None] / 255, labels.long()
+
+
+def read_idx(path: Path, ndim: int) -> Tensor:
+    """The unsigned bytes of an IDX file with `ndim` axes. Its content says whether it is gzipped."""
+
+    def damaged(cause: object) -> InputError:
+        return InputError(f"{path} is damaged: {cause}. Replace it with a good copy.")
+
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise damaged(error) from None
+    header = 4 + 4 * ndim
+    if len(content) < header or content[:4] != bytes([0, 0, 8, ndim]):
+        raise damaged(f"it does not start as an IDX file of {ndim}-dimensional unsigned bytes")
+    shape = struct.unpack(f">{ndim}I", content[4:header])
+    if len(content) - header != math.prod(shape):
+        raise damaged(f"its header promises {math.prod(shape)} values, and it has {len(content) - header}")
+    return torch.from_numpy(np.frombuffer(content, np.uint8, offset=header).reshape(shape).copy())

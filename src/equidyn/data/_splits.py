@@ -1,9 +1,11 @@
 """What a data set hands to training."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -73,3 +75,26 @@ def _contents(split: Examples) -> Iterator[Tensor]:
     else:
         for index in range(len(split)):
             yield from map(torch.as_tensor, split[index])
+
+
+Settings = ParamSpec("Settings")
+Load = Callable[[], Splits]
+
+_PLANS: dict[Callable[..., Splits], Callable[..., Load]] = {}
+
+
+def staged(plan: Callable[Settings, Load]) -> Callable[Settings, Splits]:
+    """The data set of `plan`, which checks its arguments and returns the function that does the work."""
+
+    @wraps(plan)
+    def load(*arguments: Settings.args, **settings: Settings.kwargs) -> Splits:
+        return plan(*arguments, **settings)()
+
+    _PLANS[load] = plan
+    return load
+
+
+def check_settings(data: partial[Any], data_dir: Path) -> None:
+    """Refuse what `data(data_dir)` would refuse before it makes or reads data. Users' functions pass."""
+    if plan := _PLANS.get(data.func):
+        plan(data_dir, **data.keywords)

@@ -1,5 +1,8 @@
 """Forced turbulence in a periodic cube, for super-resolution."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -7,9 +10,7 @@ from torch import Tensor
 from tqdm import trange
 
 from equidyn.data._cache import cached_velocity
-from equidyn.data._navier_stokes import NavierStokes, one_thread
-from equidyn.data._splits import Splits
-from equidyn.data._staged import Load, staged
+from equidyn.data._splits import Load, Splits, staged
 from equidyn.data._windows import (
     Refinements,
     check_fractions,
@@ -85,6 +86,118 @@ def turbulence(
         )
 
     return load
+
+
+_SPACE = (-3, -2, -1)
+_FORCED_BELOW = 2.5
+_COURANT = 2.0  # of dt * k_max * max|u|; the scheme is stable up to 2.8
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For the few operations whose rounding depends on the threads. Chaos would make that another flow."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class NavierStokes:
+    """du/dt = P(u x curl u + f) + viscosity * laplace u, where P removes the divergence.
+
+    Velocities are `[(x, y, z), z, y, x]` on a grid of `size`^3 points, and a state is their real Fourier
+    transform, normalised to amplitudes. It keeps the modes |k| < size / 2. Products are taken on a grid 3/2
+    times as fine, so none is aliased, and the stored grid has no empty band of wavenumbers.
+
+    The force feeds the modes 0 < |k| < 2.5 in proportion to their velocity, at the rate that gives
+    component i exactly the power `powers[i]`. Time steps are fourth-order Runge-Kutta steps, with viscosity
+    in an integrating factor.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        viscosity: float,
+        powers: Sequence[float] = (0, 0, 0),
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self.size, self.viscosity = size, viscosity
+        whole = torch.fft.fftfreq(size, dtype=torch.float64, device="cpu").mul(size).round().to(dtype)
+        along_z, along_y, along_x = torch.meshgrid(whole, whole, whole[: size // 2 + 1].abs(), indexing="ij")
+        self.k = torch.stack([along_x, along_y, along_z])
+        self.k2 = self.k.square().sum(0)
+        self._kept = self.k2 < (size / 2) ** 2
+        self._copies = torch.where(along_x == 0, 1, 2).to(dtype)  # the transform omits the modes -k
+        self._direction = self.k / self.k2.clamp(min=1).sqrt()
+        self._forced = (slice(None), *((self.k2 > 0) & (self.k2 < _FORCED_BELOW**2)).nonzero().T)
+        self._powers = self.k.new_tensor(powers)
+
+    def state(self, velocity: Tensor) -> Tensor:
+        """The divergence-free part of `velocity` in the modes that are kept."""
+        return self._project(torch.fft.rfftn(velocity, dim=_SPACE, norm="forward"))
+
+    def velocity(self, state: Tensor) -> Tensor:
+        with one_thread():
+            return torch.fft.irfftn(state, (self.size,) * 3, _SPACE, norm="forward")
+
+    def energies(self, state: Tensor) -> Tensor:
+        """What each mode adds to the mean of |u|^2 / 2."""
+        return self._copies * state.abs().square().sum(0) / 2
+
+    def advance(self, state: Tensor, duration: float, longest_step: float = math.inf) -> Tensor:
+        """The state after `duration`, in steps as long as stability allows."""
+        while duration > 0:
+            first, speed = self._slope(state)
+            if not math.isfinite(speed):
+                raise FloatingPointError("the flow blew up")
+            steps = max(1, speed * self.size / 2 / _COURANT * duration, duration / longest_step)
+            dt = duration / math.ceil(steps)
+            decay = (-self.viscosity * dt / 2 * self.k2).exp()
+            state, first = decay * state, decay * first
+            second, _ = self._slope(state + dt / 2 * first)
+            third, _ = self._slope(state + dt / 2 * second)
+            fourth, _ = self._slope(decay * (state + dt * third))
+            state = decay * (state + dt / 6 * (first + 2 * (second + third))) + dt / 6 * fourth
+            duration -= dt
+        # Rounding leaves a part that belongs to no real field. No eddy drains it, and the force feeds it.
+        return self.state(self.velocity(state))
+
+    def _slope(self, state: Tensor) -> tuple[Tensor, float]:
+        """du/dt without viscosity, and the highest speed."""
+        velocity, vorticity = self._to_fine_grid(state), self._to_fine_grid(1j * _cross(self.k, state))
+        slope = self._from_fine_grid(_cross(velocity, vorticity))
+        if self._powers.any():
+            large = state[self._forced]
+            variances = (self._copies[self._forced[1:]] * large.abs().square()).sum(1)
+            slope[self._forced] += (self._powers / variances)[:, None] * large
+        return self._project(slope), velocity.square_().sum(0).max().sqrt().item()
+
+    def _project(self, field: Tensor) -> Tensor:
+        return self._kept * (field - self._direction * (self._direction * field).sum(0))
+
+    # One axis at a time, so that the rows of zeros are never transformed.
+    def _to_fine_grid(self, field: Tensor) -> Tensor:
+        half = self.size // 2
+        for axis in (-3, -2):
+            low, high = field.split(half, axis)
+            field = torch.fft.ifft(
+                torch.cat([low, torch.zeros_like(low), high], axis), dim=axis, norm="forward"
+            )
+        return torch.fft.irfft(field, 3 * half, norm="forward")
+
+    def _from_fine_grid(self, field: Tensor) -> Tensor:
+        half = self.size // 2
+        field = torch.fft.rfft(field, norm="forward")[..., : half + 1]
+        for axis in (-2, -3):
+            low, _, high = torch.fft.fft(field, dim=axis, norm="forward").split(half, axis)
+            field = torch.cat([low, high], axis)
+        return field
+
+
+def _cross(a: Tensor, b: Tensor) -> Tensor:
+    return torch.stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)])
 
 
 def forced_flow(resolution: int, anisotropy: float, dtype: torch.dtype = torch.float32) -> NavierStokes:

@@ -1,18 +1,28 @@
 """Telling a file's format by its content. Each format's library is imported when a file needs it."""
 
+import base64
+import math
 import pickle
+import struct
+import sys
 import zipfile
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import IO, Any
 
-from equidyn.data.files._array import Arrays
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from equidyn.data.files._arrays import Array, Arrays, Axis, Index, Unreadable
+from equidyn.data.files._conventions import PACKING, coordinates_named_by, decoded, named_axis, netcdf_fills
 from equidyn.data.files._finding import File, reading, zarr_roots
-from equidyn.data.files._matlab import in_matlab5
-from equidyn.data.files._netcdf3 import in_netcdf3
-from equidyn.data.files._numpy import in_npy, in_npz
-from equidyn.data.files._torch import in_pt, in_whole_pt
 from equidyn.errors import InputError
 from equidyn.files import check_archive
+from equidyn.memory import check_fits
 
 _FORMATS = ".npy, .npz, .pt, HDF5, netCDF, Zarr or MATLAB"
 
@@ -43,7 +53,7 @@ def arrays_in(file: File, data_dir: Path, legacy: bool = False) -> Arrays:
 
 def _in_any_format(path: Path, name: Path, data_dir: Path, legacy: bool) -> Arrays:
     if path.is_dir():
-        return _in_zarr(path, name, [""])
+        return in_zarr(path, name, [""])
     with path.open("rb") as stream:
         start = stream.read(32)
     if start.startswith(b"\x93NUMPY"):
@@ -51,7 +61,7 @@ def _in_any_format(path: Path, name: Path, data_dir: Path, legacy: bool) -> Arra
     if start.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if roots := zarr_roots(archive):
-                return _in_zarr(path, name, roots)
+                return in_zarr(path, name, roots)
             is_torch = any(member.endswith("/data.pkl") for member in archive.namelist())
         check_archive(path)
         return in_pt(path) if is_torch else in_npz(path, name, data_dir)
@@ -73,11 +83,259 @@ def _in_any_format(path: Path, name: Path, data_dir: Path, legacy: bool) -> Arra
     raise InputError(f"{name} is {cause}. Save the data as {_FORMATS}.")
 
 
-def _in_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
+@dataclass(frozen=True)
+class Layout:
+    """Where an array lies in a file. Strides are in bytes."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    bfloat16: bool = False  # which NumPy lacks: the upper half of a float32
+
+    def read(self, path: Path | Callable[[], Path], index: Index) -> NDArray[Any]:
+        content = np.memmap(path() if callable(path) else path, mode="r")
+        values: NDArray[Any] = np.ndarray(self.shape, self.dtype, content, self.offset, self.strides)[index]
+        return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
+
+
+def _npy_layout(stream: IO[bytes], size: int, start: int = 0) -> Layout:
+    """The layout of the `size` bytes of .npy content in `stream`, which lie at `start` in their file."""
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    promised = stream.tell() + math.prod(shape) * dtype.itemsize
+    if size != promised and not dtype.hasobject:
+        raise ValueError(f"its header promises {promised:,} bytes, and it has {size:,}")
+    strides = [
+        dtype.itemsize * math.prod(shape[:i] if fortran else shape[i + 1 :]) for i in range(len(shape))
+    ]
+    return Layout(start + stream.tell(), shape, tuple(strides), dtype)
+
+
+def in_npy(path: Path) -> Arrays:
+    with path.open("rb") as stream:
+        layout = _npy_layout(stream, path.stat().st_size)
+    return {"": Array(layout.shape, layout.dtype, partial(layout.read, path))}
+
+
+def in_npz(path: Path, name: Path, data_dir: Path) -> Arrays:
+    arrays = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as raw:
+        for entry in archive.infolist():
+            if not entry.filename.endswith(".npy"):
+                continue
+            source: Path | Callable[[], Path]
+            if entry.compress_type == zipfile.ZIP_STORED:
+                # The lengths of the two fields that end the entry's header.
+                raw.seek(entry.header_offset + 26)
+                source, start = path, entry.header_offset + 30 + sum(struct.unpack("<2H", raw.read(4)))
+            else:
+                source, start = partial(_unpacked, path, entry.filename, name, data_dir), 0
+            with archive.open(entry) as stream:
+                layout = _npy_layout(stream, entry.file_size, start)
+            key = entry.filename.removesuffix(".npy")
+            arrays[key] = Array(layout.shape, layout.dtype, partial(layout.read, source))
+    return arrays
+
+
+def _unpacked(path: Path, member: str, name: Path, data_dir: Path) -> Path:
+    with zipfile.ZipFile(path) as archive:
+        return File(name, archive, member).on_disk(data_dir)
+
+
+def in_pt(path: Path) -> Arrays:
+    with zipfile.ZipFile(path) as archive:
+        packed = any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist())
+        orders = {archive.read(name).decode() for name in archive.namelist() if name.endswith("/byteorder")}
+    if packed or (orders or {"little"}) != {sys.byteorder}:
+        return in_whole_pt(path)
+    # torch's own mmap=True asks for a private, writable map, which Linux refuses beyond its memory.
+    # This is its documented way to learn where the storages lie.
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(), path.open("rb") as stream:
+        content = torch.load(stream, "cpu", weights_only=True)
+    if any(tensor.is_neg() for _, tensor in _tensors(content)):  # such a view stores the opposite numbers
+        return in_whole_pt(path)
+    arrays = {}
+    for key, tensor in _tensors(content):
+        width, bfloat16 = tensor.element_size(), tensor.dtype == torch.bfloat16
+        dtype = np.dtype(np.uint16) if bfloat16 else torch.empty(0, dtype=tensor.dtype).numpy().dtype
+        offset = tensor.untyped_storage()._checkpoint_offset + width * tensor.storage_offset()
+        strides = tuple(width * stride for stride in tensor.stride())
+        layout = Layout(offset, tuple(tensor.shape), strides, dtype, bfloat16)
+        arrays[key] = Array(layout.shape, dtype, partial(layout.read, path))
+    return arrays
+
+
+def in_whole_pt(path: Path) -> Arrays:
+    check_fits(path.stat().st_size, f"Reading {path} at once", "Save it again with a recent torch.")
+    with path.open("rb") as stream:
+        content = torch.load(stream, "cpu", weights_only=True)
+    arrays = {}
+    for key, tensor in _tensors(content):
+        values = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        arrays[key] = Array(values.shape, values.dtype, values.__getitem__)
+    return arrays
+
+
+def _tensors(content: object, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(content, torch.Tensor) and content.layout == torch.strided:
+        yield key, content
+    elif isinstance(content, Mapping | list | tuple):
+        for name, part in content.items() if isinstance(content, Mapping) else enumerate(content):
+            yield from _tensors(part, f"{key}/{name}" if key else str(name))
+
+
+def in_matlab5(path: Path) -> Arrays:
+    """The fields of structs, and the cells of cell arrays from 0 on, are joined to their keys by `/`."""
+    from scipy.io import loadmat
+
+    check_fits(path.stat().st_size, f"Reading {path} at once", "Save it again with save(..., '-v7.3').")
+    with path.open("rb") as stream:
+        variables = loadmat(stream)
+    return {
+        key: Array(values.shape, values.dtype, values.__getitem__)
+        for name, content in variables.items()
+        if not name.startswith("__")
+        for key, values in _matlab5_arrays(name, content)
+    }
+
+
+def _matlab5_arrays(key: str, content: object) -> Iterator[tuple[str, NDArray[Any]]]:
+    if not isinstance(content, np.ndarray):  # a sparse matrix
+        return
+    if content.dtype.names:
+        for i, record in enumerate(content.ravel("F")):
+            for field in content.dtype.names:
+                yield from _matlab5_arrays(
+                    f"{key}/{i}/{field}" if content.size > 1 else f"{key}/{field}", record[field]
+                )
+    elif content.dtype.hasobject:
+        for i, cell in enumerate(content.ravel("F")):
+            yield from _matlab5_arrays(f"{key}/{i}", cell)
+    else:
+        yield key, content
+
+
+def in_netcdf3(path: Path) -> Arrays:
+    with _open_netcdf3(path) as dataset:
+        variables, arrays = dataset.variables, {}
+        axes = {
+            name: named_axis(name, variables[name].attrs, variables[name].values)
+            if name in variables
+            else named_axis(name)
+            for name in dataset.sizes
+        }
+        grid = {name for variable in variables.values() for name in coordinates_named_by(variable.attrs)}
+        for key, variable in variables.items():
+            array = Array(
+                variable.shape,
+                variable.dtype,
+                partial(_fetch_netcdf3, path, key),
+                axes=tuple(axes[name] for name in variable.dims),
+                is_coordinate=key in grid or key in axes,
+            )
+            arrays[key] = decoded(array, variable.attrs, netcdf_fills(variable.dtype, variable.attrs))
+        return arrays
+
+
+def _open_netcdf3(path: Path) -> Any:
+    import xarray
+
+    # SciPy refuses a truncated file, for whose lost end the netCDF library gives zeros.
+    return xarray.open_dataset(path, engine="scipy", decode_cf=False, cache=False)
+
+
+def _fetch_netcdf3(path: Path, key: str, index: Index) -> NDArray[Any]:
+    with _open_netcdf3(path) as dataset:
+        return dataset.variables[key][index].values
+
+
+def in_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
+    """The arrays of the Zarr 2 or 3 store at `path`, or in the one folder `roots` of that zip."""
     if len(roots) > 1:
         raise InputError(f"{name} holds {len(roots)} Zarr stores. Unpack it, and name the folder.")
     try:
-        from equidyn.data.files._zarr import in_zarr
+        import zarr
+        from zarr.errors import UnknownCodecError
     except ImportError:
         raise InputError(f"{name} is a Zarr store. Install its library: pip install 'zarr>=3.1'.") from None
-    return in_zarr(path, name, roots[0])
+    with _open_zarr(path) as store:
+        try:
+            top = zarr.open(store, mode="r", path=roots[0])
+            if isinstance(top, zarr.Group):
+                # Without the consolidated metadata, which is not kept up when an array grows.
+                top = zarr.open_group(store, mode="r", path=roots[0], use_consolidated=False)
+            members = top.members(max_depth=None) if isinstance(top, zarr.Group) else [("", top)]
+        except ValueError as error:
+            if not isinstance(error, UnknownCodecError) and "codec not available" not in str(error):
+                raise
+            raise InputError(
+                f"{name} needs a compression filter that is not installed ({error}). "
+                "Install the package that has this codec, or save the data again with Zarr's default."
+            ) from None
+        stored = {key: one for key, one in sorted(members, key=lambda m: m[0]) if isinstance(one, zarr.Array)}
+        arrays: Arrays = {}
+        axes: dict[str, Axis] = {}
+        grid: set[str] = set()
+        for key, one in stored.items():
+            group, attributes = key[: key.rfind("/") + 1], _zarr_attributes(one)
+            names = getattr(one.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS", ())
+            keys = [group + (dimension or "") for dimension in names]
+            for own in set(keys) - axes.keys():
+                scale = stored.get(own) if own else None
+                described = () if scale is None or scale.ndim != 1 else (_zarr_attributes(scale), scale[:])
+                axes[own] = named_axis(own.removeprefix(group), *described)
+            grid |= {*keys, *(group + other for other in coordinates_named_by(attributes))}
+            array = Array(
+                one.shape,
+                one.dtype,
+                partial(_fetch_zarr, path, one.path),
+                axes=tuple(axes[own] for own in keys),
+            )
+            arrays[key] = decoded(array, attributes, _zarr_fills(one, attributes))
+    return arrays | {key: replace(arrays[key], is_coordinate=True) for key in grid & arrays.keys()}
+
+
+@contextmanager
+def _open_zarr(path: Path) -> Iterator[Any]:
+    from zarr.storage import LocalStore, ZipStore
+
+    with LocalStore(path, read_only=True) if path.is_dir() else ZipStore(path, mode="r") as store:
+        yield store
+
+
+def _zarr_attributes(array: Any) -> dict[str, Any]:
+    attributes = dict(array.attrs)
+    fill = attributes.get("_FillValue")
+    if isinstance(fill, str) and len(fill) == 12 and fill.endswith("="):  # xarray's form of a float in JSON
+        (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(fill))
+    return attributes
+
+
+def _zarr_fills(array: Any, attributes: dict[str, Any]) -> list[Any]:
+    """Zarr's default is zero, which is also data. But version 2 keeps a packed array's `_FillValue` here."""
+    if array.dtype.kind not in "fiu" or array.fill_value is None:
+        return []
+    is_declared = array.metadata.zarr_format == 2 and any(key in attributes for key in PACKING)
+    return [array.fill_value] if array.fill_value or is_declared else []
+
+
+def _fetch_zarr(path: Path, key: str, index: Index) -> NDArray[Any]:
+    import zarr
+
+    with _open_zarr(path) as store:
+        array = zarr.open_array(store, path=key, mode="r")
+        values, fill = np.asarray(array[index]), array.fill_value or 0
+        if (np.isnan(values) if np.isnan(fill) else values == fill).any():
+            # Zarr fills in an absent chunk, even within a shard. Only that changes with the fill value.
+            other = array.dtype.type(not fill)
+            again = zarr.Array(zarr.AsyncArray(replace(array.metadata, fill_value=other), array.store_path))
+            if not np.array_equal(again[index], values, equal_nan=True):
+                raise Unreadable(
+                    f"is missing a chunk, which would read as its fill value {fill}. Restore it. If its "
+                    "writer left it out for holding nothing else, save it with write_empty_chunks=True."
+                )
+        return values

@@ -1,8 +1,12 @@
 """Users' arrays as series of frames `[time, channels, (z,) y, x]`, which stay in their files."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +15,61 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from equidyn.data._windows import Series
-from equidyn.data.files._array import Array
-from equidyn.data.files._units import Units
+from equidyn.data.files._arrays import Array, choose
+from equidyn.data.files._axes import check_components, descending_axes, evident_order, given_order
+from equidyn.data.files._conventions import evident_keys
+from equidyn.data.files._finding import File, check_consecutive
+from equidyn.data.files._formats import arrays_in
 from equidyn.errors import InputError
 
 _KEPT_IN_MEMORY = 2**26  # values
+
+
+# The rounding error, as a share of the variation that it falls on.
+_WARNED_OF, _REFUSED = 0.005, 0.05
+_SOLVER_NOISE = 1e-12  # a variation below this share of the values is float64's own rounding
+_SAMPLES, _SAMPLE_VALUES = 8, 2**18
+
+
+@dataclass(frozen=True)
+class Units:
+    """Each channel is read as `(value - offset) / scale`, computed in float64."""
+
+    offsets: tuple[float, ...]
+    scales: tuple[float, ...]
+
+    def convert(self, frames: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Of frames `[time, channels, (z,) y, x]`."""
+        shape = (-1, *[1] * (frames.ndim - 2))
+        return (frames - np.reshape(self.offsets, shape)) / np.reshape(self.scales, shape)
+
+
+def units_of(offset: Any, scale: Any, inputs: Sequence[str], sizes: Sequence[int]) -> Units | None:
+    """From `data.offset` and `data.scale`, for the fields `inputs` of `sizes` channels."""
+    if offset is None and scale is None:
+        return None
+    offsets = _per_field("data.offset", 0 if offset is None else offset, len(inputs))
+    scales = _per_field("data.scale", 1 if scale is None else scale, len(inputs))
+    if min(scales) <= 0:
+        raise InputError(f"data.scale is {scale!r}. Give positive numbers.")
+    if any(value and kind == "vector" for value, kind in zip(offsets, inputs, strict=True)):
+        raise InputError(
+            f"data.offset={offset} would shift a vector field, which then turns the wrong way. "
+            f"Give one offset for each of task.inputs={list(inputs)}, with 0 for the vectors."
+        )
+    return Units(tuple(np.repeat(offsets, sizes)), tuple(np.repeat(scales, sizes)))
+
+
+def _per_field(key: str, given: Any, count: int) -> list[float]:
+    values = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(values) != count or not all(
+        isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+        for value in values
+    ):
+        raise InputError(
+            f"{key} is {given!r}. Give a number, or one for each of the {count} field(s) in task.inputs."
+        )
+    return [float(value) for value in values]
 
 
 @dataclass(frozen=True)
@@ -109,3 +163,204 @@ def in_memory_if_small(stored: Sequence[StoredSeries]) -> list[Series]:
     if sum(math.prod(series.shape) for series in stored) > _KEPT_IN_MEMORY:
         return list(stored)
     return [series[:, :] for series in stored]
+
+
+def check_precision(stored: Sequence[StoredSeries], successive: bool) -> None:
+    """Refuse a channel whose variation is lost in float32: across space, or between `successive` frames.
+
+    The rounding is measured on a sample that is spread over the simulations, their frames and their rows.
+    """
+    rounded = [series for series in stored if not series.is_exact_in_float32]
+    if not rounded:
+        return
+    clips = [clip for i in _spread(len(rounded)) for clip in _clips(rounded[i])]
+    for channel in range(stored[0].shape[1]):
+        exact = [clip[:, channel].reshape(len(clip), -1) for clip in clips]
+        size = max(float(np.abs(values).max()) for values in exact)
+        if not 0 < size <= float(np.finfo(np.float32).max):  # larger values are refused where they are read
+            continue
+        errors = [values.astype(np.float32) - values for values in exact]
+        for what, axis in [("from cell to cell", 1), *([("from frame to frame", 0)] if successive else [])]:
+            # In units of the size, since the squares could leave even float64.
+            variation, error = (_deviation([one / size for one in some], axis) for some in (exact, errors))
+            if variation <= _SOLVER_NOISE or error <= _WARNED_OF * variation:
+                continue
+            if size < 1e-30:
+                fix = f"Set data.scale to about {size:.1e} for this field"
+            else:
+                mean = np.mean([values.mean() for values in exact])
+                fix = f"Take the mean off: set data.offset to about {mean:.12g} for this field"
+            message = (
+                f"Channel {channel} of {rounded[0].name} has values up to {size:.6g} that vary by about "
+                f"{variation * size:.2g} {what}, and rounding to float32 changes that by "
+                f"{error / variation:.0%}. {fix}, or save it in other units."
+            )
+            if error > _REFUSED * variation:
+                raise InputError(message)
+            warnings.warn(message, stacklevel=1)
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({round(at) for at in np.linspace(0, count - 1, _SAMPLES)})
+
+
+def _clips(series: StoredSeries) -> Iterator[NDArray[np.float64]]:
+    """Pairs of frames; of large ones, a few rows each."""
+    frames, _, rows, *rest = series.shape
+    height = min(rows, max(1, _SAMPLE_VALUES // _SAMPLES // math.prod(rest)))
+    times, starts = (np.linspace(0, max(0, last), _SAMPLES).round() for last in (frames - 2, rows - height))
+    for time, row in sorted({(int(time), int(row)) for time, row in zip(times, starts, strict=True)}):
+        yield series.read(slice(time, time + 2), [slice(row, row + height), *[slice(None)] * len(rest)])
+
+
+def _deviation(clips: Sequence[NDArray[np.float64]], axis: int) -> float:
+    """The root mean square of the differences between neighbours along `axis`, over all `clips`."""
+    differences = [np.diff(clip, axis=axis) for clip in clips]
+    count = sum(one.size for one in differences)
+    return math.sqrt(sum(float(np.square(one).sum()) for one in differences) / max(count, 1))
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What to take from the files.
+
+    Attributes:
+        inputs: The kinds of the fields, "vector" or "scalar".
+        sizes: Their numbers of channels.
+        successive: Whether the task needs frames that follow each other.
+        legacy: Whether to read as `data.reader=1` does.
+    """
+
+    inputs: Sequence[str]
+    sizes: list[int]
+    dimensions: int
+    successive: bool
+    keys: Sequence[str] | None
+    axes: str | None
+    channels: Sequence[int] | None
+    units: Units | None
+    legacy: bool
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Only the first warning of each kind, since a thousand frames tend to have the same fault."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for first in reversed({(one.filename, one.lineno): one for one in reversed(caught)}.values()):
+        warnings.warn_explicit(first.message, first.category, first.filename, first.lineno)
+
+
+@_each_warning_once()
+def find_series(files: Sequence[File], data_dir: Path, wanted: Wanted) -> list[StoredSeries]:
+    """The simulations in `files`.
+
+    An array with a time axis is a simulation, or one for each index along n. Arrays without one are the
+    frames of their file's simulation if a key matches several, and else of their folder's. Their names must
+    count up if the task needs successive frames.
+    """
+    found: list[StoredSeries] = []
+    frames: list[tuple[Path, Block]] = []
+    for file in files:
+        arrays = arrays_in(file, data_dir, wanted.legacy)
+        keys = wanted.keys or evident_keys(arrays, wanted.inputs)
+        chosen = choose(arrays, keys, file.name, wanted.dimensions, signed=not wanted.legacy)
+        for block in (_block(match, file, wanted) for match in chosen):
+            if "t" not in block[0].axes:
+                frames.append((file.name if len(chosen) > 1 else file.name.parent, block))
+                continue
+            if wanted.successive:
+                _warn_if_uneven(block[0].array.name, block[:1])
+            for n in range(block[0].size("n")):
+                parts = [replace(part, simulation=n) for part in block]
+                found.append(StoredSeries(block[0].array.name, [parts], wanted.channels, wanted.units))
+    if found and frames:
+        raise InputError(
+            f"{found[0].name} has a time axis, and {frames[0][1][0].array.name} has none. "
+            "Choose one kind with data.path or data.key."
+        )
+    # A subfolder may sort between two of a folder's files. Single frames keep that order, as their labels do.
+    if wanted.successive:
+        places = {place: i for i, place in enumerate(dict(frames))}
+        frames.sort(key=lambda frame: places[frame[0]])
+    for place, group in groupby(frames, lambda frame: frame[0]):
+        blocks = [block for _, block in group]
+        if wanted.successive:
+            check_consecutive([block[0].array.name for block in blocks], signed=not wanted.legacy)
+            _warn_if_uneven(str(place), [block[0] for block in blocks])
+        found.append(StoredSeries(str(place), blocks, wanted.channels, wanted.units))
+    return found
+
+
+def _block(arrays: Sequence[Array], file: File, wanted: Wanted) -> Block:
+    # One array has all channels. Several have a field each, or else a channel each.
+    sizes = wanted.sizes
+    counts = [sum(sizes)] if len(arrays) == 1 else sizes if len(arrays) == len(sizes) else [1] * len(arrays)
+    parts = [
+        _part(array, count, len(arrays) > 1, wanted) for array, count in zip(arrays, counts, strict=True)
+    ]
+    counts = [part.size("c") for part in parts]
+    if wanted.channels is None and counts != sizes and sorted(counts) == sorted(sizes):
+        raise InputError(
+            f"In {file.name}, data.key names fields of {counts} channels, and task.inputs has "
+            f"{sizes}. List both in the same order."
+        )
+    return parts
+
+
+def _part(array: Array, channels: int, is_joined: bool, wanted: Wanted) -> Part:
+    if not all(array.shape):
+        raise InputError(f"{array.name} is empty: its shape is {array.shape}. Remove it.")
+    if (axes := wanted.axes) is not None:
+        if is_joined and len(axes) == len(array.shape) + 1:
+            axes = axes.replace("c", "")
+        order = given_order(array, axes, channels, wanted.dimensions)
+    elif wanted.channels is not None and not any(axis.letter for axis in array.axes):
+        raise InputError(f"{array.name} does not name its axes. To use data.channels, set data.axes.")
+    else:
+        order = _fitted_to_task(array, evident_order(array, channels, wanted.dimensions), wanted.successive)
+    if wanted.channels is None and not is_joined:
+        check_components(array, order, wanted.sizes)
+    # A vector's components point along growing coordinates. A scalar field is merely mirrored.
+    matter = "t" * wanted.successive + ("zyx" if "vector" in wanted.inputs else "")
+    flipped = "".join(axis for axis in descending_axes(array, order) if axis in matter)
+    if flipped and axes is not None:
+        warnings.warn(
+            f"The coordinates of {array.name} fall along {' and '.join(flipped)}, and with data.axes it is "
+            "read as it is stored. Set data.axes=null to read it along growing coordinates.",
+            stacklevel=1,
+        )
+        flipped = ""
+    return Part(array, order, flipped=flipped)
+
+
+def _fitted_to_task(array: Array, order: str, successive: bool) -> str:
+    if "n" in order and "t" not in order:
+        if successive:
+            raise InputError(
+                f"{array.name} has an axis of examples and none of time, and the task needs successive "
+                f"frames. If that axis is time, set data.axes={order.replace('n', 't')}."
+            )
+        return order.replace("n", "t")  # single frames in a row
+    # Solvers that write a file a step give each a time axis of length 1.
+    if successive and "t" in order and "n" not in order and array.shape[order.index("t")] == 1:
+        return order.replace("t", "_")
+    return order
+
+
+def _warn_if_uneven(name: str, parts: Sequence[Part]) -> None:
+    """Warn if the times that the files give for these successive `parts` do not grow evenly."""
+    times = []
+    for part in parts:
+        points = next((axis.points for axis in part.array.axes if axis.letter == "t"), None)
+        if points is None:
+            return
+        times.append(points[::-1] if "t" in part.flipped else points)
+    steps = np.diff(np.concatenate(times))
+    # Equal times say nothing: each file may count from its own start. The factor leaves room for rounding.
+    if steps.any() and not 0 < steps.max() <= 1.5 * steps.min():
+        warnings.warn(
+            f"The frames of {name} are {steps.min():g} to {steps.max():g} apart in time, so some are "
+            "missing or out of order. A forecast takes them all to be one step apart.",
+            stacklevel=1,
+        )
