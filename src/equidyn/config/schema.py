@@ -67,12 +67,14 @@ class Model:
     kernel_size: int = key("The side of a filter", 3, least=1, offered=True)
     pool_after: list[int] = key("The layers, from 1, after which the image is halved", [], offered=True)
     activation: Literal["silu", "gelu", "tanh", "relu"] = key(
-        "A smooth one lets the Hessian see all the curvature there is", "silu", offered=True
+        "The nonlinearity. The Hessian misses the kinks of `relu`", "silu", offered=True
     )
     norm: Literal["auto", "none", "batch", "instance"] = key(
         "`auto` is `instance` for super-resolution in 3D, and else `none`", "auto", offered=True
     )
-    separable: Literal["auto"] | bool = key("Whether group convolutions are; `auto` is in 3D only", "auto")
+    separable: Literal["auto"] | bool = key(
+        "Whether group convolutions are separable; with `auto`, in 3D only", "auto"
+    )
     dropout: float = key("The dropout probability", 0.0, least=0, below=1, offered=True)
     alpha: float = key("The weight of a relaxed model's penalty", 1e-3, least=0)
     penalty: Literal["l1", "l2"] = key("The norm of that penalty", "l1")
@@ -84,15 +86,15 @@ class Optimizer:
 
     name: Literal["adam", "adamw", "sgd"] = key("The optimiser of that name in `torch.optim`", "adam")
     lr: float = key("The learning rate", 1e-3, above=0)
-    weight_decay: float = key("As the optimiser defines it", 0.0, least=0)
+    weight_decay: float = key("The optimiser's `weight_decay`", 0.0, least=0)
     momentum: float | None = key(
         "SGD's momentum, by default 0; or Adam's first beta, by default 0.9", None, least=0, below=1
     )
     schedule: Literal["cosine", "constant", "linear", "exponential"] = key(
-        "Of the learning rate. `cosine` and `linear` reach 0 at the run's planned end", "cosine"
+        "The learning-rate schedule. `cosine` and `linear` reach 0 at the run's planned end", "cosine"
     )
     decay: float = key("`exponential` multiplies the rate by this", 0.9, above=0, most=1)
-    decay_every_n_epochs: int = key("How often it does", 1, least=1)
+    decay_every_n_epochs: int = key("The epochs between those decays", 1, least=1)
     warmup_steps: int = key("The rate first rises linearly over these steps", 0, least=0)
 
 
@@ -101,7 +103,7 @@ class EarlyStopping:
     """With early stopping, the best weights are tested, and not the last."""
 
     patience: int | None = key("Stop after so many validations without a lower `val/loss`", None, least=1)
-    min_delta: float = key("By how much it must be lower", 0.0, least=0)
+    min_delta: float = key("The least fall of `val/loss` that counts", 0.0, least=0)
 
 
 @dataclass
@@ -109,7 +111,9 @@ class Trainer:
     """Arguments of Lightning's `Trainer`. Most others may be added too."""
 
     max_steps: int | Literal[-1] | None = key("The run's length in optimiser steps", -1, least=1)
-    max_epochs: int | Literal[-1] | None = key("Or in epochs. One of the two must be set", -1, least=1)
+    max_epochs: int | Literal[-1] | None = key(
+        "Its length in epochs. One of the two must be set", -1, least=1
+    )
     accelerator: str = key("Such as `cpu` or `cuda`", "auto", incidental=True)
     # The number of processes does change results, and is compared as such: devices=[1] may become [3].
     devices: Any = key("How many to train on, or a list of their indices", 1, incidental=True)
@@ -124,10 +128,10 @@ class Trainer:
     accumulate_grad_batches: int = key("The batches in one optimiser step", least=1)
     gradient_clip_val: float | None = key("Clip the gradient to this norm", least=0)
     min_steps: int | None = key("Early stopping waits for this step", least=0)
-    min_epochs: int | None = key("Or for this epoch", least=0)
+    min_epochs: int | None = key("Early stopping waits for this epoch", least=0)
     limit_train_batches: float = key("The batches of an epoch, or a share of them", above=0)
-    limit_val_batches: float | None = key("Likewise for validation; 0 is none", least=0)
-    limit_test_batches: float | None = key("Likewise for the test", least=0)
+    limit_val_batches: float | None = key("The validation batches, or a share of them; 0 is none", least=0)
+    limit_test_batches: float | None = key("The test batches, or a share of them; 0 is none", least=0)
     overfit_batches: float | None = key("Train and validate on so few batches", least=0)
     profiler: Any = key("One of Lightning's profilers, by name", incidental=True)
 
@@ -138,7 +142,7 @@ class Task:
 
     name: Literal["forecast", "classify", "super_resolve"] = key("The task")
     inputs: Any = key("The fields of one frame in channel order, each `scalar` or `vector`")
-    dimensions: int = key("Of space", 2, least=2, most=3)
+    dimensions: int = key("The number of spatial dimensions", 2, least=2, most=3)
     frames: int = key("The frames in one input", 1, least=1)
     periodic: bool = key("Whether convolutions wrap around the edges", False)
     classes: Any = key("To classify: the number of classes")
@@ -149,35 +153,35 @@ class Task:
 class Callbacks:
     """What all probes share. A probe's own section may override the keys up to `batch_size`."""
 
-    every_n_steps: int | None = key("Measure at this interval", None, least=1)
-    every_n_epochs: int | None = key("Or at this one", None, least=1)
-    per_decade: int | None = key("Or this often for each factor of ten in the step", None, least=1)
-    at_steps: list[int] | None = key("Or at these steps alone", None)
+    every_n_steps: int | None = key("Measure every so many steps", None, least=1)
+    every_n_epochs: int | None = key("Measure every so many epochs", None, least=1)
+    per_decade: int | None = key("Measure this often for each factor of ten in steps", None, least=1)
+    at_steps: list[int] | None = key("Measure at these steps alone", None)
     at_best: bool | None = key("Also measure the weights that early stopping tests, as `best/*`", None)
     budget: Literal["auto"] | float | None = key(
         "A share of the training work; `auto` is 0.2 in a run of over 2,500 steps", None, above=0
     )
     examples: int = key("The size of the measuring set, drawn once from the training split", least=1)
     batch_size: int | None = key(
-        "By default the training one; without batch norm, at most a quarter of the examples", least=1
+        "For measuring. By default the training one; without batch norm, at most `examples` / 4", least=1
     )
     mode: Literal["train", "eval"] = key("The network's mode while it is measured")
     loss: Literal["total", "task", "penalty"] = key("The trained loss, without weight decay, or a part of it")
     augment: bool | None = key("`null` follows `augment`; `false` measures the loss without it", None)
-    seed: int = key("Draws the measuring set, which so is the same for every `seed`", least=0)
+    seed: int = key("Seeds the measuring set, which does not follow `seed`", least=0)
 
 
 @dataclass
 class Logger:
     """A mirror of the run folder, chosen by `logger=NAME`. TensorBoard has only `figures`."""
 
-    name: Literal["none", "wandb", "tensorboard"] = key("Which mirror")
+    name: Literal["none", "wandb", "tensorboard"] = key("Where metrics are mirrored")
     project: str = key("The W&B project")
     entity: str | None = key("The W&B team")
     group: str | None = key("The W&B group; by default, the sweep's name")
     offline: bool = key("Write to disk, for a later `wandb sync`")
     figures: bool = key("Upload the report's figures once the run has finished", True)
-    checkpoints: bool = key("Likewise the checkpoints, as the artifact `model-<run id>`", True)
+    checkpoints: bool = key("Upload the checkpoints then, as the artifact `model-<run id>`", True)
     timeout: float = key("The seconds to wait for the server, at the start and at the end", 60, above=0)
 
 
@@ -185,13 +189,13 @@ class Logger:
 class Config:
     """The keys of the run as a whole."""
 
-    seed: int = key("Of the weights, the data's order, dropout and augmentation", 0, least=0, most=2**32 - 1)
+    seed: int = key("Seeds the weights, data order, dropout and augmentation", 0, least=0, most=2**32 - 1)
     run_dir: str | None = key("The run folder; by default a fresh one in `runs/`", None, incidental=True)
     data_dir: str = key("Where data is read and cached", "data", incidental=True)
     resume: bool = key("Go on with the run in `run_dir`", False, incidental=True)
     trust: bool = key("Let a stored config import code from outside equidyn", False, incidental=True)
     sweep: str | None = key("The name of the sweep that the run belongs to", None, incidental=True)
-    batch_size: int = key("Per device", 8, least=1, most=2**31)
+    batch_size: int = key("The examples in a batch, per device", 8, least=1, most=2**31)
     loss: str | None = key("By default the task's own: `mse` or `cross_entropy`. On fields, also `l1`", None)
     augment: bool = key("Transform each training example by a random element of `model.group`", False)
     train_fraction: float = key(
@@ -200,7 +204,7 @@ class Config:
         above=0,
         most=1,
     )
-    subset_seed: int = key("Chooses those examples", 0, least=0)
+    subset_seed: int = key("Seeds the choice of those examples", 0, least=0)
     checkpoint_every_n_steps: int | None = key(
         "Keep `step_<n>.ckpt` files besides `last.ckpt` and `best.ckpt`", None, least=1, incidental=True
     )
