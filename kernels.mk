@@ -14,7 +14,7 @@ benchmark-ops:
 	python3 -m venv build/peers
 	build/peers/bin/pip install torch==2.14.1 torchvision==0.29.1
 	build/peers/bin/pip install --no-deps --force-reinstall .
-	OMP_PROC_BIND=true build/peers/bin/python benchmarks/ops/run.py
+	OMP_PROC_BIND=true build/peers/bin/python benchmarks/ops/run.py --out benchmarks/results
 
 # What scripts/run_on_gpu.sh needs on a machine without a network. The variables describe that machine:
 # its Python, its `uname -m`, and the packages that it lacks besides the usual ones (see docs/gpu.md).

@@ -6,7 +6,7 @@ benchmark-curvature:
 	python3 -m venv build/peers
 	build/peers/bin/pip install torch==2.14.1 torchvision==0.29.1 scikit-learn "scipy>=1.17" \
 		pyhessian==0.1 curvlinops-for-pytorch==3.0.1 hessian-eigenthings==1.0.0a5 .
-	build/peers/bin/python benchmarks/curvature/run.py
+	build/peers/bin/python benchmarks/curvature/run.py --out benchmarks/results
 
 benchmark-eigensolver: setup
 	$(PYTHON) benchmarks/curvature/reliability.py

@@ -2,10 +2,12 @@
 
 import argparse
 import copy
+import csv
 import statistics
 import time
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 from problems import PROBLEMS, Problem
@@ -46,7 +48,8 @@ def reference(problem: Problem, model: nn.Module) -> Tensor:
             return values.flip(0)[:K]
 
 
-def compare(problem: Problem) -> None:
+def compare(problem: Problem) -> list[dict[str, object]]:
+    """Prints the problem's table, and returns a row for each solver."""
     # Of the peers, only PyHessian works differently on a single batch.
     names = [name for name in SOLVERS if len(problem.batches) > 1 or name.startswith(("equidyn", BASELINE))]
     solvers = {name: SOLVERS[name](problem) for name in names}
@@ -61,23 +64,36 @@ def compare(problem: Problem) -> None:
             model = copy.deepcopy(snapshot)  # PyHessian leaves a graph in .grad
             torch.manual_seed(seed)
             began = time.perf_counter()
-            values, products = solve(model)
+            values, matvecs = solve(model)
             seconds = time.perf_counter() - began
             error = (torch.tensor(sorted(values, reverse=True)) / truth - 1).abs().max().item()
-            records[name].append((seconds, products, error))
+            records[name].append((seconds, matvecs, error))
 
     size, count = sum(p.numel() for p in snapshot.parameters()), len(problem.snapshots) - 1
     print(f"\n### {problem.name}: {size:,} parameters, batches: {len(problem.batches)}, ", end="")
     print(f"a repeat in {repeats} of {count} top fives\n")
-    print(f"| Solver | Seconds | Speed against {BASELINE} | Products | Worst error |\n" + "|---" * 5 + "|")
+    print(f"| Solver | Seconds | Speed against {BASELINE} | Matvecs | Worst error |\n" + "|---" * 5 + "|")
     baseline = statistics.fmean(seconds for seconds, *_ in records[BASELINE])
+    results = []
     for name, rows in records.items():
-        seconds, products, _ = map(statistics.fmean, zip(*rows, strict=True))
+        seconds, matvecs, _ = map(statistics.fmean, zip(*rows, strict=True))
         worst = max(error for *_, error in rows)
         print(
-            f"| {name} | {seconds:.2f} | {baseline / seconds:.1f} | {products:.0f} | {worst:.0e} |",
+            f"| {name} | {seconds:.2f} | {baseline / seconds:.1f} | {matvecs:.0f} | {worst:.0e} |",
             flush=True,
         )
+        results.append(
+            {
+                "problem": problem.name,
+                "batches": len(problem.batches),
+                "threads": torch.get_num_threads(),
+                "solver": name,
+                "seconds": f"{seconds:.2f}",
+                "matvecs": f"{matvecs:.0f}",
+                "worst_error": f"{worst:.0e}",
+            }
+        )
+    return results
 
 
 def main() -> None:
@@ -89,13 +105,21 @@ def main() -> None:
     )
     parser.add_argument("--measurements", type=int, default=4)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--out", type=Path, help="a folder to write eigensolvers.csv to")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     warnings.filterwarnings("ignore", "Using backward")  # PyHessian's backward(create_graph=True)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    results = []
     for batches in arguments.batches:
         for name in arguments.problems:
-            compare(problems[name](arguments.measurements + 1, batches))
+            results += compare(problems[name](arguments.measurements + 1, batches))
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        with (arguments.out / "eigensolvers.csv").open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list(results[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(results)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-"""Times equidyn.ops beside torch and torchvision, and prints the tables of docs/performance.md."""
+"""Times equidyn.ops beside torch and torchvision, and prints the tables of docs/performance.md.
+
+With --out, each section that times something also writes its cases to ops_<section>.csv.
+"""
 
 import argparse
+import csv
 import itertools
 import sys
 import time
@@ -8,13 +12,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean, geometric_mean, median
+from pathlib import Path
+from statistics import geometric_mean, median
 
 import torch
 from memory import peak_bytes, recycle_pages
 from workloads import CHANNELS, GRIDS, OPS, PASSES, Workload, prepare, seconds
 
 from equidyn import ops
+
+Row = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,10 @@ def collect(pairs: Iterable[tuple[Workload, str, float]]) -> dict[tuple[str, str
     return values
 
 
+def case_columns(workload: Workload) -> Row:
+    return {"op": workload.op, "channels": workload.channels, "grid": workload.grid}
+
+
 def prepare_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -> Callable[[], object]:
     """A plain convolution's same pass, or a copy that moves as many bytes as the sampler reads and writes."""
     if workload.op == "deformable 2D":
@@ -65,7 +76,7 @@ def prepare_limit(workload: Workload, tensors: list[torch.Tensor], which: str) -
     return lambda: target.copy_(source)
 
 
-def speed(workloads: list[Workload]) -> None:
+def speed(workloads: list[Workload]) -> list[Row]:
     cases: list[list[Timing]] = []
     for workload in workloads:
         print(workload, file=sys.stderr)
@@ -89,17 +100,32 @@ def speed(workloads: list[Workload]) -> None:
         collect((t.workload, t.which, t.peer / t.ours) for t in timings if t.peer),
     )
     by_op_and_pass(
-        "Our time over the limit's", collect((t.workload, t.which, t.ours / t.limit) for t in timings)
+        "Our time over the lower bound's", collect((t.workload, t.which, t.ours / t.limit) for t in timings)
     )
     ratios = [last.ours / middle.ours for _, middle, last in cases if last.workload.op == "deformable 2D"]
     print(f"\nThe convolution's double backward over its backward pass: {summary(ratios)}")
 
-    def row(case: list[Timing]) -> list[object]:
-        workload = case[0].workload
-        cells = [f"{1e3 * t.ours:.2f} / " + (f"{1e3 * t.peer:.2f}" if t.peer else "-") for t in case]
-        return [workload.op, workload.channels, workload.grid, case[0].threads, *cells]
+    return [
+        case_columns(t.workload)
+        | {"threads": t.threads, "pass": t.which, "ours_ms": f"{1e3 * t.ours:.2f}"}
+        | {"peer_ms": f"{1e3 * t.peer:.2f}" if t.peer else ""}
+        for t in timings
+    ]
 
-    table("Milliseconds, ours / the peer's", ["", "channels", "grid", "threads", *PASSES], map(row, cases))
+
+def small(workloads: list[Workload]) -> list[Row]:
+    """The 3D sampler's forward pass on smooth grids of 24³ to 44³, on one thread."""
+    torch.set_num_threads(1)
+    chosen = [one for one in workloads if (one.op, one.grid) == ("3D sampler", "smooth")]
+    rows, ratios = [], []
+    for workload, side in itertools.product(chosen, (24, 32, 44)):
+        tensors = replace(workload, side=side).tensors()
+        ours, peer = seconds(*(prepare(f, tensors, "forward") for f in (workload.ours(), workload.peer())))
+        ratios.append(peer / ours)
+        times = {"ours_ms": f"{1e3 * ours:.2f}", "peer_ms": f"{1e3 * peer:.2f}"}
+        rows.append(case_columns(workload) | {"side": side} | times)
+    print(f"\nThe peer's time over ours on small smooth 3D grids, forward: {summary(ratios)}")
+    return rows
 
 
 def on_threads(count: int, call: Callable[[], object], at_least: float = 0.01) -> float:
@@ -112,23 +138,23 @@ def on_threads(count: int, call: Callable[[], object], at_least: float = 0.01) -
     return median(b - a for a, b in itertools.pairwise(marks))
 
 
-def threads(workloads: list[Workload], rounds: int = 4) -> None:
-    """Two virtual cores may be two threads of one real core, and a host can change that at any moment.
+def threads(workloads: list[Workload], rounds: int = 4) -> list[Row]:
+    """The speed-up from a second thread, as the median over pairs of calls on one thread and on two.
 
-    So each case is visited in several rounds, minutes apart, and its best times are compared as well as its
-    typical ones. Independent matrix products, timed between all turns, show what the host gave.
+    Two virtual cores may share one real core at any moment. So each case is timed in several rounds, minutes
+    apart, and independent matrix multiplications in between show what the machine can gain.
     """
-    matrices, source = torch.rand(8, 96, 96), torch.rand(2**23)
-    products = partial(torch.bmm, matrices, matrices, out=torch.empty_like(matrices))
-    copy = partial(torch.empty_like(source).copy_, source)
-    turns: dict[object, list[tuple[float, float]]] = defaultdict(list)
+    matrices = torch.rand(8, 96, 96)
+    multiply = partial(torch.bmm, matrices, matrices, out=torch.empty_like(matrices))
+    gains: dict[tuple[Workload, str], list[float]] = defaultdict(list)
+    control = []
 
-    def turn(key: object, call: Callable[[], object], at_least: float = 0.01) -> None:
+    def gain(call: Callable[[], object], at_least: float = 0.01) -> float:
         def warm(count: int) -> float:  # the first call wakes the thread, and maps its scratch memory
             on_threads(count, call, at_least=1e-9)
             return on_threads(count, call, at_least)
 
-        turns[key].append((warm(1), warm(2)))
+        return warm(1) / warm(2)
 
     for _, workload in itertools.product(range(rounds), workloads):
         tensors = workload.as_one_image().tensors()
@@ -136,34 +162,16 @@ def threads(workloads: list[Workload], rounds: int = 4) -> None:
             call = prepare(workload.ours(), tensors, which)
             count, until = 0, time.perf_counter() + 0.4
             while (count := count + 1) <= 2 or time.perf_counter() < until:
-                turn((workload, which), call)
-                turn("products", products, 0.003)
-            turn("copy", copy)
+                gains[workload, which].append(gain(call))
+                control.append(gain(multiply, 0.003))
 
-    def best(key: object) -> float:
-        one, two = map(min, zip(*turns[key], strict=True))
-        return one / two
-
-    def typical(key: object) -> float:
-        return median(one / two for one, two in turns[key])
-
-    cases = list(itertools.product(workloads, PASSES))
-    for title, gain in (("from the best times", best), ("in the median turn", typical)):
-        gains = collect((*case, gain(case)) for case in cases)
-        by_op_and_pass(f"Speed-up from a second thread at batch size 1, {title}", gains)
-        print(
-            f"\nThe matrix products gained {gain('products'):.2f}, and a copy of 32 MiB {gain('copy'):.2f}."
-        )
-    share = fmean(one / two > 1.6 for one, two in turns["products"])
-    print(f"The products gained over 1.6 in {share:.0%} of their turns.")
-    rows = (
-        [one.op, one.channels, one.grid, *(f"{best((one, p)):.2f} / {typical((one, p)):.2f}" for p in PASSES)]
-        for one in workloads
-    )
-    table("Speed-up from the best times / in the median turn", ["", "channels", "grid", *PASSES], rows)
+    medians = [(*case, median(found)) for case, found in gains.items()]
+    by_op_and_pass("Speed-up from a second thread at batch size 1", collect(medians))
+    print(f"\nThe matrix multiplications gained {median(control):.2f}.")
+    return [case_columns(one) | {"pass": which, "speed_up": f"{value:.2f}"} for one, which, value in medians]
 
 
-def growth_cell(calls: Sequence[Callable[[], object]], flush: Callable[[], object] | None) -> str:
+def time_ratios(calls: Sequence[Callable[[], object]], flush: Callable[[], object] | None) -> list[str]:
     """Each later call's time over the first's. Without `flush`, a quick call repeats, and so runs warm."""
 
     def timed(call: Callable[[], object]) -> float:
@@ -172,37 +180,53 @@ def growth_cell(calls: Sequence[Callable[[], object]], flush: Callable[[], objec
         flush()
         return on_threads(1, call, at_least=1e-9)
 
-    turns: list[list[float]] = []
+    rounds: list[list[float]] = []
     until = time.perf_counter() + 0.6
-    while len(turns) < 3 or time.perf_counter() < until:
-        turns.append([timed(call) for call in calls])
-    small, *larger = map(median, zip(*turns, strict=True))
-    return ", ".join(f"{taken / small:.1f}" for taken in larger)
+    while len(rounds) < 3 or time.perf_counter() < until:
+        rounds.append([timed(call) for call in calls])
+    first, *larger = map(median, zip(*rounds, strict=True))
+    return [f"{taken / first:.1f}" for taken in larger]
 
 
-def growth_table(
-    title: str, workloads: list[Workload], stretches: Sequence[int], flush: Callable[[], object] | None
-) -> None:
+def growth_rows(
+    workloads: list[Workload], stretches: Sequence[int], flush: Callable[[], object] | None
+) -> list[Row]:
     """The peer is timed where it is quick enough: the samplers, at 3 channels."""
     rows = []
     for workload in workloads:
-        sizes = [replace(workload, batch=1, stretch=stretch).tensors() for stretch in stretches]
+        sizes = [replace(workload, batch=1, stretch=stretch).tensors() for stretch in (1, *stretches)]
         peer = workload.peer() if workload.channels == 3 and workload.op != "deformable 2D" else None
-        cells = [
-            growth_cell([prepare(function, tensors, which) for tensors in sizes], flush) if function else "-"
-            for which, function in itertools.product(PASSES[:2], (workload.ours(), peer))
-        ]
-        rows.append([workload.op, workload.channels, workload.grid, *cells])
-    table(title, ["", "channels", "grid", "forward", "the peer's", "backward", "the peer's"], rows)
+        for which in PASSES[:2]:
+            ours, theirs = (
+                time_ratios([prepare(function, tensors, which) for tensors in sizes], flush)
+                if function
+                else [""] * len(stretches)
+                for function in (workload.ours(), peer)
+            )
+            case = case_columns(workload) | {"cache": "cold" if flush else "warm", "pass": which}
+            rows += [
+                case | {"size": size, "ours_time_ratio": our_ratio, "peer_time_ratio": peer_ratio}
+                for size, our_ratio, peer_ratio in zip(stretches, ours, theirs, strict=True)
+            ]
+    return rows
 
 
-def growth(workloads: list[Workload]) -> None:
+def growth(workloads: list[Workload]) -> list[Row]:
     """A small call finds its tensors in the cache and its pages mapped, and a large one does not."""
     chosen = [workload for workload in workloads if workload.channels in (3, 16)]
-    growth_table("Time at 10 times the size, over time at 1", chosen, (1, 10), None)
+    rows = growth_rows(chosen, (10,), None)
     recycle_pages()
-    flush = partial(torch.zeros(2**24).add_, 1)
-    growth_table("The same at 3 and 10 times, with cold caches and no fresh pages", chosen, (1, 3, 10), flush)
+    rows += growth_rows(chosen, (3, 10), partial(torch.zeros(2**24).add_, 1))
+
+    def span(*case: str) -> str:
+        found = [row for row in rows if (row["op"], row["grid"], row["cache"], row["size"]) == (*case, 10)]
+        ratios = [float(row["ours_time_ratio"]) for row in found]
+        return f"{min(ratios)} to {max(ratios)}" if ratios else "-"
+
+    columns = list(itertools.product(GRIDS, ("warm", "cold")))
+    cells = ([op, *(span(op, *column) for column in columns)] for op in OPS)
+    table("Time at 10 times the size, over time at 1", ["", *map(", ".join, columns)], cells)
+    return rows
 
 
 def wide_convolution(side: int, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -250,13 +274,22 @@ def memory(workloads: list[Workload]) -> None:
     by_op_and_pass("Peak memory at ten times the size, over that at one", collect(ratios))
 
 
+def write_csv(path: Path, rows: list[Row]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
 def main() -> None:
     # The last two change the allocator for good, so this is also their order.
-    sections = {"speed": speed, "threads": threads, "growth": growth, "memory": memory}
+    sections = {"speed": speed, "small": small, "threads": threads, "growth": growth, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=OPS)
     parser.add_argument("--channels", nargs="+", type=int, default=CHANNELS)
+    parser.add_argument("--out", type=Path, help="a folder for the timings of every case")
     arguments = parser.parse_args()
 
     workloads = [Workload(*case) for case in itertools.product(arguments.ops, arguments.channels, GRIDS)]
@@ -267,7 +300,9 @@ def main() -> None:
     prepare(workloads[0].ours(), workloads[0].tensors(), PASSES[-1])()
     for name, section in sections.items():
         if name in arguments.sections:
-            section(workloads)
+            rows = section(workloads)
+            if rows and arguments.out:
+                write_csv(arguments.out / f"ops_{name}.csv", rows)
 
 
 if __name__ == "__main__":

@@ -41,11 +41,13 @@ class Workload:
     batch: int | None = None
     stretch: float = 1  # of the first spatial axis
     dtype: torch.dtype = torch.float32
+    side: int | None = None  # of every spatial axis, in place of the usual size
 
     def tensors(self) -> list[Tensor]:
         torch.manual_seed(0)
         batch, channels = self.batch or _BATCH[self.op], self.channels
-        size = (round(_SIZE[self.op][0] * self.stretch), *_SIZE[self.op][1:])
+        first, *others = (self.side or length for length in _SIZE[self.op])
+        size = (round(first * self.stretch), *others)
         tensors = [torch.randn(batch, channels, *size)]
         if self.op == "deformable 2D":
             offset = (
@@ -144,9 +146,9 @@ def _once(call: Callable[[], object]) -> float:
 
 
 def seconds(*calls: Callable[[], object]) -> list[float]:
-    """The median time of each call. They take turns, so that they meet the same noise.
+    """The median time of each call. They run alternately, so that they meet the same noise.
 
-    Each gets up to five turns, and no more once it has used 0.6 s. Its first call is a warm-up, unless that
+    Each gets up to five rounds, and no more once it has used 0.6 s. Its first call is a warm-up, unless that
     alone takes so long.
     """
     times = [[first] if (first := _once(call)) >= 0.6 else [] for call in calls]
