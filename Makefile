@@ -8,7 +8,7 @@ QUICKSTART_MODELS ?= cnn $(if $(shell $(PYTHON) -m pip show escnn 2>/dev/null),s
 # Further config keys for those runs.
 QUICKSTART_KEYS ?=
 
-.PHONY: quickstart setup test lint benchmark-overhead benchmark-models benchmark-runs
+.PHONY: quickstart setup test lint docs benchmark-overhead benchmark-models benchmark-runs
 
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
@@ -31,6 +31,10 @@ lint: setup
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(VENV)/bin/lint-imports
+
+docs: setup
+	rm -rf site
+	$(PYTHON) scripts/build_docs.py
 
 benchmark-overhead: setup
 	$(PYTHON) benchmarks/overhead.py

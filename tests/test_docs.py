@@ -1,23 +1,62 @@
+import csv
+import inspect
 import re
+import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
+from statistics import fmean, geometric_mean
 
+import griffe
 import pytest
+
+from equidyn.cli import main
 
 ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/*.md"))
-PAGES = [ROOT / "README.md", *DOCS, ROOT / "experiments/README.md", *ROOT.glob("experiments/*/README.md")]
+TUTORIAL = ROOT / "docs/tutorial.md"
+PAGES = [
+    *ROOT.glob("*.md"),
+    *ROOT.glob("docs/**/*.md"),
+    ROOT / "experiments/README.md",
+    *ROOT.glob("experiments/*/README.md"),
+]
+PACKAGES = ["equidyn", "equidyn.ops", "equidyn.plots", "equidyn.probes", "equidyn.study"]
+EXTENSION_POINTS = ["equidyn.data.Splits", "equidyn.data.fields", "equidyn.models.Convolution"]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, DOCS)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in DOCS if examples(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_the_examples_of_a_page_run_in_order(page, two_runs, tmp_path, monkeypatch):
     shutil.copytree(two_runs[0], tmp_path / "runs" / "example")
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples(page)), {})
+
+
+def test_the_tutorial_leads_to_its_figures(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cheap = ["callbacks.hessian.k=1", "callbacks.hessian.max_matvecs=4", "callbacks.sharpness.ascent_steps=1"]
+    for line in "".join(examples(TUTORIAL, "sh")).splitlines():
+        program, *arguments = shlex.split(line)
+        if program == "equidyn":
+            assert main([*arguments, *tiny, *cheap] if arguments[0] == "train" else arguments) == 0
+    printed = capsys.readouterr().out
+    metrics = re.findall(r"^\| `(\w+/\w+)` \|", TUTORIAL.read_text("utf-8"), re.MULTILINE)
+    assert metrics and [metric for metric in metrics if metric not in printed] == []
+
+    names = {}
+    exec("\n".join(examples(TUTORIAL)), names)
+    assert all(
+        map(Path.is_file, map(Path, ["overview.png", "curvature.png", "reports/tutorial/report.html"]))
+    )
+    edge, curve = 2 / names["optimizer"].defaults["lr"], list(names["curve"].values())
+    assert curve[0] < 0.8 * edge
+    assert fmean(curve[len(curve) // 2 :]) == pytest.approx(edge, rel=0.05)
 
 
 def anchors(page):
@@ -31,3 +70,55 @@ def test_links_lead_to_files_and_headings(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_every_page_is_in_the_navigation():
+    listed = re.findall(r": (\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"), re.MULTILINE)
+    assert {ROOT / name for name in listed} == set(PAGES)
+
+
+@pytest.fixture(scope="module")
+def public():
+    """Each public name and its object, with the public methods and properties that our classes define."""
+    paths = [f"{package}.{name}" for package in PACKAGES for name in import_module(package).__all__]
+    found = {}
+    for path in [*paths, *EXTENSION_POINTS]:
+        package, name = path.rsplit(".", 1)
+        if path not in PACKAGES:
+            found[path] = getattr(import_module(package), name)
+    for path, value in list(found.items()):
+        ours = [base for base in getattr(value, "__mro__", []) if base.__module__.startswith("equidyn.")]
+        theirs = [base for base in getattr(value, "__mro__", []) if base not in ours]
+        for name in {name for base in ours for name in vars(base) if not name.startswith("_")}:
+            member = inspect.getattr_static(value, name)
+            overrides_a_hook = any(hasattr(base, name) for base in theirs)
+            if (inspect.isroutine(member) or isinstance(member, property)) and not overrides_a_hook:
+                found[f"{path}.{name}"] = getattr(value, name)
+    return found
+
+
+def test_docstrings_describe_only_arguments_that_exist(public):
+    unknown = []
+    for path, value in public.items():
+        if "Args:" not in (text := inspect.getdoc(value) or ""):
+            continue
+        parameters = inspect.signature(value).parameters
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+            continue
+        for section in griffe.Docstring(text).parse("google", warnings=False):
+            if section.kind == griffe.DocstringSectionKind.parameters:
+                names = [name.strip(" *") for entry in section.value for name in entry.name.split(",")]
+                unknown += [f"{path}({name})" for name in names if name not in parameters]
+    assert unknown == []
+
+
+@pytest.mark.parametrize("op", ["3D sampler", "2D sampler", "deformable 2D"])
+def test_the_kernels_speed_ups_are_those_of_the_stored_timings(op):
+    with (ROOT / "benchmarks/results/ops_speed.csv").open(encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["op"] == op and row["peer_ms"]]
+    measured = [
+        geometric_mean(float(row["peer_ms"]) / float(row["ours_ms"]) for row in rows if row["pass"] == which)
+        for which in dict.fromkeys(row["pass"] for row in rows)
+    ]
+    line = re.search(rf"^\| {op} .*", (ROOT / "docs/performance.md").read_text("utf-8"), re.MULTILINE)[0]
+    assert list(map(float, re.findall(r"\| ([\d.]+) \(", line))) == pytest.approx(measured, abs=0.02)

@@ -53,7 +53,7 @@ def test_the_callback_measures_a_model_of_ones_own(tmp_path, monkeypatch):
 
 
 def test_the_quickstart_writes_a_report(tiny, tmp_path):
-    quickstart, tests = commands(blocks("sh")[0])
+    quickstart, tests, _ = commands(blocks("sh")[0])
     assert " ".join(tests) in (ROOT / ".ci/run").read_text("utf-8").splitlines()
     for name in ("Makefile", "kernels.mk", "benchmarks", "csrc", "src"):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -1,0 +1,110 @@
+# The docs site, which `make docs` builds with Zensical. Paths count from the top of the repository:
+# scripts/build_docs.py gathers the pages below, and what they link to, into `docs_dir`.
+site_name: equidyn
+site_description: How symmetry in a network changes its training
+docs_dir: pages
+use_directory_urls: false # so that the site opens from the disk
+
+nav:
+  - Start:
+      - Overview: README.md
+      - Tutorial: docs/tutorial.md
+      - Installing: docs/install.md
+      - Glossary: docs/glossary.md
+  - Guides:
+      - Measure your own model:
+          - In a LightningModule: docs/lightning.md
+          - In your training loop: docs/loop.md
+      - Train and compare:
+          - Train a model: docs/training.md
+          - Write configs: docs/configs.md
+          - Run sweeps and SLURM jobs: docs/sweeps.md
+          - Stop and resume: docs/resuming.md
+          - Use several devices: docs/distributed.md
+          - Log to W&B or TensorBoard: docs/wandb.md
+          - Make reports and figures: docs/reports.md
+      - Extend:
+          - Read your own data files: docs/own-data.md
+          - Add a data set or a network: docs/extending.md
+  - Probes:
+      - Overview: docs/probes.md
+      - Standard errors: docs/uncertainty.md
+      - The objective: docs/objective.md
+      - Curvature: docs/curvature.md
+      - The optimiser: docs/optimiser.md
+      - Sharpness: docs/sharpness.md
+      - Gradient noise: docs/noise.md
+      - Symmetry: docs/symmetry.md
+  - Reference:
+      - Python:
+          - equidyn: docs/reference/equidyn.md
+          - equidyn.probes: docs/reference/probes.md
+          - equidyn.plots: docs/reference/plots.md
+          - equidyn.ops: docs/reference/ops.md
+          - equidyn.study: docs/reference/study.md
+          - Data sets and layers: docs/reference/extension.md
+      - Models and data:
+          - Models: docs/models.md
+          - Data sets: docs/data.md
+          - Turbulence data: docs/turbulence.md
+          - Kernels: docs/ops.md
+      - Runs:
+          - Config limits: docs/limits.md
+          - Memory: docs/memory.md
+          - The run folder: docs/runs.md
+      - Papers and software: docs/references.md
+  - Results:
+      - The study:
+          - Overview and claims: experiments/README.md
+          - Penalty or data: experiments/penalty/README.md
+          - Generalisation: experiments/generalisation/README.md
+          - Flatness: experiments/flatness/README.md
+          - Spectra in 3D: experiments/spectra_3d/README.md
+          - Dynamics: experiments/dynamics/README.md
+          - Symmetry breaking: experiments/symmetry_breaking/README.md
+      - Benchmarks:
+          - Scores at the defaults: docs/results.md
+          - Probe performance: docs/probe-performance.md
+          - Kernel performance: docs/performance.md
+  - Contributing:
+      - How to contribute: CONTRIBUTING.md
+      - Architecture: docs/architecture.md
+      - Testing on a GPU: docs/gpu.md
+      - The simulated device: docs/simulated-device.md
+
+theme:
+  font: false # no request to a font server
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+
+extra_css: [docs/site.css]
+
+markdown_extensions:
+  - admonition
+  - def_list
+  - tables
+  - toc: {permalink: true, toc_depth: 3}
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: google
+            # One entry may describe several arguments. tests/test_docs.py checks their names.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_section_style: list
+            filters: public
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
