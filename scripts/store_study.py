@@ -16,7 +16,7 @@ import torch
 
 from equidyn.data import smoke_plumes
 from equidyn.models import read_checkpoint
-from equidyn.sweep import DIVERGED, FINISHED, compose_runs, plan_jobs, read_grid
+from equidyn.sweep import compose_runs, plan_jobs, read_grid
 
 EXPERIMENTS = Path("experiments")
 QUESTIONS = ("rates", "generalisation", "penalty", "spectra_3d", "flatness", "symmetry_breaking")
@@ -66,7 +66,7 @@ def main() -> None:
     for question in QUESTIONS:
         grid = read_grid([str(EXPERIMENTS / question / "sweep.yaml")], [])
         jobs = [job for job in plan_jobs(compose_runs(grid), grid.folder) if job.folder not in seen]
-        ended = [job for job in jobs if job.state()[0] in (FINISHED, DIVERGED)]
+        ended = [job for job in jobs if job.is_final()]
         for job in ended:
             store(job.folder, EXPERIMENTS / question / "results" / short_name(job.config, question))
         seen |= {job.folder for job in jobs}

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from equidyn.cli import main
-from equidyn.cli._commands import comparison
+from equidyn.cli._commands import describe_repeat
 from equidyn.config.compose import resolve_config
 from equidyn.models import _steerable as _escnn
 from equidyn.runs import metric_differences
@@ -138,7 +138,7 @@ def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run,
     (stored / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     found = {name: size for name, size in metric_differences(stored, tmp_path / "again").items() if size}
     assert found == {"test/rmse": pytest.approx(0.2), "test/dropped": math.inf}
-    said = comparison(stored, tmp_path / "again")
+    said = describe_repeat(stored, tmp_path / "again")
     assert "test/rmse: 0.2" in said and "Only the repeat has 1 more, such as test/mae" in said
 
 

@@ -7,7 +7,6 @@ import yaml
 
 from equidyn import InputError, load_runs
 from equidyn.runs import RunFolder, read_settings
-from equidyn.runs._folder import LOCK
 
 
 @pytest.fixture
@@ -77,7 +76,7 @@ def test_a_sweeps_bookkeeping_and_a_mirrors_files_are_not_runs(folder):
 
 def test_a_run_that_was_killed_while_making_its_folder_hides_no_other(folder):
     stub = RunFolder(folder.parent / "b", {}, {}).path
-    (stub / "meta.json").rename(stub / LOCK)
+    (stub / "meta.json").rename(stub / ".training.lock")
     with pytest.warns(UserWarning, match="has not begun"):
         assert set(load_runs(folder.parent)["run"]) == {str(folder)}
 
@@ -115,9 +114,14 @@ def test_a_config_reads_as_yaml_says_and_each_reader_gets_a_copy(folder, text):
 def test_a_large_table_shares_its_constant_columns_and_behaves_alike(folder, tmp_path, monkeypatch):
     RunFolder(tmp_path / "b", {"seed": 4, "model": {"name": "cnn"}}, {}).append(1, 0, {"val/loss": 1.0})
     small = load_runs(tmp_path)
-    monkeypatch.setattr("equidyn.runs._load._MOST_COPIED_CELLS", 0)
+    monkeypatch.setattr("equidyn.runs._load._MAX_COPIED_CELLS", 0)
     large = load_runs(tmp_path)[small.columns]
     for table in (small, large):
         table.loc[table["seed"] == 4, ["model", "train_fraction"]] = "mine", 0.5
     pd.testing.assert_frame_equal(large, small, check_dtype=False)
     assert large["model"].tolist() == ["mine", "cnn", "cnn", "cnn"]
+
+
+def test_the_size_of_the_training_set_is_a_column(folder, tmp_path):
+    RunFolder(tmp_path / "b", {}, {"data": {"examples": {"train": 116}}}).append(1, 0, {"val/loss": 1.0})
+    assert load_runs(tmp_path)["train_examples"].fillna(-1).tolist() == [116, -1, -1, -1]

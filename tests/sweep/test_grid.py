@@ -2,9 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from equidyn.errors import InputError
-from equidyn.sweep._grid import read_grid
-from equidyn.sweep._job import TICKETS, compose_runs, plan_jobs
+from equidyn import InputError
+from equidyn.sweep import compose_runs, plan_jobs, read_grid
 
 FILE = """
 experiment: smoke
@@ -105,9 +104,9 @@ def test_the_default_folder_stays_as_a_sweep_grows_and_changes_with_its_fixed_va
 
 
 def test_a_run_keeps_its_folder_and_no_other_config_gets_it():
-    Path("s", TICKETS).mkdir(parents=True)
+    Path("s", ".sweep").mkdir(parents=True)
     for job in plan("run_dir=s", "seed=0,1").values():
-        job.write_ticket(1)
+        job.save(1)
     grown = plan("run_dir=s", "seed=1", "optimizer.lr=3e-3,1e-2", "logger=tensorboard")
     assert list(grown) == ["model=cnn,seed=1", "model=cnn,optimizer.lr=0.01,seed=1"]
     assert list(plan("run_dir=s", "seed=1", "batch_size=4")) == ["model=cnn,seed=1,batch_size=4"]
@@ -116,9 +115,9 @@ def test_a_run_keeps_its_folder_and_no_other_config_gets_it():
 
 def test_a_part_of_a_sweep_over_data_folders_finds_its_own_run():
     Path("sweep.yaml").write_text("run_dir: s\ndata_dir: [a, b]")
-    Path("s", TICKETS).mkdir(parents=True)
+    Path("s", ".sweep").mkdir(parents=True)
     for job in plan("sweep.yaml").values():
-        job.write_ticket(1)
+        job.save(1)
     assert list(plan("sweep.yaml", "data_dir=b")) == ["model=cnn,data_dir=b,seed=0"]
 
 

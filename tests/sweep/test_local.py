@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from equidyn.sweep._job import read_launcher
-from equidyn.sweep._local import plan_slots
+from equidyn.sweep import read_launcher
 
 LATE_DATA = """
 import os, warnings
@@ -171,5 +170,5 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(sweep):
 )
 def test_jobs_share_out_the_cores_and_gpus(monkeypatch, devices, accelerator, settings, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-    slots = plan_slots([{"devices": devices, "accelerator": accelerator}], read_launcher(settings), "457")
+    slots = read_launcher(settings).slots([{"devices": devices, "accelerator": accelerator}], "457")
     assert [slot.get("CUDA_VISIBLE_DEVICES") for slot in slots] == expected

@@ -2,13 +2,14 @@
 
 import os
 import signal
+import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import yaml
 from submitit.core.utils import DelayedSubmission
-
-from equidyn.sweep import _slurm as _slurm
-from equidyn.sweep._job import read_ticket
 
 SLURM = ("run_dir=s", "hydra/launcher=submitit_slurm", "hydra.launcher.wait=false")
 COMMANDS = {
@@ -38,7 +39,7 @@ def submitted(array):
     ]
     # Were submitit's process to stay, its signal handlers would requeue the job beside ours.
     assert all(task.function is os.execv for task in tasks)
-    return [read_ticket(Path(task.args[1][-1]))["config"] for task in tasks]
+    return [yaml.safe_load(Path(task.args[1][-1]).read_text())["config"] for task in tasks]
 
 
 def test_hydras_launcher_keys_reach_sbatch(sweep, cluster):
@@ -54,6 +55,14 @@ def test_hydras_launcher_keys_reach_sbatch(sweep, cluster):
         (0, True, "s"),
         (1, True, "s"),
     ]
+
+
+def test_the_submitted_command_trains_the_run(sweep):
+    sweep(*SLURM, "trainer.max_steps=1")
+    command = DelayedSubmission.load(Path("s/logs/slurm/1_submitted.pkl")).args[1]
+    done = subprocess.run(command, capture_output=True, text=True, cwd="cluster")
+    assert done.returncode == 0 and "RuntimeWarning" not in done.stderr
+    assert "1 run (1 finished)" in sweep(*SLURM, "trainer.max_steps=1", "--dry-run")[1]
 
 
 def test_sbatch_knows_the_cluster_but_not_the_job_that_submits(sweep, cluster, monkeypatch):
@@ -91,14 +100,8 @@ def test_only_ctrl_c_cancels_and_only_this_commands_jobs(sweep, cluster, monkeyp
     (cluster / "queue").write_text("1 RUNNING\n2 PENDING\n")
     (cluster / "cancelled").touch()
     sweep(*SLURM)
-    follow = _slurm.follow
-
-    def signalled(*arguments):
-        with monkeypatch.context() as patch:
-            patch.setattr(_slurm.time, "sleep", lambda _: signal.raise_signal(sent))
-            return follow(*arguments)
-
-    monkeypatch.setattr(_slurm, "follow", signalled)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: signal.raise_signal(sent))
+    monkeypatch.setattr("equidyn.sweep._slurm.time", clock)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     try:
         assert sweep(*SLURM, "seed=0,1", "hydra.launcher.wait=true")[0] == 128 + sent

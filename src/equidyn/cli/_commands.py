@@ -1,4 +1,7 @@
-"""`equidyn measure`: from its arguments, and a checkpoint's own config, to the config to measure with."""
+"""The commands `train`, `train --repeat`, `measure`, `report` and `info`. `train -m` is `equidyn.sweep`.
+
+Each imports what it needs once its arguments have been checked, so that a mistake is reported quickly.
+"""
 
 import copy
 import warnings
@@ -6,7 +9,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from equidyn.config.compose import Composer, resolve_config, split_override, stored_with, typed_path
+import yaml
+
+from equidyn.config.compose import (
+    Composer,
+    config_to_train,
+    resolve_config,
+    split_override,
+    stored_with,
+    typed_path,
+)
+from equidyn.config.identity import is_incidental
 from equidyn.config.limits import check_counts
 from equidyn.config.targets import check_trusted
 from equidyn.config.yaml_files import choices
@@ -14,7 +27,7 @@ from equidyn.errors import InputError, MeasurementError, check_choice, nearest
 from equidyn.launch.process import keep_freed_memory, quiet_lightning
 
 _DATA_FILES = ("data.path", "data.labels")
-KEYS = (
+MEASURE_KEYS = (
     "ckpt_path",
     "batch_size",
     "callbacks",
@@ -27,16 +40,97 @@ KEYS = (
 )
 
 
+def train(overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
+    """Train one run, or resume it, and print its final metrics."""
+    config = config_to_train(overrides, own_folders)
+    if print_config:
+        _print_config(config)
+    elif run_dir := _train(config):
+        from equidyn.plots import final_metrics, text_table
+        from equidyn.runs import load_runs
+
+        print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+
+
+def _print_config(config: Mapping[str, Any]) -> None:
+    print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
+
+
+def _train(config: Mapping[str, Any]) -> Path | None:
+    """Returns the run folder on rank 0, which alone prints."""
+    from equidyn import training
+    from equidyn.launch.ranks import is_first
+
+    keep_freed_memory()
+    quiet_lightning()
+    run_dir = training.train(config)
+    return run_dir if is_first() else None
+
+
+def repeat(stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
+    """Train the config of the run `stored` again, in a fresh folder, and print how the metrics compare."""
+    from equidyn.runs import META, read_settings
+
+    typed = dict(map(split_override, overrides))
+    if not (stored / META).is_file():
+        raise InputError(f"{stored} holds no run to repeat: it has no {META}. Name the folder of one run.")
+    if changes := [key for key in typed if not is_incidental(key)]:
+        raise InputError(
+            f"With another {changes[0]} it would be another run. Leave out that key, or --repeat."
+        )
+    import torch
+
+    from equidyn.training import as_recorded
+
+    meta = read_settings(stored)[1]
+    fresh = {"run_dir": "null", "resume": "false", "sweep": "null", "logger": "none"}
+    config = as_recorded(stored_with(stored, fresh | typed, Composer(own_folders)), meta.get("data", {}))
+    if print_config:
+        _print_config(config)
+        return
+    # The thread count changes rounding, so repeat with the stored one.
+    if isinstance(threads := meta.get("hardware", {}).get("threads"), int) and 0 < threads <= 1024:
+        torch.set_num_threads(threads)
+    if run_dir := _train(config):
+        print(f"\n{describe_repeat(stored, run_dir)}\n\nRun: {run_dir}")
+
+
+def describe_repeat(stored: Path, repeated: Path) -> str:
+    """Which metrics of two runs differ, and what changed in their versions, hardware or data."""
+    from equidyn.plots import Comparison, headlines
+    from equidyn.runs import load_runs, metric_differences, read_metrics, read_settings
+
+    differences = metric_differences(stored, repeated)
+    added = sorted({metric for _, _, metric, _, _ in read_metrics(repeated)} - differences.keys())
+    note = f"\nOnly the repeat has {len(added)} more, such as {added[0]}." if added else ""
+    if not (differing := [metric for metric, size in differences.items() if size]):
+        return f"All {len(differences)} metrics are exactly those of {stored}, at every step.{note}"
+    shown = [name for name in headlines(Comparison(load_runs(stored))) if name in differing] or differing[:10]
+    lines = [
+        f"{len(differing)} of {len(differences)} metrics differ from those of {stored}. Relative to their size:",
+        *(f"  {metric}: {differences[metric]:.2g}" for metric in shown),
+    ]
+    old, new = (read_settings(folder)[1] for folder in (stored, repeated))
+    for section in ("versions", "hardware", "data"):
+        lines += [
+            f"{section}.{key} was {old[section][key]} and is now {value}."
+            for key, value in new.get(section, {}).items()
+            if old.get(section, {}).get(key, value) != value
+        ]
+    return "\n".join(lines) + note
+
+
 def measure(overrides: Sequence[str]) -> None:
-    request = Request(overrides)
+    """Run probes on a checkpoint, or on all of a run's, and print what they add to the run."""
+    arguments = _MeasureArguments(overrides)
     from equidyn import training
     from equidyn.plots import measured_values, text_table
     from equidyn.runs import load_runs
 
     keep_freed_memory()
     quiet_lightning()
-    saved = training.find_checkpoints(request.path)
-    run_dir, number = training.measure(saved, request.config(saved.config), request.trust)
+    checkpoints = training.find_checkpoints(arguments.path)
+    run_dir, number = training.measure(checkpoints, arguments.applied_to(checkpoints.config), arguments.trust)
     runs = load_runs(run_dir)
     rows = runs[(runs["run"] == run_dir.as_posix()) & (runs["measurement"] == number)]
     print(f"\n{text_table(measured_values(rows))}\n\nRun: {run_dir} (measurement {number})")
@@ -44,16 +138,16 @@ def measure(overrides: Sequence[str]) -> None:
         raise MeasurementError(f"The run records {', '.join(failed)}; the warnings above say why.")
 
 
-class Request:
-    """The arguments, checked as far as they can be without the checkpoint."""
+class _MeasureArguments:
+    """The overrides of `measure`, checked as far as they can be without the checkpoint."""
 
     def __init__(self, overrides: Sequence[str]) -> None:
         typed = dict(map(split_override, overrides))
         for key in typed:
-            if key not in KEYS and not key.startswith("callbacks."):
+            if key not in MEASURE_KEYS and not key.startswith("callbacks."):
                 raise InputError(
-                    f"measure has no key {key!r}.{nearest(key, KEYS)} The checkpoint fixes the model and the "
-                    f"data; the keys are {', '.join(KEYS)} and callbacks.*."
+                    f"measure has no key {key!r}.{nearest(key, MEASURE_KEYS)} The checkpoint fixes the model and the "
+                    f"data; the keys are {', '.join(MEASURE_KEYS)} and callbacks.*."
                 )
         if "ckpt_path" not in typed:
             raise InputError(
@@ -68,21 +162,20 @@ class Request:
         self._files = {key: typed_path(key, typed.pop(key)) for key in _DATA_FILES if key in typed}
         self._typed = typed
 
-    def config(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The run's config, with its own callbacks unless it had none, or another group of them is named."""
+    def applied_to(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The config to measure with: the run's own probes, unless it had none or `callbacks=` is typed."""
         overrides = [f"{key}={value}" for key, value in self._typed.items()]
         if stored["experiment"] in choices()["experiment"]:  # it gives the size of the measuring set
             overrides.append(f"experiment={stored['experiment']}")
         fresh, config = resolve_config(overrides), copy.deepcopy(dict(stored))
-        own = config["callbacks"]
-        sections = {name: section for name, section in own.items() if isinstance(section, dict)}
-        keeps = "callbacks" not in self._typed and any(s.get("enabled", True) for s in sections.values())
-        config["callbacks"] = copy.deepcopy(fresh["callbacks"]) | own
-        for name, section in config["callbacks"].items():
-            if isinstance(section, dict) and not keeps:
-                section["enabled"] = fresh["callbacks"].get(name, {"enabled": False}).get("enabled", True)
-                if "callbacks" in self._typed and name == "hessian":
-                    section["bottom"] = section["bottom"] or fresh["callbacks"][name]["bottom"]
+        had_probes = any(s.get("enabled", True) for s in config["callbacks"].values() if isinstance(s, dict))
+        callbacks = config["callbacks"] = copy.deepcopy(fresh["callbacks"]) | config["callbacks"]
+        if "callbacks" in self._typed or not had_probes:  # each probe keeps the run's other settings
+            for name, section in callbacks.items():
+                if isinstance(section, dict):
+                    section["enabled"] = fresh["callbacks"].get(name, {"enabled": False}).get("enabled", True)
+        if "callbacks" in self._typed and isinstance(hessian := callbacks.get("hessian"), dict):
+            hessian["bottom"] = hessian["bottom"] or fresh["callbacks"]["hessian"]["bottom"]
         for key in self._typed:
             if key.startswith("callbacks."):
                 _copy_entry(key, fresh, config)
@@ -107,64 +200,10 @@ def _copy_entry(key: str, source: Mapping[str, Any], target: dict[str, Any]) -> 
     target[last] = source[last]
 
 
-def config_to_repeat(run: Path, overrides: Sequence[str], own_folders: Sequence[Path]) -> dict[str, Any]:
-    """The run's own config, but for a fresh folder, outside any sweep, and without a logger."""
-    from equidyn.runs import META, is_incidental, read_settings
-    from equidyn.training import as_recorded
-
-    typed = dict(map(split_override, overrides))
-    if not (run / META).is_file():
-        raise InputError(f"{run} holds no run to repeat: it has no {META}. Name the folder of one run.")
-    if changes := [key for key in typed if not is_incidental(key)]:
-        raise InputError(
-            f"With another {changes[0]} it would be another run. Leave out that key, or --repeat."
-        )
-    fresh = {"run_dir": "null", "resume": "false", "sweep": "null", "logger": "none"}
-    config = stored_with(run, fresh | typed, Composer(own_folders))
-    return as_recorded(config, read_settings(run)[1].get("data", {}))
-
-
-def use_threads_of(run: Path) -> None:
-    """Their number changes rounding."""
-    import torch
-
-    from equidyn.runs import read_settings
-
-    threads = read_settings(run)[1].get("hardware", {}).get("threads")
-    if isinstance(threads, int) and 0 < threads <= 1024:
-        torch.set_num_threads(threads)
-
-
-def comparison(stored: Path, again: Path) -> str:
-    from equidyn.plots import Comparison, headlines
-    from equidyn.runs import load_runs, metric_differences, read_metrics, read_settings
-
-    found = metric_differences(stored, again)
-    recorded = {metric for _, _, metric, _, _ in read_metrics(again)}
-    new = sorted(recorded - found.keys())
-    note = f"\nOnly the repeat has {len(new)} more, such as {new[0]}." if new else ""
-    if not (differing := {metric: size for metric, size in found.items() if size}):
-        return f"All {len(found)} metrics are exactly those of {stored}, at every step.{note}"
-    shown = [name for name in headlines(Comparison(load_runs(stored))) if name in differing] or [*differing][
-        :10
-    ]
-    lines = [
-        f"{len(differing)} of {len(found)} metrics differ from those of {stored}. Relative to their size:"
-    ]
-    lines += [f"  {metric}: {differing[metric]:.2g}" for metric in shown]
-    old, now = (read_settings(folder)[1] for folder in (stored, again))
-    for area in ("versions", "hardware", "data"):
-        lines += [
-            f"{area}.{key} was {old[area][key]} and is now {value}."
-            for key, value in now.get(area, {}).items()
-            if old.get(area, {}).get(key, value) != value
-        ]
-    return "\n".join(lines) + note
-
-
 def report(paths: Sequence[str], out: Path) -> None:
+    """Write the figures and tables that compare runs into `out`, and print the main table."""
     from equidyn.plots import Comparison, report_text, write_report
-    from equidyn.runs._load import read_runs
+    from equidyn.runs import read_runs
 
     runs = Comparison(read_runs(paths, keep_empty=True))
     page = write_report(runs, out)
@@ -173,12 +212,12 @@ def report(paths: Sequence[str], out: Path) -> None:
 
 
 def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:
-    """A job that waits in the queue, or failed before its run began, has only its ticket."""
-    from equidyn.sweep._job import TICKETS
+    """A job that waits in the queue, or failed before its run began, has a job file but no run folder."""
+    from equidyn.sweep import job_files
 
     roots = [Path(path).expanduser().resolve() for path in paths]
     for sweep in sorted({run.parent for run in runs}):
-        jobs = [ticket.stem for ticket in sorted((sweep / TICKETS).glob("*.yaml"))]
+        jobs = [file.stem for file in job_files(sweep)]
         absent = [job for job in jobs if (sweep / job).resolve() not in runs]
         if absent and any(map(sweep.is_relative_to, roots)):
             warnings.warn(
@@ -188,7 +227,8 @@ def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:
             )
 
 
-def describe_installation() -> str:
+def info() -> None:
+    """Print the versions, the compiled kernels, and whether the steerable models can be built."""
     from equidyn import ops, provenance
     from equidyn.models import import_escnn
 
@@ -202,7 +242,5 @@ def describe_installation() -> str:
         "kernels": ops.build_info(),
         "extras": {"steerable models": steerable},
     }
-    return "\n".join(
-        "\n".join([title, *(f"  {name}: {value}" for name, value in facts.items())])
-        for title, facts in sections.items()
-    )
+    for title, entries in sections.items():
+        print(title, *(f"  {name}: {value}" for name, value in entries.items()), sep="\n")

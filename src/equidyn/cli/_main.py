@@ -1,4 +1,4 @@
-"""Arguments in, an exit status out."""
+"""Parsing the command line, and turning a command's outcome into an exit status."""
 
 import argparse
 import sys
@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from equidyn.cli._commands import KEYS, measure, report
-from equidyn.config.compose import config_to_train
+from equidyn.cli import _commands
 from equidyn.config.yaml_files import OWN_FOLDERS, choices, search_path
 from equidyn.errors import InputError
-from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
+from equidyn.launch.process import exit_status
 
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
@@ -21,7 +20,14 @@ _TRAIN_EXAMPLES = """examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 2 for bad input, 1 for a run that could not go on, or 128 plus a signal's number."""
+    """Run the `equidyn` command in this process.
+
+    Args:
+        argv: The arguments after `equidyn`. The default is those of this process.
+
+    Returns:
+        The exit status: 0, 2 for bad input, 1 for a run that could not go on, or 128 plus a signal's number.
+    """
     try:
         return exit_status(partial(_dispatch, sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:  # before or after a run, which handles its own
@@ -29,8 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str]) -> int | None:
-    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    own.add_argument(
+    # --config-dir is read first, so that the help lists the user's own experiments and models.
+    config_dir = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    config_dir.add_argument(
         "--config-dir",
         "-cd",
         action="append",
@@ -39,24 +46,23 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         metavar="DIR",
         help=f"a folder of your own experiment/, model/ and data/ files; or set {OWN_FOLDERS}",
     )
-    parser = _parser(own, own.parse_known_args(argv)[0].config_dir)
+    parser = _parser(config_dir, config_dir.parse_known_args(argv)[0].config_dir)
+    # Overrides that follow an option are left over, as `unknown`.
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and arguments.command not in ("train", "measure"):
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if arguments.command == "train":
         return _train([*arguments.overrides, *unknown], arguments)
     if arguments.command == "measure":
-        measure([*arguments.overrides, *unknown])
+        _commands.measure([*arguments.overrides, *unknown])
     elif arguments.command == "report":
-        report(arguments.runs, arguments.out)
+        _commands.report(arguments.runs, arguments.out)
     else:
-        from equidyn.cli._commands import describe_installation
-
-        print(describe_installation())
+        _commands.info()
     return None
 
 
-def _parser(own: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argparse.ArgumentParser:
+def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argparse.ArgumentParser:
     found = choices(search_path(own_folders))
     options = "\n".join(f"{group}: {', '.join(names)}" for group, names in found.items())
     parser = argparse.ArgumentParser(
@@ -68,7 +74,7 @@ def _parser(own: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argpar
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
         "train",
-        parents=[own],
+        parents=[config_dir],
         help="train and measure one model, or with -m a sweep",
         epilog=f"{_TRAIN_EXAMPLES}\n\n{options}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -89,7 +95,7 @@ def _parser(own: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argpar
         "measure",
         help="measure a checkpoint, or all of a run's, and add the results to the run",
         epilog="example: equidyn measure ckpt_path=runs/group callbacks=none callbacks.trace.enabled=true\n\n"
-        f"keys: {', '.join(KEYS)}, callbacks.*",
+        f"keys: {', '.join(_commands.MEASURE_KEYS)}, callbacks.*",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     measure.add_argument("overrides", nargs="*", metavar="key=value")
@@ -108,35 +114,11 @@ def _train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
     if options.multirun and options.repeat:
         raise InputError("--repeat trains one run again. Leave out -m.")
     if options.multirun:
-        from equidyn.sweep._sweeper import sweep
+        from equidyn.sweep import sweep
 
         return sweep(overrides, options.config_dir, options.dry_run)
-    if original := options.repeat and options.repeat.expanduser():
-        from equidyn.cli import _commands as _repeat
-
-        config = _repeat.config_to_repeat(original, overrides, options.config_dir)
+    if options.repeat:
+        _commands.repeat(options.repeat.expanduser(), overrides, options.config_dir, options.print_config)
     else:
-        config = config_to_train(overrides, options.config_dir)
-    if options.print_config:
-        import yaml
-
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-        return None
-    from equidyn.launch.ranks import is_first
-    from equidyn.plots import final_metrics, text_table
-    from equidyn.runs import load_runs
-    from equidyn.training import train
-
-    keep_freed_memory()
-    quiet_lightning()
-    if original:
-        _repeat.use_threads_of(original)
-    run_dir = train(config)
-    if is_first():
-        result = (
-            _repeat.comparison(original, run_dir)
-            if original
-            else text_table(final_metrics(load_runs(run_dir)))
-        )
-        print(f"\n{result}\n\nRun: {run_dir}")
+        _commands.train(overrides, options.config_dir, options.print_config)
     return None

@@ -1,6 +1,17 @@
-"""The run folder: the record of one training run."""
+"""The run folder: the record of one training run.
 
-from equidyn.config.identity import differences, is_incidental
+```
+config.yaml          the resolved config
+meta.json            format, status, versions, hardware, and the data's fingerprint
+metrics.jsonl        one JSON object a line: step, epoch and metrics
+checkpoints/
+measurements/N.json  the settings and status of the N-th `equidyn measure`
+```
+
+`load_runs` reads any number of them into one table.
+"""
+
+from equidyn.config.identity import differences, flatten, is_incidental
 from equidyn.runs._folder import CHECKPOINTS as CHECKPOINTS
 from equidyn.runs._folder import (
     FORMAT,
@@ -11,16 +22,21 @@ from equidyn.runs._folder import (
     check_unused,
     fresh_folder,
     is_held,
+    read_settings,
 )
 from equidyn.runs._folder import holding as holding
 from equidyn.runs._folder import in_use as in_use
 from equidyn.runs._folder import is_stub as is_stub
+from equidyn.runs._folder import read_json as read_json
+from equidyn.runs._folder import read_stored_yaml as read_stored_yaml
 from equidyn.runs._folder import remove_stub as remove_stub
-from equidyn.runs._load import flatten, load_runs, read_metrics, read_settings
+from equidyn.runs._load import load_runs
+from equidyn.runs._load import read_runs as read_runs
 from equidyn.runs._metrics import START as START
 from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks
 from equidyn.runs._metrics import metric_differences as metric_differences
+from equidyn.runs._metrics import read_metrics
 
 __all__ = [
     "FORMAT",

@@ -1,4 +1,4 @@
-"""One training process to a run folder. The system frees the lock when its holder dies, however it dies."""
+"""Creating, locking and writing a run folder, and reading its config.yaml and meta.json."""
 
 import json
 import pickle
@@ -18,53 +18,41 @@ from filelock import FileLock, Timeout
 from equidyn.config.limits import MOST_STORED_BYTES, check_content, check_yaml, read_bounded
 from equidyn.errors import InputError
 from equidyn.files import SCRATCH, flush, is_disk_full, replacing
-from equidyn.runs._metrics import METRICS, START, Mark, advanced, append_metrics, take_back
-
-LOCK = ".training.lock"
-_PATIENCE = 0.5  # seconds; `is_held` takes the lock for an instant
-
-
-@contextmanager
-def holding(path: Path) -> Iterator[None]:
-    """Create the folder if need be, and keep other training processes out of it."""
-    lock = FileLock(path / LOCK, timeout=_PATIENCE)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise in_use(path) from None
-    except OSError as error:
-        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another run_dir.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def is_held(path: Path) -> bool:
-    """Whether a live process is training in `path`."""
-    try:
-        if (path / LOCK).exists():
-            with FileLock(path / LOCK, timeout=_PATIENCE):
-                pass
-    except OSError as error:  # in a folder that is read-only to us, there is no telling
-        return isinstance(error, Timeout)
-    return False
-
-
-def in_use(path: Path) -> InputError:
-    return InputError(
-        f"Another process is training in {path}, which was left as it is. "
-        "Wait for it, stop it, or choose another run_dir."
-    )
-
+from equidyn.runs._metrics import METRICS, START, Mark, append_metrics, next_mark, truncate_metrics
 
 FORMAT = 1
-CONFIG, META, CHECKPOINTS = "config.yaml", "meta.json", "checkpoints"
+"""The version of the run format, stored in meta.json and in checkpoints."""
+
+CONFIG, META, CHECKPOINTS, LOCK = "config.yaml", "meta.json", "checkpoints", ".training.lock"
+
+_LOCK_TIMEOUT = 0.5  # seconds; `is_held` takes the lock for an instant
+_TOP_LEVEL_KEY = re.compile(r"(?<=\n)(?=\w+:\s)")
+_MAX_SECTIONS = 100
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class RunFolder:
-    """Starts a run in `path`, which must not hold one, with the status "running"."""
+    """Writes a run folder. Constructing one starts a run, with the status "running".
+
+    Args:
+        path: The folder, which must not hold a run yet.
+        config: What config.yaml gets.
+        meta: The first entries of meta.json.
+
+    Raises:
+        InputError: The folder holds a run, or cannot be written.
+
+    Examples:
+        >>> from tempfile import TemporaryDirectory
+        >>> from equidyn import load_runs
+        >>> with TemporaryDirectory() as path:
+        ...     run = RunFolder(Path(path), {"seed": 0}, {})
+        ...     run.append(step=10, epoch=0, metrics={"val/loss": 0.5})
+        ...     run.record(status="finished")
+        ...     load_runs(path)[["step", "metric", "value", "seed", "status"]]
+           step    metric  value  seed    status
+        0    10  val/loss    0.5     0  finished
+    """
 
     def __init__(self, path: Path, config: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
         check_unused(path)
@@ -85,56 +73,101 @@ class RunFolder:
 
     @classmethod
     def reopen(cls, path: Path, meta: Mapping[str, Any], mark: Mark, aside: Path) -> "RunFolder":
-        """Go on from `mark`, with `meta` as all of meta.json. Training's later lines move to `aside`."""
+        """Resume at a checkpoint's `mark`, with `meta` as meta.json. Later metrics move to the file `aside`."""
         folder = cls.__new__(cls)
         folder._open(path, meta, mark)
         folder.checkpoints.mkdir(exist_ok=True)
         for scratch in (*path.glob(SCRATCH), *folder.checkpoints.glob(SCRATCH)):
             scratch.unlink()
-        if (row := take_back(path, mark, aside)) is not None:
+        if (row := truncate_metrics(path, mark, aside)) is not None:
             folder._step, folder._epoch = row["step"], row["epoch"]
         folder.record(status="running")
         return folder
 
     def _open(self, path: Path, meta: Mapping[str, Any], mark: Mark) -> None:
         self.path, self.checkpoints = path, path / CHECKPOINTS
-        self._meta, self._mark, self._recording = dict(meta), mark, threading.Lock()
+        self._meta, self._mark, self._meta_lock = dict(meta), mark, threading.Lock()
         self._step, self._epoch = -1, 0
 
     def record(self, **facts: Any) -> None:
-        """Add to meta.json, from any thread."""
-        with self._recording, replacing(self.path / META) as scratch:
+        """Add entries to meta.json, atomically and from any thread."""
+        with self._meta_lock, replacing(self.path / META) as scratch:
             self._meta |= facts
             scratch.write_text(json.dumps(self._meta, indent=1, allow_nan=False) + "\n", "utf-8")
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
-        """Add a line. A step keeps the epoch that it was taken in, though the next one may have begun."""
+        """Add a line of metrics. All lines of a step keep its first epoch, though the next may have begun."""
         if step != self._step:
             self._step, self._epoch = step, epoch
         line = append_metrics(self.path, {"step": step, "epoch": self._epoch, **metrics})
-        self._mark = advanced(self._mark, line)
+        self._mark = next_mark(self._mark, line)
 
     def mark(self) -> Mark:
-        """Where the lines stand, for a checkpoint. They are on the disk when this returns."""
+        """Flush the metrics to the disk, and return their position, for a checkpoint to store."""
         flush(self.path / METRICS)
         return self._mark
 
 
-def is_stub(path: Path) -> bool:
-    """Whether `path` is all that is left of a run that was killed while it made its folder."""
-    if (path / META).exists() or not (path / LOCK).exists() or not (path / CHECKPOINTS).is_dir():
+class Measurement:
+    """Adds one `equidyn measure` to a run. What the run holds already is never rewritten.
+
+    Args:
+        folder: The run folder.
+        record: The measurement's settings. They go in `measurements/<number>.json`, with the status "running"
+            until `end` is called.
+
+    Attributes:
+        number: The run's next free number, counted from 1. Each of its lines of metrics carries it.
+    """
+
+    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
+        self.folder, self._record = folder, dict(record)
+        try:
+            measurement_file(folder, 1).parent.mkdir(exist_ok=True)
+            self.number = next(
+                number for number in count(1) if _create_exclusively(measurement_file(folder, number))
+            )
+            self._write(status="running")
+        except OSError as error:
+            fix = "Make room, or name" if is_disk_full(error) else "Name"
+            raise InputError(
+                f"Cannot write into {folder}: {error.strerror}. {fix} another folder with run_dir=..."
+            ) from None
+
+    def end(self, status: str = "finished", **facts: Any) -> None:
+        """Record the final status. The metrics reach the disk before it says "finished"."""
+        if status == "finished" and (self.folder / METRICS).exists():
+            flush(self.folder / METRICS)
+        self._write(status=status, **facts)
+
+    def _write(self, **facts: Any) -> None:
+        with replacing(measurement_file(self.folder, self.number)) as scratch:
+            scratch.write_text(json.dumps(self._record | facts, indent=1) + "\n", "utf-8")
+
+    def append(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        """Add a line of metrics, for the checkpoint of this `step`."""
+        append_metrics(self.folder, {"step": step, "epoch": epoch, "measurement": self.number, **metrics})
+
+
+def _create_exclusively(path: Path) -> bool:
+    """Of several processes that race here, exactly one succeeds."""
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
         return False
-    has_lines = (path / METRICS).exists() and (path / METRICS).stat().st_size > 0
-    return not has_lines and not any((path / CHECKPOINTS).iterdir())
+    return True
 
 
-def remove_stub(path: Path) -> None:
-    for file in (path / CONFIG, path / METRICS, *path.glob(SCRATCH)):
-        file.unlink(missing_ok=True)
-    (path / CHECKPOINTS).rmdir()
+def measurement_file(folder: Path, number: int) -> Path:
+    """Where the settings and status of a run's measurement are."""
+    return folder / "measurements" / f"{number}.json"
+
+
+# Choosing a folder
 
 
 def fresh_folder(config: Mapping[str, Any]) -> Path:
+    """Create `runs/<date>-<time>-<experiment>-<model>`, with a number added if that exists."""
     name = f"{datetime.now():%Y%m%d-%H%M%S}-{config['experiment']}-{config['model']['name']}"
     for attempt in count(1):
         path = Path("runs", name if attempt == 1 else f"{name}-{attempt}")
@@ -149,6 +182,7 @@ def fresh_folder(config: Mapping[str, Any]) -> Path:
 
 
 def check_unused(path: Path) -> None:
+    """Raise InputError if `path` is a file, or holds any part of a run."""
     if path.is_file():
         raise InputError(f"run_dir {path} is a file. Choose a folder.")
     for name in (META, METRICS, CONFIG, CHECKPOINTS):
@@ -159,91 +193,99 @@ def check_unused(path: Path) -> None:
             )
 
 
+def is_stub(path: Path) -> bool:
+    """Whether `path` is all that is left of a run that was killed while it made its folder."""
+    if (path / META).exists() or not (path / LOCK).exists() or not (path / CHECKPOINTS).is_dir():
+        return False
+    has_lines = (path / METRICS).exists() and (path / METRICS).stat().st_size > 0
+    return not has_lines and not any((path / CHECKPOINTS).iterdir())
+
+
+def remove_stub(path: Path) -> None:
+    """Clear a folder for which `is_stub` holds, so that a run can start in it."""
+    for file in (path / CONFIG, path / METRICS, *path.glob(SCRATCH)):
+        file.unlink(missing_ok=True)
+    (path / CHECKPOINTS).rmdir()
+
+
+# One training process to a folder. The system frees the lock when its holder dies, however it dies.
+
+
+@contextmanager
+def holding(path: Path) -> Iterator[None]:
+    """Create the folder if need be, and keep other training processes out of it."""
+    lock = FileLock(path / LOCK, timeout=_LOCK_TIMEOUT)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise in_use(path) from None
+    except OSError as error:
+        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another run_dir.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_held(path: Path) -> bool:
+    """Whether a live process is training in `path`."""
+    try:
+        if (path / LOCK).exists():
+            with FileLock(path / LOCK, timeout=_LOCK_TIMEOUT):
+                pass
+    except OSError as error:  # in a folder that is read-only to us, there is no telling
+        return isinstance(error, Timeout)
+    return False
+
+
+def in_use(path: Path) -> InputError:
+    """The error for a folder that another process holds."""
+    return InputError(
+        f"Another process is training in {path}, which was left as it is. "
+        "Wait for it, stop it, or choose another run_dir."
+    )
+
+
+# Reading
+
+
+def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's config.yaml and meta.json, as they are stored."""
+    meta = read_json(folder / META)
+    check_format(meta.get("format"), folder / META)
+    return read_stored_yaml(folder / CONFIG), meta
+
+
 def check_format(found: object, source: Path) -> None:
+    """Raise InputError unless `found`, the format number in the file `source`, can be read."""
     if isinstance(found, int) and found > FORMAT:
         raise InputError(f"{source} has format {found}; this equidyn reads up to {FORMAT}. Upgrade equidyn.")
     if found != FORMAT:
         raise InputError(f"{source} was not written by equidyn: it has no format number. Check the path.")
 
 
-def record_path(folder: Path, number: int) -> Path:
-    return folder / "measurements" / f"{number}.json"
-
-
-class Measurement:
-    """Takes the run's next free `number`, and stores `record`, the settings, under it.
-
-    Its `status` there is "running" until `end` gives it another.
-    """
-
-    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
-        self.folder, self._record = folder, dict(record)
-        try:
-            record_path(folder, 1).parent.mkdir(exist_ok=True)
-            self.number = next(number for number in count(1) if _claim(record_path(folder, number)))
-            self._write(status="running")
-        except OSError as error:
-            fix = "Make room, or name" if is_disk_full(error) else "Name"
-            raise InputError(
-                f"Cannot write into {folder}: {error.strerror}. {fix} another folder with run_dir=..."
-            ) from None
-
-    def end(self, status: str = "finished", **facts: Any) -> None:
-        """The lines reach the disk before the record says that they are all there."""
-        if status == "finished" and (self.folder / METRICS).exists():
-            flush(self.folder / METRICS)
-        self._write(status=status, **facts)
-
-    def _write(self, **facts: Any) -> None:
-        with replacing(record_path(self.folder, self.number)) as scratch:
-            scratch.write_text(json.dumps(self._record | facts, indent=1) + "\n", "utf-8")
-
-    def append(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
-        append_metrics(self.folder, {"step": step, "epoch": epoch, "measurement": self.number, **metrics})
-
-
-def _claim(path: Path) -> bool:
-    """Of several processes that race here, exactly one succeeds."""
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
-
-
-_TOP_LEVEL_KEY = re.compile(r"(?<=\n)(?=\w+:\s)")
-_MOST_SECTIONS = 100
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-
-
-def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A run's config.yaml and meta.json."""
-    meta = read_mapping(folder / META)
-    check_format(meta.get("format"), folder / META)
-    return read_stored_yaml(folder / CONFIG), meta
-
-
-def read_mapping(path: Path) -> dict[str, Any]:
-    """Of a JSON file."""
-    return _read(path, lambda: json.loads(path.read_text("utf-8-sig")))
+def read_json(path: Path) -> dict[str, Any]:
+    """The mapping in a JSON file. Raises InputError if it is missing or damaged."""
+    return _read_mapping(path, lambda: json.loads(path.read_text("utf-8-sig")))
 
 
 def read_stored_yaml(path: Path) -> dict[str, Any]:
-    """Of a YAML file that equidyn wrote. It is plain data, within the limits of any config."""
+    """The mapping in a YAML file that equidyn wrote: plain data, within the size limits of any config."""
 
     def parse() -> Any:
         text = read_bounded(path, MOST_STORED_BYTES).decode("utf-8-sig")
         try:
-            content = _parse_config(text)
+            content = _parse_by_section(text)
             check_content(content, "it")
         except InputError as error:
             raise InputError(f"Cannot read {path}: {error}") from None
         return content
 
-    return _read(path, parse)
+    return _read_mapping(path, parse)
 
 
-def _read(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
+def _read_mapping(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
     try:
         content = parse()
     except InputError:
@@ -262,10 +304,10 @@ def _parse_yaml(text: str) -> Any:
     return yaml.load(text, _LOADER)
 
 
-def _parse_config(text: str) -> Any:
+def _parse_by_section(text: str) -> Any:
     """YAML is slow to parse, and the runs of a sweep share most sections, so each is parsed once."""
     sections = _TOP_LEVEL_KEY.split(text)
-    if "*" in text or len(sections) > _MOST_SECTIONS:  # aliases reach across them, and are counted together
+    if "*" in text or len(sections) > _MAX_SECTIONS:  # aliases reach across them, and are counted together
         return _parse_yaml(text)
     config: dict[str, Any] = {}
     try:

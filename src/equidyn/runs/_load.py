@@ -11,36 +11,62 @@ import numpy as np
 
 from equidyn.config.identity import completed, flatten
 from equidyn.errors import InputError
-from equidyn.runs._folder import META, is_stub, read_mapping, read_settings, record_path
-from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns, read_metrics
+from equidyn.runs._folder import META, is_stub, measurement_file, read_json, read_settings
+from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["flatten", "load_runs", "read_metrics", "read_runs", "read_settings"]
-
 Location = str | PathLike[str]
 
-_MOST_COPIED_CELLS = 20_000_000
-_shared: list["pd.DataFrame"] = []
+_MAX_COPIED_CELLS = 20_000_000
+_broadcast_blocks: list["pd.DataFrame"] = []
 
 
 def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
-    """Every run in or below `paths`, one row a value. Folders whose names start with a dot are passed over.
+    """Read every run in or below `paths` into one long table, with a row for each value of each metric.
 
-    The columns are `run` (the folder), `step`, `epoch`, `metric`, `value` (NaN for null), `status`,
-    `diverged`, `processes` (that trained), `model` (its name), `fingerprint` (of the data), and the config
-    under names such as `data.level`. `measurement` is 0 for what training recorded, and n for the n-th
-    `equidyn measure`; the `callbacks.*` columns of those rows are that command's, and so is the `status` of
-    one that has not finished.
+    Args:
+        *paths: Run folders or folders of them, or lists of these. Links are followed, and folders whose
+            names start with a dot are passed over.
+
+    Returns:
+        A pandas table with these columns:
+
+            | Column | Meaning |
+            |---|---|
+            | `run` | The run folder. |
+            | `step`, `epoch`, `metric`, `value` | One value. It is NaN where the run recorded null. |
+            | `measurement` | 0 for what training recorded, and n for the n-th `equidyn measure`. |
+            | `status`, `diverged` | How the run ended. An unfinished measurement's rows have its status. |
+            | `model` | The model's name. |
+            | `processes` | How many trained. |
+            | `fingerprint`, `train_examples` | The data's hash, and the size of the training set. |
+            | `seed`, `data.level`, ... | The config. A measurement's rows have its own `callbacks.*`. |
+
+    Raises:
+        InputError: A path holds no run, or a file of a run is damaged.
+
+    Examples:
+        >>> from tempfile import TemporaryDirectory
+        >>> from equidyn.runs import RunFolder
+        >>> with TemporaryDirectory() as sweep:
+        ...     for seed, loss in enumerate([0.25, 0.75]):
+        ...         RunFolder(Path(sweep, str(seed)), {"seed": seed}, {}).append(10, 0, {"val/loss": loss})
+        ...     runs = load_runs(sweep)
+        >>> runs.query("metric == 'val/loss'")[["seed", "step", "value"]]
+           seed  step  value
+        0     0    10   0.25
+        1     1    10   0.75
     """
     return read_runs(paths, keep_empty=False)
 
 
 def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) -> "pd.DataFrame":
-    """With `keep_empty`, a run without metrics has one row, whose metric is "", so that it can be counted."""
+    """`load_runs`, but with `keep_empty` a run without metrics gets a row of the metric "", to be counted."""
     import pandas as pd
 
+    # There is one row of settings for each run and each measurement. A value's owner is its index.
     parts, owners, settings = [], [], list[dict[str, Any]]()
     for folder in _find_runs(paths):
         config, meta = read_settings(folder)
@@ -56,13 +82,13 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
     table, owner = pd.DataFrame(settings), np.concatenate(owners)
     values = dict(zip(Columns._fields, map(np.concatenate, zip(*parts, strict=True)), strict=True))
     rows = pd.DataFrame({"run": table["run"].array.take(owner), **values}, copy=False)
-    return pd.concat([rows, *_spread(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)
+    return pd.concat([rows, *_repeat_rows(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)
 
 
 def _settings_row(
     folder: Path, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
 ) -> dict[str, Any]:
-    record = read_mapping(record_path(folder, number)) if number else meta
+    record = read_json(measurement_file(folder, number)) if number else meta
     status = meta.get("status")
     if number and (own := record.get("status", "finished")) != "finished":  # older records have none
         status = own
@@ -82,26 +108,27 @@ def _settings_row(
         "processes": meta.get("processes", 1),
         "model": flat.get("model.name"),
         "fingerprint": record.get("data", {}).get("fingerprint"),
+        "train_examples": meta.get("data", {}).get("examples", {}).get("train"),
     }
 
 
-def _spread(table: "pd.DataFrame", owner: np.ndarray) -> Iterator["pd.DataFrame"]:
-    """The rows `owner` of `table`, in blocks of columns.
+def _repeat_rows(table: "pd.DataFrame", owner: np.ndarray) -> Iterator["pd.DataFrame"]:
+    """`table.take(owner)`, in blocks of columns.
 
     A large sweep's config would take gigabytes, though nearly all its keys have one value. Those columns are
     views of a single cell.
     """
     import pandas as pd
 
-    large = len(owner) * table.shape[1] > _MOST_COPIED_CELLS
+    large = len(owner) * table.shape[1] > _MAX_COPIED_CELLS
     constant = table.loc[:, (table.nunique(dropna=False) == 1) & large].iloc[:1]
     yield table.drop(columns=constant.columns).take(owner).reset_index(drop=True)
     for _, kinds in constant.dtypes.groupby(constant.dtypes.astype(str)):
         cells = constant[kinds.index].to_numpy()
         view = np.broadcast_to(cells, (len(owner), len(kinds)))
         # While this frame lives, pandas copies a column before writing to it. It holds one row.
-        _shared.append(pd.DataFrame(view, columns=kinds.index, dtype=cells.dtype, copy=False))
-        yield _shared[-1]
+        _broadcast_blocks.append(pd.DataFrame(view, columns=kinds.index, dtype=cells.dtype, copy=False))
+        yield _broadcast_blocks[-1]
 
 
 def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:

@@ -1,4 +1,7 @@
-"""The lines of metrics.jsonl: appending them, and taking back those that a resumed run will write again."""
+"""metrics.jsonl: appending lines, truncating them when a run resumes, and reading them.
+
+A line is a JSON object with `step`, `epoch` and any metrics. Those of `equidyn measure` have `measurement`.
+"""
 
 import json
 import math
@@ -21,9 +24,15 @@ from equidyn.files import replacing
 METRICS = "metrics.jsonl"
 
 Mark = tuple[int, int]
-"""How many lines training has written, and their CRC-32. Lines of `equidyn measure` do not count."""
+"""A position in the file: how many lines training has written, and their CRC-32.
+
+Each checkpoint stores one. Lines of `equidyn measure` do not count.
+"""
 
 START: Mark = (0, 0)
+"""The mark of an empty file."""
+
+_PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
 def append_metrics(folder: Path, row: Mapping[str, float | None]) -> bytes:
@@ -36,21 +45,48 @@ def append_metrics(folder: Path, row: Mapping[str, float | None]) -> bytes:
     return line
 
 
-def advanced(mark: Mark, line: bytes) -> Mark:
+def _lock(folder: Path) -> Any:
+    return FileLock(folder / f".{METRICS}.lock")
+
+
+def _end_last_line(file: BinaryIO, aside: Path) -> None:
+    """A writer that was killed may have left part of a line, which would spoil the next one too."""
+    file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+    if file.read() in (b"", b"\n"):
+        return
+    file.seek(0)
+    content = file.read()
+    start = content.rfind(b"\n") + 1
+    try:
+        json.loads(content[start:])
+    except ValueError:
+        with aside.open("ab") as kept:
+            kept.write(content[start:] + b"\n")
+        file.truncate(start)
+        warnings.warn(f"The last line of {file.name} was unfinished, and was moved to {aside}.", stacklevel=1)
+    else:
+        file.write(b"\n")
+
+
+# Resuming
+
+
+def next_mark(mark: Mark, line: bytes) -> Mark:
+    """The mark after one more line."""
     return mark[0] + 1, zlib.crc32(line, mark[1])
 
 
 def marks(folder: Path) -> set[Mark]:
-    """Every mark that the file can be taken back to."""
+    """Every mark that the file can be truncated to."""
     found = [START]
     for line, row in _rows(folder):
         if row is not None and "measurement" not in row:
-            found.append(advanced(found[-1], line))
+            found.append(next_mark(found[-1], line))
     return set(found)
 
 
-def take_back(folder: Path, mark: Mark, aside: Path) -> dict[str, Any] | None:
-    """Move training's lines after `mark`, and damaged ones, to `aside`. Returns the last that stays."""
+def truncate_metrics(folder: Path, mark: Mark, aside: Path) -> dict[str, Any] | None:
+    """Move training's lines after `mark`, and damaged ones, to `aside`. Returns training's last row."""
     kept, moved, trained = [], [], list[dict[str, Any]]()
     with _lock(folder):
         for line, row in _rows(folder):
@@ -76,10 +112,6 @@ def take_back(folder: Path, mark: Mark, aside: Path) -> dict[str, Any] | None:
     return trained[-1] if trained else None
 
 
-def _lock(folder: Path) -> Any:
-    return FileLock(folder / f".{METRICS}.lock")
-
-
 def _rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
     """Each line, with its content unless it is damaged."""
     path = folder / METRICS
@@ -92,30 +124,11 @@ def _rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
         yield line, row if isinstance(row, dict) else None
 
 
-def _end_last_line(file: BinaryIO, aside: Path) -> None:
-    """A writer that was killed may have left part of a line, which would spoil the next one too."""
-    file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-    if file.read() in (b"", b"\n"):
-        return
-    file.seek(0)
-    content = file.read()
-    start = content.rfind(b"\n") + 1
-    try:
-        json.loads(content[start:])
-    except ValueError:
-        with aside.open("ab") as kept:
-            kept.write(content[start:] + b"\n")
-        file.truncate(start)
-        warnings.warn(f"The last line of {file.name} was unfinished, and was moved to {aside}.", stacklevel=1)
-    else:
-        file.write(b"\n")
-
-
-_DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
+# Reading. Loops over values run in C, since a sweep has millions of them.
 
 
 class Columns(NamedTuple):
-    """One entry a value. Null is NaN."""
+    """Arrays of shape `[values]`: one entry for each metric of each line. Null is NaN."""
 
     step: np.ndarray
     epoch: np.ndarray
@@ -125,18 +138,22 @@ class Columns(NamedTuple):
 
 
 def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
-    """(step, epoch, metric, value, measurement)"""
+    """Each value of a run, as `(step, epoch, metric, value, measurement)`. Training's measurement is 0."""
     return zip(*(column.tolist() for column in read_columns(folder)), strict=True)
 
 
 def read_columns(folder: Path) -> Columns:
+    """A run's values. An unfinished last line is left out with a warning; other damage is an InputError."""
     path = folder / METRICS
-    with suppress(OSError, *_DAMAGE):  # the usual file, in one call
+    with suppress(OSError, *_PARSE_ERRORS):  # the usual file, in one call
         content = path.read_bytes().rstrip()
         rows = orjson.loads(b"[%b]" % content.replace(b"\n", b","))
         if len(rows) == content.count(b"\n") + 1:
             return as_columns(rows)
-    lines, rows = read_text(path).split("\n"), []
+    try:
+        lines, rows = path.read_text("utf-8-sig").split("\n"), []
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore the file, or leave this run out.") from None
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
@@ -144,7 +161,7 @@ def read_columns(folder: Path) -> Columns:
             row = json.loads(line)  # unlike orjson, this takes another writer's NaN
             as_columns([row.copy()])
             rows.append(row)
-        except _DAMAGE:
+        except _PARSE_ERRORS:
             if number < len(lines):
                 raise InputError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
             warnings.warn(f"The last line of {path} is unfinished, and was left out.", stacklevel=4)
@@ -152,7 +169,7 @@ def read_columns(folder: Path) -> Columns:
 
 
 def as_columns(rows: list[dict[str, Any]]) -> Columns:
-    """This changes the rows."""
+    """The values of parsed lines, which lose their `step`, `epoch` and `measurement`."""
     step = np.fromiter([row.pop("step") for row in rows], np.int64)
     epoch = np.fromiter([row.pop("epoch") for row in rows], np.int64)
     measurement = np.fromiter([row.pop("measurement", 0) for row in rows], np.int64)
@@ -162,21 +179,14 @@ def as_columns(rows: list[dict[str, Any]]) -> Columns:
     return Columns(step.repeat(counts), epoch.repeat(counts), metric, value, measurement.repeat(counts))
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Restore the file, or leave this run out.") from None
+def metric_differences(stored: Path, repeat: Path) -> dict[str, float]:
+    """For each metric of training in `stored`, `max |a - b| / max(|a|, |b|)`, with both maxima over all steps.
 
-
-def metric_differences(stored: Path, again: Path) -> dict[str, float]:
-    """For each metric that training recorded, its largest difference at any step over its largest size.
-
-    That is infinite if the two runs have it at different steps, or if only one has a null. A metric that
-    only `again` has is one that equidyn has gained since, and is left out.
+    It is infinite if the two runs have the metric at different steps, or if only one has a null. A metric
+    that only `repeat` has was added to equidyn since, and is left out.
     """
     runs: tuple[dict[str, dict[int, float]], ...] = {}, {}
-    for curves, folder in zip(runs, (stored, again), strict=True):
+    for curves, folder in zip(runs, (stored, repeat), strict=True):
         for step, _, metric, value, measurement in read_metrics(folder):
             if not measurement:
                 curves.setdefault(metric, {})[step] = value

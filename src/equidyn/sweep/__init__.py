@@ -1,10 +1,17 @@
-"""`equidyn train -m`: from a grid of values to jobs, which run here or under SLURM."""
+"""Sweeps (`equidyn train -m`): a grid of overrides becomes jobs, which a launcher runs here or on SLURM.
 
+| Module | Holds |
+|---|---|
+| `_sweeper` | `sweep`, the order of work. Start reading there. |
+| `_grid` | From the arguments and the sweep file to each run's config. |
+| `_job` | A job's folder, files, state and process. |
+| `_local`, `_slurm` | The two launchers. |
+"""
+
+from equidyn.sweep._grid import compose_runs as compose_runs
 from equidyn.sweep._grid import read_grid as read_grid
-from equidyn.sweep._job import DIVERGED as DIVERGED
-from equidyn.sweep._job import FINISHED as FINISHED
-from equidyn.sweep._job import TICKETS as TICKETS
-from equidyn.sweep._job import compose_runs as compose_runs
+from equidyn.sweep._job import JOBS_DIR as TICKETS  # noqa: F401
+from equidyn.sweep._job import job_files as job_files
 from equidyn.sweep._job import plan_jobs as plan_jobs
-from equidyn.sweep._job import read_launcher as read_launcher
+from equidyn.sweep._sweeper import read_launcher as read_launcher
 from equidyn.sweep._sweeper import sweep as sweep
