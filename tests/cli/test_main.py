@@ -83,12 +83,14 @@ def test_missing_and_damaged_data_files_are_named(refused, tmp_path, write_idx):
     assert "train-labels-idx1-ubyte.gz is damaged" in refused(*arguments)
 
 
-def test_a_folder_that_holds_a_run_is_left_alone(refused, tiny, two_runs):
+def test_a_folder_that_holds_a_run_is_left_alone(refused, tiny, run):
+    folder = run("callbacks=none", "trainer.max_steps=1")
+
     def contents():
-        return {path: path.read_bytes() for path in two_runs[0].rglob("*") if path.is_file()}
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     before = contents()
-    assert "already holds a run" in refused("train", *tiny, f"run_dir={two_runs[0]}")
+    assert "already holds a run" in refused("train", *tiny, f"run_dir={folder}")
     assert contents() == before
 
 

@@ -96,7 +96,7 @@ def test_an_unfinished_last_line_is_set_aside(folder):
 
 
 def test_a_failed_probe_is_recorded_and_fails_the_command(folder):
-    assert measure(folder / "checkpoints" / "last.ckpt", "callbacks.hessian.k=100000") == 1
+    assert measure(folder / "checkpoints" / "last.ckpt", "callbacks.hessian.k=1000") == 1
     assert {"failed/HessianSpectrum", "noise/trace"} <= set(
         load_runs(folder).query("measurement == 1").metric
     )

@@ -11,16 +11,8 @@ from typing import Any
 
 import yaml
 
-from equidyn.config.compose import (
-    Composer,
-    config_to_train,
-    resolve_config,
-    split_override,
-    stored_with,
-    typed_path,
-)
-from equidyn.config.identity import is_incidental
-from equidyn.config.limits import check_counts
+from equidyn.config import is_incidental, upgrade, validate
+from equidyn.config.compose import Composer, read_value, resolve_config, split_override, typed_path
 from equidyn.config.targets import check_trusted
 from equidyn.config.yaml_files import choices
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
@@ -42,7 +34,18 @@ MEASURE_KEYS = (
 
 def train(overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
     """Train one run, or resume it, and print its final metrics."""
-    config = config_to_train(overrides, own_folders)
+    typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
+    folder = typed_path("run_dir", typed.get("run_dir", "null"))
+    if (
+        folder
+        and read_value("resume", typed.get("resume", "false")) is True
+        and all(map(is_incidental, typed))
+    ):
+        # Nothing typed describes a run, so the stored config does.
+        _require_run(Path(folder), "resume", "Check the path, or add experiment=... to start a run there.")
+        config = _stored_config(Path(folder), typed, composer)
+    else:
+        config = composer.resolve(typed)
     if print_config:
         _print_config(config)
     elif run_dir := _train(config):
@@ -50,6 +53,19 @@ def train(overrides: Sequence[str], own_folders: Sequence[Path], print_config: b
         from equidyn.runs import load_runs
 
         print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+
+
+def _require_run(folder: Path, action: str, fix: str) -> None:
+    from equidyn.runs import META
+
+    if not (folder / META).is_file():
+        raise InputError(f"{folder} holds no run to {action}: it has no {META}. {fix}")
+
+
+def _stored_config(folder: Path, typed: Mapping[str, str], composer: Composer) -> dict[str, Any]:
+    from equidyn.runs import read_settings
+
+    return composer.resolve_stored(upgrade(read_settings(folder)[0]), folder / "config.yaml", typed)
 
 
 def _print_config(config: Mapping[str, Any]) -> None:
@@ -69,22 +85,20 @@ def _train(config: Mapping[str, Any]) -> Path | None:
 
 def repeat(stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
     """Train the config of the run `stored` again, in a fresh folder, and print how the metrics compare."""
-    from equidyn.runs import META, read_settings
-
     typed = dict(map(split_override, overrides))
-    if not (stored / META).is_file():
-        raise InputError(f"{stored} holds no run to repeat: it has no {META}. Name the folder of one run.")
+    _require_run(stored, "repeat", "Name the folder of one run.")
     if changes := [key for key in typed if not is_incidental(key)]:
         raise InputError(
             f"With another {changes[0]} it would be another run. Leave out that key, or --repeat."
         )
     import torch
 
+    from equidyn.runs import read_settings
     from equidyn.training import as_recorded
 
     meta = read_settings(stored)[1]
     fresh = {"run_dir": "null", "resume": "false", "sweep": "null", "logger": "none"}
-    config = as_recorded(stored_with(stored, fresh | typed, Composer(own_folders)), meta.get("data", {}))
+    config = as_recorded(_stored_config(stored, fresh | typed, Composer(own_folders)), meta.get("data", {}))
     if print_config:
         _print_config(config)
         return
@@ -107,7 +121,8 @@ def describe_repeat(stored: Path, repeated: Path) -> str:
         return f"All {len(differences)} metrics are exactly those of {stored}, at every step.{note}"
     shown = [name for name in headlines(Comparison(load_runs(stored))) if name in differing] or differing[:10]
     lines = [
-        f"{len(differing)} of {len(differences)} metrics differ from those of {stored}. Relative to their size:",
+        f"{len(differing)} of {len(differences)} metrics differ from those of {stored}. "
+        "Relative to their size:",
         *(f"  {metric}: {differences[metric]:.2g}" for metric in shown),
     ]
     old, new = (read_settings(folder)[1] for folder in (stored, repeated))
@@ -146,8 +161,8 @@ class _MeasureArguments:
         for key in typed:
             if key not in MEASURE_KEYS and not key.startswith("callbacks."):
                 raise InputError(
-                    f"measure has no key {key!r}.{nearest(key, MEASURE_KEYS)} The checkpoint fixes the model and the "
-                    f"data; the keys are {', '.join(MEASURE_KEYS)} and callbacks.*."
+                    f"measure has no key {key!r}.{nearest(key, MEASURE_KEYS)} The checkpoint fixes the "
+                    f"model and the data; the keys are {', '.join(MEASURE_KEYS)} and callbacks.*."
                 )
         if "ckpt_path" not in typed:
             raise InputError(
@@ -167,7 +182,7 @@ class _MeasureArguments:
         overrides = [f"{key}={value}" for key, value in self._typed.items()]
         if stored["experiment"] in choices()["experiment"]:  # it gives the size of the measuring set
             overrides.append(f"experiment={stored['experiment']}")
-        fresh, config = resolve_config(overrides), copy.deepcopy(dict(stored))
+        fresh, config = resolve_config(overrides), copy.deepcopy(upgrade(stored))
         had_probes = any(s.get("enabled", True) for s in config["callbacks"].values() if isinstance(s, dict))
         callbacks = config["callbacks"] = copy.deepcopy(fresh["callbacks"]) | config["callbacks"]
         if "callbacks" in self._typed or not had_probes:  # each probe keeps the run's other settings
@@ -189,7 +204,7 @@ class _MeasureArguments:
                 raise InputError(f"The run of {self.path} has no {key}. Say where its data is with data_dir.")
             config["data"][name] = path
         config["trainer"] |= {key: fresh["trainer"][key] for key in ("accelerator", "devices")}
-        check_counts(config)
+        validate(config)
         return config
 
 

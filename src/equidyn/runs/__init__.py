@@ -11,7 +11,7 @@ measurements/N.json  the settings and status of the N-th `equidyn measure`
 `load_runs` reads any number of them into one table.
 """
 
-from equidyn.config.identity import differences, flatten, is_incidental
+from equidyn.config import differences, flatten, is_incidental
 from equidyn.runs._folder import CHECKPOINTS as CHECKPOINTS
 from equidyn.runs._folder import (
     FORMAT,

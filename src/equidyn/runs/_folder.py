@@ -73,7 +73,7 @@ class RunFolder:
 
     @classmethod
     def reopen(cls, path: Path, meta: Mapping[str, Any], mark: Mark, aside: Path) -> "RunFolder":
-        """Resume at a checkpoint's `mark`, with `meta` as meta.json. Later metrics move to the file `aside`."""
+        """Resume at a checkpoint's `mark`, with `meta` as meta.json. Later metrics move to `aside`."""
         folder = cls.__new__(cls)
         folder._open(path, meta, mark)
         folder.checkpoints.mkdir(exist_ok=True)

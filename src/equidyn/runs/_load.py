@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from equidyn.config.identity import completed, flatten
+from equidyn.config import completed, flatten
 from equidyn.errors import InputError
 from equidyn.runs._folder import META, is_stub, measurement_file, read_json, read_settings
 from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns

@@ -143,7 +143,7 @@ def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
 
 
 def read_columns(folder: Path) -> Columns:
-    """A run's values. An unfinished last line is left out with a warning; other damage is an InputError."""
+    """A run's values. An unfinished last line is left out with a warning; other damage is refused."""
     path = folder / METRICS
     with suppress(OSError, *_PARSE_ERRORS):  # the usual file, in one call
         content = path.read_bytes().rstrip()
@@ -180,7 +180,7 @@ def as_columns(rows: list[dict[str, Any]]) -> Columns:
 
 
 def metric_differences(stored: Path, repeat: Path) -> dict[str, float]:
-    """For each metric of training in `stored`, `max |a - b| / max(|a|, |b|)`, with both maxima over all steps.
+    """For each metric of training in `stored`, `max |a - b| / max(|a|, |b|)`, each maximum over all steps.
 
     It is infinite if the two runs have the metric at different steps, or if only one has a null. A metric
     that only `repeat` has was added to equidyn since, and is left out.

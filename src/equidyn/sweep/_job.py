@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from equidyn.config.identity import completed, flatten, is_incidental
+from equidyn.config import completed, flatten, is_incidental
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import replacing
 from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
@@ -98,7 +98,8 @@ class Job:
 
     def save(self, threads: int) -> None:
         """Write the job file, for processes of `threads` threads in the current directory."""
-        content = {"config": self.config, "slurm_id": self.slurm_id, "threads": threads, "cwd": os.getcwd()}
+        cwd = str(Path.cwd())
+        content = {"config": self.config, "slurm_id": self.slurm_id, "threads": threads, "cwd": cwd}
         with replacing(self.file) as scratch:
             scratch.write_text(yaml.dump(content, Dumper=_DUMPER, sort_keys=False), "utf-8")
 

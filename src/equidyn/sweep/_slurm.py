@@ -1,4 +1,4 @@
-"""The SLURM launcher: a sweep's jobs are submitted as job arrays, through submitit, and followed by squeue."""
+"""The SLURM launcher: a sweep's jobs are submitted as arrays through submitit, and followed with squeue."""
 
 import os
 import re
@@ -77,7 +77,7 @@ class SlurmLauncher:
                 )
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Submit one array for each size of job. The ids go in the job files, so no job is submitted twice."""
+        """Submit one array for each size of job. The job files get the ids, so none is submitted twice."""
         by_size = defaultdict(list)
         for job in jobs:
             by_size[self._nodes_and_tasks(job)].append(job)

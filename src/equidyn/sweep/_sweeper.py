@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from equidyn.config import validate
 from equidyn.config.compose import read_value
 from equidyn.config.limits import check_counts
 from equidyn.config.yaml_files import put
@@ -132,7 +133,7 @@ def _check(statuses: Statuses, launcher: Launcher) -> None:
     checked = set()
     for job in pending:
         try:
-            check_integer("seed", job.config["seed"], least=0, most=2**32 - 1)
+            validate(job.config)
             # Building the model is slow, and one seed stands for all.
             if (without_seed := repr(job.config | {"seed": None, "run_dir": None})) not in checked:
                 training.check(job.config, elsewhere=isinstance(launcher, SlurmLauncher))
