@@ -10,7 +10,6 @@
 
 from equidyn.sweep._grid import compose_runs as compose_runs
 from equidyn.sweep._grid import read_grid as read_grid
-from equidyn.sweep._job import JOBS_DIR as TICKETS  # noqa: F401
 from equidyn.sweep._job import job_files as job_files
 from equidyn.sweep._job import plan_jobs as plan_jobs
 from equidyn.sweep._sweeper import read_launcher as read_launcher
