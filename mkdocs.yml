@@ -48,7 +48,8 @@ nav:
           - Data sets: docs/data.md
           - Turbulence data: docs/turbulence.md
           - Kernels: docs/ops.md
-      - Runs:
+      - Configs and runs:
+          - Config keys: docs/config-keys.md
           - Config limits: docs/limits.md
           - Memory: docs/memory.md
           - The run folder: docs/runs.md
@@ -103,8 +104,11 @@ plugins:
             docstring_section_style: list
             filters: public
             inherited_members: true
+            line_length: 90
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
+            show_labels: false
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false
