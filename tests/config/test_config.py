@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from equidyn.cli import main
-from equidyn.config.compose import config_to_train, resolve_config
+from equidyn.config.compose import resolve_config
 from equidyn.config.targets import bind
 from equidyn.errors import InputError
 
@@ -136,7 +136,20 @@ def test_a_typed_width_lifts_the_budget():
     assert resolve_config(["model.parameters=900", "model.width=8"])["model"]["parameters"] == 900
 
 
-def test_a_stored_config_resumes_as_plain_data_and_needs_trust_for_foreign_code(tmp_path):
+@pytest.fixture
+def config_to_train(capsys):
+    """The config that `equidyn train` prints for these arguments, or its refusal."""
+
+    def config_to_train(arguments):
+        status, printed = main(["train", *arguments, "--print-config"]), capsys.readouterr()
+        if status:
+            raise InputError(printed.err)
+        return yaml.safe_load(printed.out)
+
+    return config_to_train
+
+
+def test_a_stored_config_resumes_as_plain_data_and_needs_trust_for_foreign_code(tmp_path, config_to_train):
     stored = resolve_config(["model=group", "seed=3"]) | {"sweep": "${oc.env:HOME}", "trust": True}
     stored["data"]["_target_"] = "theirs.data"
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
@@ -149,7 +162,7 @@ def test_a_stored_config_resumes_as_plain_data_and_needs_trust_for_foreign_code(
     assert config_to_train([*arguments, "seed=4"])["model"]["name"] == "cnn"  # which `train` then refuses
 
 
-def test_a_stored_loggers_keys_may_be_typed_and_a_mistyped_folder_starts_nothing(tmp_path):
+def test_a_stored_loggers_keys_may_be_typed_and_a_mistyped_folder_starts_nothing(tmp_path, config_to_train):
     arguments = [f"run_dir={tmp_path}", "resume=true", "logger.offline=true"]
     with pytest.raises(InputError, match="holds no run to resume"):
         config_to_train(arguments)

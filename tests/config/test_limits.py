@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from equidyn.cli import main
 from equidyn.config import limits as limits
-from equidyn.config.compose import config_to_train, read_value, resolve_config
+from equidyn.config.compose import read_value, resolve_config
 from equidyn.config.hydra_api import interpolate
 from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError
@@ -177,7 +178,7 @@ def test_a_count_may_reach_its_limit_and_not_pass_it(arguments, key):
         resolve_config([*arguments, f"{key}={most + 1}"])
 
 
-def test_counts_are_bounded_in_files_stored_configs_and_launchers():
+def test_counts_are_bounded_in_files_stored_configs_and_launchers(capsys):
     with pytest.raises(InputError, match=r"callbacks\.hessian\.per_decade is"):
         as_experiment("callbacks.hessian.per_decade: 1_000_000_000")
     with pytest.raises(InputError, match=r"trainer\.max_steps is"):
@@ -187,8 +188,8 @@ def test_counts_are_bounded_in_files_stored_configs_and_launchers():
     stored = resolve_config([])
     stored["model"]["depth"] = 10**5
     as_stored(yaml.safe_dump(stored))
-    with pytest.raises(InputError, match=r"model\.depth is 100000"):
-        config_to_train(["run_dir=.", "resume=true"])
+    assert main(["train", "run_dir=.", "resume=true"]) == 2
+    assert "model.depth is 100000" in capsys.readouterr().err
 
 
 def test_the_manual_states_each_limit():

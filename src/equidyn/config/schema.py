@@ -185,7 +185,7 @@ class Logger:
     timeout: float = key("The seconds to wait for the server, at the start and at the end", 60, above=0)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Config:
     """The keys of the run as a whole."""
 
@@ -208,13 +208,13 @@ class Config:
     checkpoint_every_n_steps: int | None = key(
         "Keep `step_<n>.ckpt` files besides `last.ckpt` and `best.ckpt`", None, least=1, incidental=True
     )
-    model: Model = field()
-    optimizer: Optimizer = field()
-    early_stopping: EarlyStopping = field()
-    trainer: Trainer = field()
-    task: Task = field()
-    callbacks: Callbacks = field()
-    logger: Logger = field()
+    model: Model
+    optimizer: Optimizer
+    early_stopping: EarlyStopping
+    trainer: Trainer
+    task: Task
+    callbacks: Callbacks
+    logger: Logger
 
 
 SECTIONS: dict[str, Any] = {"": Config} | {f.name: f.type for f in fields(Config) if is_dataclass(f.type)}
@@ -345,7 +345,7 @@ def _fits(value: Any, kind: Any, spec: Key) -> bool:
     if get_origin(kind) is Literal:
         return value in get_args(kind)
     if get_origin(kind) is list:
-        return isinstance(value, list | tuple) and all(_fits(item, *get_args(kind), spec) for item in value)
+        return isinstance(value, list | tuple) and all(_fits(item, get_args(kind)[0], spec) for item in value)
     if kind not in (int, float):
         return isinstance(value, kind)
     return (
@@ -366,7 +366,7 @@ def allowed(kind: Any, spec: Key) -> str:
     if get_origin(kind) is Literal:
         return ", ".join(map(str, get_args(kind)))
     if get_origin(kind) is list:
-        return f"a list, each entry {allowed(*get_args(kind), spec)}"
+        return f"a list, each entry {allowed(get_args(kind)[0], spec)}"
     if kind not in (int, float):
         return {bool: "true or false", NoneType: "null", str: "text"}.get(kind, "")
     bounds = {"of at least": spec.least, "above": spec.above, "at most": spec.most, "below": spec.below}
