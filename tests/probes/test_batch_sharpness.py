@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes.uncertainty import student
+from equidyn.probes.uncertainty import student_quantile
 
 
 def test_under_accumulation_it_is_taken_at_the_optimisers_batch(mlp, mse, examples, split, flat_loss):
@@ -16,7 +16,7 @@ def test_under_accumulation_it_is_taken_at_the_optimisers_batch(mlp, mse, exampl
         values.append((gradient @ dense @ gradient / (gradient @ gradient)).item())
     expected = {
         "sharpness/batch": statistics.fmean(values),
-        "sharpness/batch_stderr": statistics.stdev(values) / 2 * student(3) / 2,
+        "sharpness/batch_stderr": statistics.stdev(values) / 2 * student_quantile(3) / 2,
         "sharpness/batch_size": 6,
     }
     pieces = [*split(examples, 2), split(examples, 2)[0]]  # the last fills no step

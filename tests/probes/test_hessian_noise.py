@@ -7,7 +7,7 @@ from torch import nn
 
 from equidyn import InputError, Objective, probes
 from equidyn.probes.noise import _estimates
-from equidyn.probes.uncertainty import degrees_of_freedom, of_size, of_square
+from equidyn.probes.uncertainty import degrees_of_freedom, log_stderr, sqrt_stderr
 
 TERMS = ("noise/hessian_grad_sq", "noise/hessian_trace")
 
@@ -53,7 +53,7 @@ def test_the_probe_deals_batches_into_groups_and_takes_the_jackknife():
     metrics = probes.HessianNoise(groups=5)(objective)
     assert objective.passes == pytest.approx(30 * (2 + 2 * 5), abs=1)
     freedom = degrees_of_freedom([len(group) / 30 for group in groups])
-    for i, (name, stated) in enumerate(zip(TERMS, (of_square, of_size), strict=True)):
+    for i, (name, stated) in enumerate(zip(TERMS, (sqrt_stderr, log_stderr), strict=True)):
         left_out = [estimate(groups[:j] + groups[j + 1 :], None)[0][i].item() for j in range(5)]
         assert metrics[name] == pytest.approx(estimate(groups, None)[0][i].item())
         error = (4 * statistics.pvariance(left_out)) ** 0.5
@@ -68,7 +68,7 @@ def test_two_standard_errors_cover_the_truth():
         data[:, 0] += data[:, 1]
         whole, left_out = estimate(data.chunk(8), None)
         (grad_sq, trace), errors = whole.tolist(), (7 * left_out.var(1, correction=0)).sqrt().tolist()
-        stderrs = torch.tensor([of_square(grad_sq, errors[0], 7), of_size(trace, errors[1], 7)])
+        stderrs = torch.tensor([sqrt_stderr(grad_sq, errors[0], 7), log_stderr(trace, errors[1], 7)])
         covered.append((whole - torch.tensor([1, 9])).abs() < 2 * stderrs)
     for share in torch.stack(covered).double().mean(0):
         assert 0.92 < share < 0.985

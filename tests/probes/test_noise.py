@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes.uncertainty import degrees_of_freedom, of_size, of_square
+from equidyn.probes.uncertainty import degrees_of_freedom, log_stderr, sqrt_stderr
 
 noise = probes.GradientNoise()
 
@@ -45,7 +45,7 @@ def test_standard_errors_are_the_jackknife_done_by_hand(weight_fn):
     metrics = noise_of(batches, weight_fn=weight_fn)
     weights = [float(len(batch) if weight_fn is None else weight_fn(batch)) for batch in batches]
     freedom = degrees_of_freedom([weight / sum(weights) for weight in weights])
-    for name, stated in (("noise/grad_sq", of_square), ("noise/trace", of_size)):
+    for name, stated in (("noise/grad_sq", sqrt_stderr), ("noise/trace", log_stderr)):
         left_out = [noise_of(batches[:i] + batches[i + 1 :], weight_fn=weight_fn)[name] for i in range(5)]
         error = (4 * statistics.pvariance(left_out)) ** 0.5
         assert metrics[f"{name}_stderr"] == pytest.approx(stated(metrics[name], error, freedom))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import GradientCovariance, InputError, Objective, probes
-from equidyn.probes.uncertainty import of_square
+from equidyn.probes.uncertainty import sqrt_stderr
 
 
 def objective_of(batches, **options):
@@ -34,7 +34,7 @@ def test_held_out_values_are_cross_validation_done_by_hand():
     without = [objective_of(x.split(1)).on_batches(set(range(6)) - {i}) for i in range(6)]
     left_out = [probes.NoiseSpectrum(k=2)(view)["noise/eig_2_held_out"] for view in without]
     assert metrics["noise/eig_2_held_out_stderr"] == pytest.approx(
-        of_square(statistics.fmean(values), (5 * statistics.pvariance(left_out)) ** 0.5, 5)
+        sqrt_stderr(statistics.fmean(values), (5 * statistics.pvariance(left_out)) ** 0.5, 5)
     )
 
 

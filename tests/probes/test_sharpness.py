@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes.uncertainty import student
+from equidyn.probes.uncertainty import student_quantile
 
 
 def objective_of(function, weights):
@@ -81,7 +81,7 @@ def test_the_worst_rise_has_the_standard_error_of_the_batches_rises():
     metrics = probes.Sharpness(radius=0.5)(Objective(model, lambda m, x: m(x).mean(), x.split(1)))
     assert metrics["sharpness/worst"] == pytest.approx(0.5 * x.mean().item())
     assert metrics["sharpness/worst_stderr"] == pytest.approx(
-        0.5 * x.std().item() / math.sqrt(8) * student(7) / 2
+        0.5 * x.std().item() / math.sqrt(8) * student_quantile(7) / 2
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from equidyn import InputError, Objective, probes
-from equidyn.probes.uncertainty import degrees_of_freedom, student
+from equidyn.probes.uncertainty import degrees_of_freedom, student_quantile
 
 
 def test_both_ends_match_the_dense_hessian(mlp, mse, examples, split, flat_loss):
@@ -34,7 +34,7 @@ def test_the_standard_error_is_the_spread_over_measuring_sets():
         for _ in range(150)
     ]
     claimed = statistics.fmean(draw["hessian/eig_1_stderr"] ** 2 for draw in draws) ** 0.5
-    claimed /= student(degrees_of_freedom([size / 60 for size in (5, 10, 15, 30)])) / 2
+    claimed /= student_quantile(degrees_of_freedom([size / 60 for size in (5, 10, 15, 30)])) / 2
     assert claimed == pytest.approx(18 * (2 / 60) ** 0.5, rel=0.12)  # the top eigenvalue is 2 mean(x^2)
 
 
@@ -58,7 +58,7 @@ def test_the_error_over_data_and_the_gradients_share_match_dense_vectors(
     metrics = probes.HessianSpectrum(k=2, tol=1e-9, gradient_share=True)(Objective(mlp, mse, batches))
     vectors = torch.linalg.eigh(dense(examples)).eigenvectors[:, -2:]
     along = torch.stack([vectors[:, 0] @ dense(batch) @ vectors[:, 0] for batch in batches])
-    assert metrics["hessian/eig_2_stderr"] == pytest.approx(along.std().item() / 2 * student(3) / 2)
+    assert metrics["hessian/eig_2_stderr"] == pytest.approx(along.std().item() / 2 * student_quantile(3) / 2)
     gradient = torch.autograd.functional.jacobian(*flat_loss(mlp, mse, examples))
     share = (gradient @ vectors).square().sum() / gradient.square().sum()
     assert metrics["hessian/gradient_share"] == pytest.approx(share.item())

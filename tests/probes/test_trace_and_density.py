@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from equidyn import Objective, probes
-from equidyn.probes.uncertainty import student
+from equidyn.probes.uncertainty import student_quantile
 
 
 def test_traces_and_their_error_over_data_match_dense_hessians(mlp, mse, examples, split, flat_loss):
@@ -16,7 +16,9 @@ def test_traces_and_their_error_over_data_match_dense_hessians(mlp, mse, example
     for area, block in {"hessian": slice(None), "hessian/0": slice(20), "hessian/2": slice(20, None)}.items():
         traces = diagonals[:, block].sum(1)
         assert metrics[f"{area}/trace"] == pytest.approx(traces.mean().item())
-        assert metrics[f"{area}/trace_stderr"] == pytest.approx(traces.std().item() / 2 * student(3) / 2)
+        assert metrics[f"{area}/trace_stderr"] == pytest.approx(
+            traces.std().item() / 2 * student_quantile(3) / 2
+        )
         assert metrics[f"{area}/trace_solver_stderr"] == 0
 
 
@@ -29,7 +31,9 @@ def test_the_error_over_data_leaves_out_the_noise_of_the_random_vectors():
     def claimed(suffix):
         return statistics.fmean(draw[f"hessian/trace{suffix}"] ** 2 for draw in draws) ** 0.5
 
-    assert claimed("_data_stderr") == pytest.approx(traces.std().item() / 2 * student(3) / 2, rel=0.2)
+    assert claimed("_data_stderr") == pytest.approx(
+        traces.std().item() / 2 * student_quantile(3) / 2, rel=0.2
+    )
     assert claimed("_stderr") ** 2 == pytest.approx(
         claimed("_data_stderr") ** 2 + claimed("_solver_stderr") ** 2
     )

@@ -1,4 +1,4 @@
-"""What the curvature matrices have in common."""
+"""The Hessian, the Gauss-Newton matrix and the gradient covariance, known by their products with vectors."""
 
 import copy
 import warnings
@@ -42,7 +42,7 @@ class Curvature(ABC, Generic[T]):
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """`objective.measuring()` for a run of products between which the weights do not move."""
+        """`objective.measuring()` for matrix-vector products between which the weights do not move."""
         outer = self._prepared
         with self.objective.measuring():
             self._prepared = outer or self._prepare()
@@ -52,9 +52,9 @@ class Curvature(ABC, Generic[T]):
                 self._prepared = outer
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
-        return self._apply(self._times, vectors)
+        return self._apply(self._multiply, vectors)
 
-    def _apply(self, times: Callable[[T, Tensor], Tensor], vectors: Tensor) -> Tensor:
+    def _apply(self, multiply: Callable[[T, Tensor], Tensor], vectors: Tensor) -> Tensor:
         if vectors.ndim not in (1, 2) or len(vectors) != self.shape[0]:
             raise InputError(
                 f"The vector has shape {tuple(vectors.shape)}. Expected ({self.shape[0]},) or "
@@ -63,14 +63,14 @@ class Curvature(ABC, Generic[T]):
         with self.measuring():
             assert self._prepared is not None
             rows = vectors.detach().to(self.device, self.dtype).reshape(len(vectors), -1).T
-            return times(self._prepared, rows).T.reshape(vectors.shape)
+            return multiply(self._prepared, rows).T.reshape(vectors.shape)
 
     @abstractmethod
     def _prepare(self) -> T:
-        """What the products of one run share."""
+        """What the matrix-vector products of one `measuring()` block share."""
 
     @abstractmethod
-    def _times(self, prepared: T, rows: Tensor) -> Tensor: ...
+    def _multiply(self, prepared: T, rows: Tensor) -> Tensor: ...
 
 
 class MeanOverBatches(Curvature[Sweep]):
@@ -78,6 +78,7 @@ class MeanOverBatches(Curvature[Sweep]):
 
     @property
     def weights(self) -> list[float]:
+        """Each batch's share of the mean."""
         return self.objective.weights
 
     def batch_products(self, index: int, vectors: Tensor) -> Tensor:
@@ -86,25 +87,31 @@ class MeanOverBatches(Curvature[Sweep]):
         return self._apply(lambda sweep, rows: sweep({index: 1.0}, rows), vectors)
 
     def divide(self, work: Callable[[int], Tensor], total: Tensor, vector: Tensor) -> list[Tensor]:
-        """`work` on each batch's index, shared among the ranks that measure together, if any do."""
+        """`Objective.divide` over the batches, for a solver whose `work` reads `vector` and adds to `total`."""
         return self.objective.divide(work, sums=[total], given=vector)
 
-    def _times(self, prepared: Sweep, rows: Tensor) -> Tensor:
+    def _multiply(self, prepared: Sweep, rows: Tensor) -> Tensor:
         return prepared(dict(enumerate(self.weights)), rows)
 
 
 class Hessian(MeanOverBatches):
-    """The Hessian of an objective at the model's current weights. It is never formed.
+    """An objective's Hessian at the current weights, by double backward (Pearlmutter 1994).
 
-    `hessian @ v` takes a flat `[n]` vector, or an `[n, columns]` block, whose columns share each batch's
-    graph. Products in one solve, or one `objective.measuring()` block, share the graphs that fit
-    in `cache_bytes`.
+    It is never formed. `hessian @ v` takes a flat `[n]` vector, or an `[n, columns]` block, whose columns
+    share each batch's graph. The Hessian-vector products of one solve, or of one `objective.measuring()`
+    block, share the graphs that fit in `cache_bytes`.
 
     Args:
         finite_difference: For a loss with no second derivative in autograd. The product with a unit
             vector v is then (g(w + h v) - g(w - h v)) / 2h, for the gradient g.
         step: That h. By default (eps max(||w||, 1))^(1/3) / 4, for the precision eps of the weights,
             which balances rounding against the third derivative.
+
+    Examples:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
+        >>> Hessian(Objective(model, lambda model, x: model(x).square().mean(), batches)) @ torch.ones(2)
+        tensor([9., 1.])
     """
 
     def __init__(
@@ -114,7 +121,9 @@ class Hessian(MeanOverBatches):
         if step is not None:
             check_number("step", step)
             if not finite_difference:
-                raise InputError("Exact products take no step. Pass finite_difference=True, or leave it out.")
+                raise InputError(
+                    "The exact Hessian takes no step. Pass finite_difference=True, or leave it out."
+                )
         self.finite_difference, self.step = finite_difference, step
 
     def _prepare(self) -> Sweep:
@@ -141,7 +150,7 @@ class GaussNewton(MeanOverBatches):
     """J^T H J, for the Jacobian J of a module's output and the loss's Hessian H by that output.
 
     It is the Hessian without the network's own curvature, and is positive semi-definite if the criterion
-    is convex. Products are as for `Hessian`.
+    is convex (Schraudolph 2002). `@` works as for `Hessian`.
 
     Args:
         outputs: The module at whose output the loss is split, or its name; by default the model. If it
@@ -206,7 +215,7 @@ class GaussNewton(MeanOverBatches):
 
 
 class _Gate:
-    """While it is shut, no gradient passes the outputs, so derivatives by one hold the later ones fixed."""
+    """While it is closed, no gradient passes the outputs, so derivatives by one hold the later ones fixed."""
 
     is_open = False
 
@@ -236,8 +245,8 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
     """sum_i b_i (g_i - g) (g_i - g)^T / (m - 1), for m batches of b_i examples with gradients g_i and mean g.
 
     It is unbiased for the covariance of one example's gradient, and its trace is `noise/trace`. Its rank
-    is below m, so its top eigenvalues are biased upwards: use many small batches. Products are as for
-    `Hessian`; it is the gradients that are kept between them.
+    is below m, so its top eigenvalues are biased upwards: use many small batches. `@` works as for
+    `Hessian`, and caches the batches' gradients.
     """
 
     def __init__(self, objective: Objective) -> None:
@@ -248,10 +257,14 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
     def _prepare(self) -> Callable[[int], Tensor]:
         return kept_gradients(self.objective)
 
-    def _times(self, prepared: Callable[[int], Tensor], rows: Tensor) -> Tensor:
-        # One sweep, about the first gradient instead of the mean, and then a correction.
+    def _multiply(self, prepared: Callable[[int], Tensor], rows: Tensor) -> Tensor:
+        # One loop over the batches, about the first gradient instead of the mean, and then a correction.
         origin = rows.new_zeros(self.shape[0])
-        mean, pull, products = torch.zeros_like(origin), torch.zeros_like(origin), rows.new_zeros(rows.shape)
+        mean, weighted, products = (
+            torch.zeros_like(origin),
+            torch.zeros_like(origin),
+            rows.new_zeros(rows.shape),
+        )
 
         def start(i: int) -> None:
             origin.copy_(prepared(i))
@@ -260,13 +273,13 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
             if i:  # the first batch stays in the list, so that each rank keeps to the same ones
                 offset = prepared(i) - origin
                 mean.add_(offset, alpha=self.objective.weights[i])
-                pull.add_(offset, alpha=self._factors[i])
+                weighted.add_(offset, alpha=self._factors[i])
                 products.addr_(inner(rows, offset).to(rows), offset, alpha=self._factors[i])
 
         self.objective.divide(start, [0], sums=[origin])
-        self.objective.divide(add, sums=[mean, pull, products], given=rows)
-        products.addr_(inner(rows, mean).to(rows), sum(self._factors) * mean - pull)
-        return products.addr_(inner(rows, pull).to(rows), mean, alpha=-1)
+        self.objective.divide(add, sums=[mean, weighted, products], given=rows)
+        products.addr_(inner(rows, mean).to(rows), sum(self._factors) * mean - weighted)
+        return products.addr_(inner(rows, weighted).to(rows), mean, alpha=-1)
 
 
 def effective_sizes(weights: Sequence[float], sizes: Sequence[int]) -> Tensor:

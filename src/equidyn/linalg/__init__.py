@@ -1,4 +1,4 @@
-"""Spectra of symmetric operators that are known only by their products."""
+"""Spectra of symmetric operators that are known only by their matrix-vector products."""
 
 from equidyn.linalg._estimators import FEWEST_TRACE_MATVECS, check_density, estimate_trace, spectral_density
 from equidyn.linalg._lanczos import Eigenpairs, bottom_eigenpairs, top_eigenpairs

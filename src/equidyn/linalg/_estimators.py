@@ -1,4 +1,8 @@
-"""The trace, exactly on a Krylov subspace and by random signs on the rest."""
+"""Estimates of the whole spectrum from random vectors.
+
+The trace is exact on a Krylov subspace, and estimated by random signs on the rest. The density of eigenvalues
+comes from stochastic Lanczos quadrature (Golub and Welsch 1969; Ubaru et al. 2017).
+"""
 
 import math
 from collections import deque
@@ -49,8 +53,9 @@ def estimate_trace(
     The z are independent of Q and of each other, so their spread gives an honest standard error.
     An operator of dimension at most `matvecs` gets its exact trace.
 
-    >>> estimate_trace(torch.diag(torch.tensor([3.0, 1.0, -9.0]))).values.round()
-    tensor([-5.], dtype=torch.float64)
+    Examples:
+        >>> estimate_trace(torch.diag(torch.tensor([3.0, 1.0, -9.0]))).values.round()
+        tensor([-5.], dtype=torch.float64)
     """
     n = dimension(operator)
     check_integer("matvecs", matvecs, least=FEWEST_TRACE_MATVECS)
@@ -152,6 +157,7 @@ def spectral_density(
 
 
 def check_density(steps: int, vectors: int, points: int) -> None:
+    """Raise `InputError` for settings that `spectral_density` would refuse."""
     check_integer("steps", steps, least=2, most=10_000)
     check_integer("vectors", vectors, least=2, most=10_000)
     check_integer("points", points, least=2 * _MARGIN + 2, most=100_000)

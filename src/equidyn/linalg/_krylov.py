@@ -57,13 +57,13 @@ class Krylov:
         return self.add(torch.randn(self.n, generator=generator, dtype=self.basis.dtype, device="cpu"))
 
     def bring_forward(self, direction: Tensor) -> Tensor:
-        """Turn the pending rows so that the first is this combination of them. Returns the turn."""
-        turn = torch.linalg.qr(direction[:, None], mode="complete").Q
+        """Rotate the pending rows so that the first is this combination of them. Returns the matrix."""
+        rotation = torch.linalg.qr(direction[:, None], mode="complete").Q
         if self.pending > 1:
-            recombine(self.basis[self.done : self.size], turn)
-            self.projection[self.done : self.size] = turn.T @ self.projection[self.done : self.size]
-            return turn
-        return turn.abs()
+            recombine(self.basis[self.done : self.size], rotation)
+            self.projection[self.done : self.size] = rotation.T @ self.projection[self.done : self.size]
+            return rotation
+        return rotation.abs()
 
     def extend(self) -> None:
         """Apply the operator to the first pending row."""
@@ -119,9 +119,22 @@ _MOST_NOVELTY = 0.1
 
 
 class Witness:
-    """A random vector, drawn after the first `settled` pairs converged, to find eigenvalues at `suspects`.
+    """A random vector that gives evidence that no eigenvalue above the ones found was missed.
 
-    The suspects lie just above the values that are wanted. The lowest is the hardest to rule out.
+    A small residual shows that a value is an eigenvalue, but not that it is among the largest, and one
+    Lanczos chain sees only one copy of a repeated eigenvalue. So once the pairs X have converged, a standard
+    normal vector z joins the basis. Were there a further unit eigenvector u orthogonal to X, with eigenvalue
+    t, then u^T z would be standard normal too. But each other Ritz pair (theta, x), whose residual is r, has
+    u^T x = u^T r / (t - theta). Hence
+
+        u^T z = u^T (the pending part of z + sum (x^T z) r / (t - theta)),
+
+    and the length of the bracket bounds |u^T z|. Matrix-vector products along the bracket shrink it, as in
+    conjugate gradients. It gets below `_CHANCE` only if there is no such u, or if z was that unlucky. For a
+    single chain this is the bound of van Dorsselaer, Hochstenbach and van der Vorst (2000).
+
+    X is the first `settled` pairs. `suspects` are the values of t that are tested, just above the wanted
+    eigenvalues; the lowest is the hardest to rule out.
     """
 
     def __init__(
@@ -142,9 +155,9 @@ class Witness:
         lengths = brackets.norm(dim=0)
         return None if lengths.max() <= _CHANCE else brackets[:, lengths.argmax()]
 
-    def follow_turn(self, turn: Tensor) -> None:
+    def follow_rotation(self, rotation: Tensor) -> None:
         pending = slice(self.krylov.done, self.krylov.size)
-        self.coordinates[pending] = turn.T @ self.coordinates[pending]
+        self.coordinates[pending] = rotation.T @ self.coordinates[pending]
 
     def prepare_restart(self, ritz: Ritz, keep: int) -> None:
         kept = ritz.rotation[:, :keep].T

@@ -58,14 +58,21 @@ def top_eigenpairs(
     """The k algebraically largest eigenvalues, repeated ones as often as they occur, and their vectors.
 
     The result is `converged` when each residual is at most `tol` times its eigenvalue's magnitude (or is
-    down to rounding), and a fresh random vector has then found no eigenvalue that was missed. The solver
-    gives up after `max_matvecs` products (default 100 (k + 3)). Global random generators are left alone.
+    down to rounding), and a fresh random vector has then found no eigenvalue that was missed. The method is
+    band Lanczos (Ruhe 1979) with thick restarts (Wu and Simon 2000).
 
-    `start`, `[n]` or `[n, columns]`, is a guess at the vectors, such as `next_start()` of the result for a
-    nearby operator. A bad guess costs products, but does not change the answer.
+    Args:
+        operator: A symmetric `[n, n]` tensor, or a matrix such as `Hessian(objective)`.
+        k: The number of eigenpairs.
+        tol: The largest relative residual.
+        max_matvecs: The solver gives up after so many matrix-vector products; by default 100 (k + 3).
+        seed: Fixes the random vectors. Global random generators are left alone.
+        start: A guess at the vectors, `[n]` or `[n, columns]`, such as `next_start()` of the result for a
+            nearby operator. A bad guess costs time, but does not change the answer.
 
-    >>> top_eigenpairs(torch.diag(torch.tensor([3.0, 1.0, 3.0, -9.0])), k=2).values.round()
-    tensor([3., 3.])
+    Examples:
+        >>> top_eigenpairs(torch.diag(torch.tensor([3.0, 1.0, 3.0, -9.0])), k=2).values.round()
+        tensor([3., 3.])
     """
     return _outer_eigenpairs(operator, k, tol, max_matvecs, seed, start, sign=1)
 
@@ -161,9 +168,9 @@ def _iterate(
             return ritz, True
         if krylov.matvecs >= max_matvecs or not krylov.pending:
             return ritz, False
-        turn = krylov.bring_forward(direction)
+        rotation = krylov.bring_forward(direction)
         if witness is not None:
-            witness.follow_turn(turn)
+            witness.follow_rotation(rotation)
         krylov.extend()
 
 

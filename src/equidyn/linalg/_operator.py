@@ -1,4 +1,4 @@
-"""What the routines here ask of a matrix."""
+"""What the solvers ask of a matrix."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext

@@ -50,6 +50,7 @@ def inner_on_device(rows: Tensor, vector: Tensor) -> Tensor:
 
 
 def length(vector: Tensor) -> float:
+    """The Euclidean norm of a flat vector, with the accuracy of `inner`."""
     return inner(vector[None], vector).sqrt().item()
 
 

@@ -183,6 +183,10 @@ class Objective:
             norms = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
             return not draws and not any(norm.training or norm.running_mean is None for norm in norms)
 
+    def mean(self, values: Sequence[float]) -> float:
+        """The mean of one value a batch, weighted by `weights`."""
+        return sum(weight * value for weight, value in zip(self.weights, values, strict=True))
+
     def standard_error(self, values: Sequence[float]) -> float | None:
         """The standard error of the weighted mean of one value a batch; None for a single batch."""
         error = standard_error(self.weights, values)

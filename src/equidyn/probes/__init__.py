@@ -1,7 +1,10 @@
-"""Measurements of training dynamics. A probe is any callable from an Objective to a dict of metrics."""
+"""Measurements of training dynamics. A probe is any callable from an `Objective` to a dict of metrics.
+
+To write one, see `equidyn.probes.protocol`, `equidyn.probes.uncertainty` and `equidyn.probes.eigen`.
+"""
 
 from equidyn.probes.curvature import BatchSpectra, HessianSpectrum, HessianTrace, SpectralDensity, Stability
-from equidyn.probes.curvature import OfMatrix as OfMatrix
+from equidyn.probes.curvature import MatrixProbe as OfMatrix  # noqa: F401
 from equidyn.probes.noise import GradientNoise, HessianNoise, NoiseSpectrum
 from equidyn.probes.norms import LayerNorms
 from equidyn.probes.protocol import Metrics, Probe
@@ -14,7 +17,7 @@ from equidyn.probes.symmetry import (
     RotationEquivariance,
     SymmetrySplit,
 )
-from equidyn.probes.symmetry import OnInputs as OnInputs
+from equidyn.probes.symmetry import InputProbe as OnInputs  # noqa: F401
 
 __all__ = [
     "BatchSharpness",

@@ -1,4 +1,4 @@
-"""What the probes on eigenvalues share: warm starts, and the names of their metrics."""
+"""What probes of eigenvalues share: warm starts, checks of the settings, and the metrics of a solve."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,26 +11,29 @@ from equidyn.errors import check_integer, check_number
 from equidyn.linalg import Eigenpairs, Operator, bottom_eigenpairs, to_host, top_eigenpairs
 from equidyn.objective import Objective
 from equidyn.probes.protocol import MemoryUse, Metrics
-from equidyn.probes.uncertainty import of_mean
+from equidyn.probes.uncertainty import mean_stderr
 
 
 @dataclass(frozen=True)
 class WarmStarted:
-    """The base of a probe that starts each solve from the vectors of its last measurement.
+    """The base of a probe that starts each solve from the eigenvectors of its last measurement.
 
-    They only save products. If they are stale, or another model's, the answer is still right.
+    They only save matrix-vector products. If they are stale, or another model's, the answer is still right.
+    A subclass that has its own `__init__` and is no dataclass must call `super().__init__()`.
     """
 
     _starts: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def state_dict(self) -> dict[str, Any]:
+        """The start vectors, for a checkpoint."""
         return {"starts": dict(self._starts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the start vectors from `state_dict()`."""
         self._starts.clear()
         self._starts.update(state["starts"])
 
-    def _solve(
+    def warm_eigenpairs(
         self,
         key: str,
         operator: Operator,
@@ -41,7 +44,7 @@ class WarmStarted:
         seed: int = 0,
         bottom: bool = False,
     ) -> Eigenpairs:
-        """The top or bottom eigenpairs, from where the last solve under this `key` ended."""
+        """`top_eigenpairs`, or `bottom_eigenpairs`, started where the last solve under this `key` ended."""
         start = self._starts.get(key)
         if start is not None and len(start) != operator.shape[0]:
             start = None
@@ -69,15 +72,15 @@ def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective 
     """Each value under its name, with its `_residual` and, given the objective, its `_stderr` over data.
 
     To first order an eigenvalue is the mean of the batches' v^T A v, so it has that mean's standard error.
-    It is None for an operator that does not give its batches' products.
+    It is None for an operator that has no `batch_products`.
     """
     metrics: Metrics = {}
     values, residuals = to_host([pairs.values, pairs.residuals])
-    # The products have rounding of their own, so a smaller residual would claim more than is known.
+    # Matrix-vector products have rounding of their own, which no residual can get below.
     residuals = residuals.clamp(min=100 * torch.finfo(pairs.values.dtype).eps * values.abs().max())
     for i, name in enumerate(names):
         metrics[name] = values[i].item()
         metrics[f"{name}_residual"] = residuals[i].item()
         if objective is not None and pairs.batch_values is not None:
-            metrics[f"{name}_stderr"] = of_mean(objective, pairs.batch_values[:, i].tolist())
+            metrics[f"{name}_stderr"] = mean_stderr(objective, pairs.batch_values[:, i].tolist())
     return metrics

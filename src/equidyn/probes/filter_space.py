@@ -15,7 +15,7 @@ from equidyn.probes.layers import Overrides, named_modules, overridden
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_WAY_OUT = (
+_FIX = (
     "Give the module a method dense_filter() that its forward calls. To hold it fixed instead, measure "
     "objective.restricted(names of the other modules)."
 )
@@ -58,7 +58,7 @@ def current_filters(objective: Objective) -> dict[str, Tensor]:
 
 @dataclass
 class Traced:
-    """What one pass shows. The sets hold parameters of the objective that the loss uses."""
+    """The filters that one forward pass used, by layer. The sets hold the parameters that it used."""
 
     filters: dict[str, Tensor] = field(default_factory=dict)
     sources: set[Tensor] = field(default_factory=set)
@@ -91,7 +91,7 @@ def trace_filters(objective: Objective, layers: Mapping[str, nn.Module]) -> Trac
     traced = Traced(convolved=used & _leaves(nodes_from(by_filter)), used=used)
     for name in layers:
         if name not in found and weights[name] & used:
-            raise InputError(f"The layer {name} uses its weights in a way that hides its filter. {_WAY_OUT}")
+            raise InputError(f"The layer {name} uses its weights in a way that hides its filter. {_FIX}")
         if name in found and (sources := used & _leaves(nodes_of([found[name]]))):
             traced.filters[name] = found[name].detach()
             traced.sources |= sources
@@ -114,7 +114,7 @@ def _refuse_other_filters(objective: Objective, layers: Mapping[str, nn.Module],
             ):
                 raise InputError(
                     f"The parameter {name}, of shape {tuple(parameter.shape)}, looks like part of a filter, "
-                    f"but its module is no convolution that equidyn knows. {_WAY_OUT}"
+                    f"but its module is no convolution that equidyn knows. {_FIX}"
                 )
 
 
@@ -137,12 +137,13 @@ def filter_view(
         yield view
 
 
-def unit(filter: Tensor, scaled: bool) -> float:
+def filter_unit(filter: Tensor, scaled: bool) -> float:
     """The length that is 1 in a layer's coordinates. Its own norm makes them blind to rescaling the layer."""
     return filter.norm().item() if scaled else 1.0
 
 
-def origin(size: int, like: Tensor) -> nn.Parameter:
+def zero_parameter(size: int, like: Tensor) -> nn.Parameter:
+    """A flat parameter of `size` zeros, with the dtype and device of `like`."""
     return nn.Parameter(torch.zeros(size, dtype=like.dtype, device=like.device))
 
 

@@ -12,7 +12,7 @@ _LINEAR = re.compile(
     r"(Mean|Sum|Nansum|Add|Sub|Rsub|Neg|Stack|Cat|(Unsafe)?View|Reshape\w*|(Uns|S)queeze|Select|Slice|Index\w*"
     r"|Clone|ToCopy|Expand|Permute|Transpose|Where|Masked(Fill|Select))Backward"
 )
-_MEETS_DATA = re.compile(r"(Mul|Dot|(Add|B|Addb|Baddb)?[Mm][mv]|Linear|Convolution|Embedding)Backward")
+_USES_DATA = re.compile(r"(Mul|Dot|(Add|B|Addb|Baddb)?[Mm][mv]|Linear|Convolution|Embedding)Backward")
 
 
 def warn_about_kinks(objective: Objective) -> None:
@@ -20,7 +20,7 @@ def warn_about_kinks(objective: Objective) -> None:
     with objective.measuring():
         loss = objective.loss_with_graph(0)
         kinks = filter(_is_kink, _descend(loss.grad_fn, only_linear=True))
-        found = any(_MEETS_DATA.match(n.name()) for kink in kinks for n in _descend(kink, only_linear=False))
+        found = any(_USES_DATA.match(n.name()) for kink in kinks for n in _descend(kink, only_linear=False))
     if found:
         warnings.warn(
             "The loss has kinks, as an L1 or hinge loss does, and derivatives see no curvature there. These "

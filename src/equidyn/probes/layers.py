@@ -1,4 +1,4 @@
-"""A model's modules by name, and those whose input and output have declared field types."""
+"""A model's layers as probes see them: by name, with their field types, and with attributes overridden."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,11 +16,12 @@ LayerTypes = Mapping[str, Sequence[Declared]]
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Without the wrappers of torch.compile, so that compiling renames no metric."""
+    """`model.named_modules()` without `torch.compile`'s wrappers, so that compiling renames no metric."""
     return {f".{name}".replace("._orig_mod", "")[1:]: module for name, module in model.named_modules()}
 
 
 def own_types(module: nn.Module) -> Sequence[Declared] | None:
+    """The module's `in_type` and `out_type`, if both are field types."""
     types = [getattr(module, name, None) for name in ("in_type", "out_type")]
     return types if all(map(is_field_type, types)) else None
 
@@ -31,6 +32,7 @@ def has_action(module: nn.Module) -> bool:
 
 
 def check_layer_types(name: str, types: object) -> None:
+    """Raise `InputError` unless the argument called `name` is a valid `LayerTypes`."""
     pairs = list(types.values()) if isinstance(types, Mapping) else []
     if not pairs or any(isinstance(p, str) or not isinstance(p, Sequence) or len(p) != 2 for p in pairs):
         raise InputError(
@@ -68,7 +70,9 @@ def overridden(
     overrides: Callable[[], Overrides],
     parameters: Mapping[str, nn.Parameter] | None = None,
 ) -> Iterator[Objective]:
-    """The view, inside `measuring()`. `parameters` are as in `Objective.substituted`.
+    """A `measuring()` block with a view of the objective in which modules have other attributes.
+
+    `overrides()` maps `(module, attribute)` to a value. `parameters` are as in `Objective.substituted`.
 
     The attributes are set before each pass, since the objective resets the modules then. They stay after
     it, since activation checkpointing runs the modules again in the backward pass.

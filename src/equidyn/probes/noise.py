@@ -1,4 +1,4 @@
-"""The gradient noise scale (McCandlish et al. 2018)."""
+"""Gradient noise: the noise scales of McCandlish et al. (2018), and the spectrum of the noise."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from equidyn.curvature import Hessian, effective_sizes
-from equidyn.errors import InputError, MeasurementError, check_integer
+from equidyn.errors import InputError, check_integer
 from equidyn.linalg import inner, to_host
 from equidyn.objective import Objective, kept_gradients
 from equidyn.precision import widest_float
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, of_size, of_square
+from equidyn.probes.uncertainty import degrees_of_freedom, jackknife, log_stderr, refuse_infinite, sqrt_stderr
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,14 @@ class GradientNoise:
     Both have a `_stderr`, by the jackknife over batches (at least 3). `noise/scale` is trace / grad_sq.
     Where grad_sq is not two `_stderr` above zero the scale is None, and
     `noise/scale_lower_bound` is trace / (max(grad_sq, 0) + 2 stderr).
+    The scale is B_simple of McCandlish et al. (2018).
+
+    Examples:
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> batches = [torch.tensor([[x]]) for x in (1.0, 2.0, 3.0)]  # each example's gradient is its x
+        >>> objective = Objective(model, lambda model, x: model(x).mean(), batches)
+        >>> round(GradientNoise()(objective)["noise/trace"], 6)
+        1.0
     """
 
     fewest_batches = 3
@@ -42,10 +50,10 @@ class GradientNoise:
     def __call__(self, objective: Objective) -> Metrics:
         whole, left_out = noise_terms(objective)
         left_out = None if left_out is None else left_out[:, 0]
-        return scale_metrics("noise/", objective, objective.weights, whole[:, 0], left_out)
+        return _scale_metrics("noise/", objective, objective.weights, whole[:, 0], left_out)
 
 
-def scale_metrics(
+def _scale_metrics(
     prefix: str, objective: Objective, weights: Sequence[float], whole: Tensor, left_out: Tensor | None
 ) -> Metrics:
     """From (grad_sq, trace) `[2]`, and the same `[2, m]` without each of m parts of these `weights`."""
@@ -57,11 +65,11 @@ def scale_metrics(
         # the error that comes from how the examples fell into batches.
         shrink, freedom = math.sqrt(1 - objective.sampled_fraction), degrees_of_freedom(weights)
         grad_sq_shifts = (left_out[0] - left_out[0].mean()) * shrink
-        grad_sq_stderr = of_square(grad_sq, jackknife(grad_sq_shifts), freedom)
-        trace_stderr = of_size(trace, jackknife(left_out[1]), freedom)
+        grad_sq_stderr = sqrt_stderr(grad_sq, jackknife(grad_sq_shifts), freedom)
+        trace_stderr = log_stderr(trace, jackknife(left_out[1]), freedom)
         if grad_sq > 2 * grad_sq_stderr:
             scale = trace / grad_sq
-            scale_stderr = of_size(
+            scale_stderr = log_stderr(
                 scale, jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq), freedom
             )
         elif grad_sq_stderr > 0:
@@ -92,7 +100,7 @@ def noise_terms(
     b = torch.tensor(objective.sizes, dtype=torch.float64, device="cpu")
     m, n = len(a), b.sum()
     c = effective_sizes(objective.weights, objective.sizes) / n**2
-    mean_sq, d_sq, d_mean, d_pull = _inner_products(objective, pieces, c)
+    mean_sq, d_sq, d_mean, d_weighted = _inner_products(objective, pieces, c)
 
     per_population = 1 / objective.population if objective.population else 0.0
     scatter = (c * d_sq).sum(1, keepdim=True)
@@ -102,20 +110,10 @@ def noise_terms(
         return whole, None
 
     shift = a / (1 - a)
-    scatters = scatter + 2 * shift * d_pull + shift**2 * d_sq * c.sum() - c * (1 + shift) ** 2 * d_sq
+    scatters = scatter + 2 * shift * d_weighted + shift**2 * d_sq * c.sum() - c * (1 + shift) ** 2 * d_sq
     traces = ((n - b) / (1 - a)) ** 2 * scatters / (m - 2)
     means_sq = mean_sq - 2 * shift * d_mean + shift**2 * d_sq
     return whole, torch.stack([means_sq - (1 / (n - b) - per_population) * traces, traces])
-
-
-def jackknife(left_out: Tensor) -> float:
-    """The standard error of an estimate, from its values with each batch left out in turn."""
-    return math.sqrt((len(left_out) - 1) * left_out.var(correction=0).item())
-
-
-def refuse_infinite(values: Tensor) -> None:
-    if not values.isfinite().all():
-        raise MeasurementError("A gradient or its curvature is not finite. Has training diverged?")
 
 
 def _inner_products(
@@ -123,25 +121,25 @@ def _inner_products(
 ) -> tuple[Tensor, ...]:
     """g.g `[pieces, 1]`; then d_i.d_i, d_i.g and d_i.(sum_j c_j d_j), each `[pieces, batches]`.
 
-    The gradients stay on their device. Only these products go to the host.
+    The gradients stay on their device. Only these inner products go to the host.
     """
     with objective.measuring():
         gradient_of = kept_gradients(objective)
         mean = objective.point()
         mean = torch.zeros_like(mean, dtype=widest_float(mean.device))
-        pull = torch.zeros_like(mean)
+        weighted = torch.zeros_like(mean)
 
         def add(index: int) -> None:
             gradient = gradient_of(index)
             mean.add_(gradient, alpha=objective.weights[index])
-            pull.add_(gradient, alpha=c[index].item())
+            weighted.add_(gradient, alpha=c[index].item())
 
         def products(index: int) -> Tensor:
-            parts = zip(*map(pieces, (gradient_of(index) - mean, mean, pull)), strict=True)
+            parts = zip(*map(pieces, (gradient_of(index) - mean, mean, weighted)), strict=True)
             return torch.stack([torch.stack([_dot(d, d), _dot(d, g), _dot(d, p)]) for d, g, p in parts], 1)
 
-        objective.divide(add, sums=[mean, pull])
-        pull.sub_(mean, alpha=c.sum().item())
+        objective.divide(add, sums=[mean, weighted])
+        weighted.sub_(mean, alpha=c.sum().item())
         by_batch = objective.divide(products)
     mean_sq, *by_batch = to_host([torch.stack([_dot(part, part) for part in pieces(mean)]), *by_batch])
     return mean_sq[:, None], *torch.stack(by_batch, 2)
@@ -161,10 +159,10 @@ class HessianNoise:
     standard errors and a lower bound as in `GradientNoise`.
 
     An example's gradient and its Hessian are correlated, so both terms would be biased if one set gave
-    all three factors. The batches are therefore dealt into at most `groups` groups, and the terms are
-    means of g_i^T H_k g_j over distinct groups, which are unbiased. That takes `groups` Hessian products,
-    and 3 groups; standard errors take 4. Where H is indefinite either term can be negative, and the
-    scale is then None.
+    all three factors. The batches are therefore divided into at most `groups` groups, and the terms are
+    means of g_i^T H_k g_j over distinct groups, which are unbiased. That takes `groups` Hessian-vector
+    products, and 3 groups; standard errors take 4. Where H is indefinite either term can be negative, and
+    the scale is then None. The scale is B_noise of McCandlish et al. (2018).
     """
 
     groups: int = 8
@@ -176,9 +174,8 @@ class HessianNoise:
 
     def memory_use(self, batches: int) -> MemoryUse:
         """See `ProbeInfo.memory_use`."""
-        return MemoryUse(
-            "gradient" if self.finite_difference else "hessian", 4 + 3 * min(batches, self.groups)
-        )
+        vectors = 4 + 3 * min(batches, self.groups)
+        return MemoryUse("gradient" if self.finite_difference else "hessian", vectors)
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
@@ -206,7 +203,7 @@ class HessianNoise:
 
         weights = [sum(objective.weights[i] for i in indices) for indices in members]
         estimates = _estimates(table, weights, [sum(view.sizes) for view in views], objective.population)
-        metrics = scale_metrics("noise/hessian_", objective, weights, *estimates)
+        metrics = _scale_metrics("noise/hessian_", objective, weights, *estimates)
         grad_sq, stderr = metrics["noise/hessian_grad_sq"] or 0, metrics["noise/hessian_grad_sq_stderr"] or 0
         if (metrics["noise/hessian_trace"] or 0) < 0 or grad_sq < -2 * stderr:
             metrics |= {f"noise/hessian_scale{end}": None for end in ("", "_stderr", "_lower_bound")}
@@ -238,14 +235,14 @@ def _terms(table: Tensor, shares: Tensor, sizes: Tensor, population: int | None)
     """
     k, i, j = torch.cartesian_prod(*[torch.arange(len(table), device="cpu")] * 3).T
     k, i, j = (index[(k != i) & (k != j) & (i != j)] for index in (k, i, j))
-    apart, weight = table[k, i, j], shares[k] * shares[i] * shares[j]
-    mean = weight @ apart / weight.sum()
+    distinct, weight = table[k, i, j], shares[k] * shares[i] * shares[j]
+    mean = weight @ distinct / weight.sum()
     weight = shares[k] * sizes[i] * sizes[j]
-    noise = weight @ (table[k, i, i] - apart) / (weight @ (1 / sizes[i]))
+    noise = weight @ (table[k, i, i] - distinct) / (weight @ (1 / sizes[i]))
     if population is None:
         return torch.stack([mean, noise])
     weight = sizes[k] * sizes[i] * shares[j]
-    cross = weight @ (table[k, k, j] - apart) / (weight @ (1 / sizes[k]))
+    cross = weight @ (table[k, k, j] - distinct) / (weight @ (1 / sizes[k]))
     pairs = noise + 2 * cross
     skew = (sizes * (torch.einsum("kkk->k", table) - mean) - pairs).sum() / (1 / sizes).sum()
     return torch.stack([mean + pairs / population + skew / population**2, noise + skew / population])
@@ -264,7 +261,7 @@ class NoiseSpectrum:
       it, by 8-fold cross-validation. It is biased downwards, since the direction is not the best one.
 
     Each has a `_stderr`, which is about its own mean over measuring sets and so leaves out the bias. Where
-    the two are far apart, use more and smaller batches.
+    the two are far distinct, use more and smaller batches.
     """
 
     k: int = 3
@@ -274,6 +271,7 @@ class NoiseSpectrum:
 
     @property
     def fewest_batches(self) -> int:
+        """m batches show m - 1 eigenvalues."""
         return self.k + 1
 
     def memory_use(self, batches: int) -> MemoryUse:
@@ -317,10 +315,10 @@ class NoiseSpectrum:
             metrics[f"{name}_held_out"] = below if rank < (folds > 0).sum() else None
             metrics[f"{name}_held_out_stderr"] = None
             if m > 2:
-                metrics[f"{name}_stderr"] = of_square(above, fitted[:, i].std().item() / m**0.5, m - 1)
+                metrics[f"{name}_stderr"] = sqrt_stderr(above, fitted[:, i].std().item() / m**0.5, m - 1)
             if rank < (folds > 1).sum():
                 error = jackknife(torch.stack(left_out)[:, i])
-                metrics[f"{name}_held_out_stderr"] = of_square(below, error, len(left_out) - 1)
+                metrics[f"{name}_held_out_stderr"] = sqrt_stderr(below, error, len(left_out) - 1)
         return metrics
 
 
@@ -330,7 +328,7 @@ def _gram(objective: Objective) -> Tensor:
     with objective.measuring():
         gram = torch.zeros(m, m, dtype=torch.float64, device="cpu")
         origin = torch.zeros_like(objective.point())
-        room = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
+        buffer = origin.new_empty(max(1, min(m - 1, objective.cache_bytes // origin.nbytes)), len(origin))
 
         def hold(rows: Tensor, start: int, i: int) -> None:
             rows[i - start] = objective.batch_gradient(i) - origin
@@ -339,9 +337,9 @@ def _gram(objective: Objective) -> Tensor:
             return inner(rows, objective.batch_gradient(i) - origin)
 
         objective.divide(partial(hold, origin[None], 0), [0], sums=[origin])
-        for start in range(1, m, len(room)):
-            end = min(start + len(room), m)
-            held = room[: end - start].zero_()
+        for start in range(1, m, len(buffer)):
+            end = min(start + len(buffer), m)
+            held = buffer[: end - start].zero_()
             objective.divide(partial(hold, held, start), range(start, end), sums=[held])
             rows = [inner(held[: i + 1], row) for i, row in enumerate(held)]
             rows += objective.divide(partial(against, held), range(end, m))
@@ -353,8 +351,8 @@ def _gram(objective: Objective) -> Tensor:
 def _coordinates(gram: Tensor, shares: Tensor, sizes: Tensor, chosen: Tensor, k: int) -> Tensor:
     """Every gradient's deviation from the `chosen` ones' mean, along their top k eigenvectors: `[m, k]`."""
     weights = shares * chosen / shares[chosen].sum()
-    pull = gram @ weights
-    centred = gram - pull - pull[:, None] + weights @ pull
+    weighted = gram @ weights
+    centred = gram - weighted - weighted[:, None] + weights @ weighted
     roots = sizes[chosen].sqrt()
     values, vectors = torch.linalg.eigh(roots[:, None] * centred[chosen][:, chosen] * roots)
     values, vectors = values.flip(0)[:k], vectors.flip(1)[:, :k]

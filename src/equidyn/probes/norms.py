@@ -6,8 +6,8 @@ from torch import Tensor
 
 from equidyn.linalg import length
 from equidyn.objective import Objective
-from equidyn.probes.noise import refuse_infinite
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible, read_only
+from equidyn.probes.uncertainty import refuse_infinite
 
 
 class LayerNorms:
@@ -28,24 +28,24 @@ class LayerNorms:
 
     @read_only
     def observe(self, objective: Objective, step: int) -> None:
+        """Keep a copy of the weights after this `step`."""
         earlier = [seen for seen in self._comparable(objective) if seen[0] < step]
         self._seen = [*earlier[-1:], (step, objective.point())]
         self._layers, self._order = _layout(objective), list(objective.named_parameters())
 
     def state_dict(self) -> dict[str, Any]:
+        """The weights of the last two steps, and their layout."""
         return {"layers": self._layers, "order": self._order, "seen": [list(seen) for seen in self._seen]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state_dict()`."""
         self._layers, self._seen = state["layers"], [(step, weights) for step, weights in state["seen"]]
         self._order = state.get("order")
 
     def _comparable(self, objective: Objective) -> list[tuple[int, Tensor]]:
         """The weights that were seen, if each entry still stands for the same weight."""
-        is_alike = _layout(objective) == self._layers and self._order in (
-            None,
-            list(objective.named_parameters()),
-        )
-        return self._seen if is_alike else []
+        same_order = self._order in (None, list(objective.named_parameters()))
+        return self._seen if same_order and _layout(objective) == self._layers else []
 
     def memory_use(self, batches: int) -> MemoryUse:
         """See `ProbeInfo.memory_use`."""
@@ -54,10 +54,7 @@ class LayerNorms:
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
-            return self._norms(objective)
-
-    def _norms(self, objective: Objective) -> Metrics:
-        weights, gradient = objective.point(), objective.loss_and_gradient()[1]
+            weights, gradient = objective.point(), objective.loss_and_gradient()[1]
         refuse_infinite(gradient)
         now = objective.step
         earlier = [seen for seen in self._comparable(objective) if now is None or seen[0] < now]

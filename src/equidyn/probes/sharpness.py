@@ -1,4 +1,4 @@
-"""How much the loss changes near the current weights."""
+"""How much the loss changes near the current weights: sharpness, and slices of the loss landscape."""
 
 import itertools
 import math
@@ -14,14 +14,20 @@ import torch
 from torch import Tensor
 
 from equidyn.curvature import Hessian
-from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
+from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import inner, length
 from equidyn.objective import NonFiniteLoss, Objective, as_real, standard_error, world_size
 from equidyn.probes.eigen import WarmStarted, check_solver, lanczos_memory
 from equidyn.probes.filter_space import Traced, builds_its_filter, convolutions, filter_view, trace_filters
 from equidyn.probes.kinks import warn_about_kinks
-from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, of_mean, of_normal, of_size
+from equidyn.probes.protocol import MemoryUse, Metrics, Pass, divisible
+from equidyn.probes.uncertainty import (
+    degrees_of_freedom,
+    log_stderr,
+    mean_stderr,
+    normal_stderr,
+    refuse_infinite,
+)
 from equidyn.seeds import private_generator
 
 
@@ -38,6 +44,15 @@ class Sharpness:
     The last two come from projected ascent, so they are lower bounds. It takes `ascent_steps` steps
     from the gradient's direction, and as many again from the point opposite the best one. Their
     `_stderr` is over data, at the point that was found.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
+        >>> objective = Objective(model, lambda model, x: model(x).square().mean(), batches)
+        >>> _ = torch.nn.init.zeros_(model.weight)
+        >>> round(Sharpness(radius=0.1)(objective)["sharpness/worst"], 4)  # 9 * 0.1^2 / 2
+        0.045
     """
 
     directions: int = 5
@@ -78,7 +93,9 @@ class Sharpness:
             base, gradient = objective.loss_and_gradient()
             changes = [self._mean_change(objective, direction(), base) for _ in range(self.directions)]
             mean, count = statistics.fmean(changes), len(changes)
-            stderr = of_size(mean, statistics.stdev(changes) / count**0.5, count - 1) if count > 1 else None
+            stderr = (
+                log_stderr(mean, statistics.stdev(changes) / count**0.5, count - 1) if count > 1 else None
+            )
             metrics = {"sharpness/random": mean, "sharpness/random_stderr": stderr}
 
             nudge, before = direction(), objective.batch_losses()
@@ -91,7 +108,7 @@ class Sharpness:
                 with objective.displaced(axes * point):
                     rises = [b - a for a, b in zip(before, objective.batch_losses(), strict=True)]
                 metrics[f"sharpness/{name}"] = max(highest - base, 0.0)
-                metrics[f"sharpness/{name}_stderr"] = of_mean(objective, rises)
+                metrics[f"sharpness/{name}_stderr"] = mean_stderr(objective, rises)
         return metrics
 
     def _mean_change(self, objective: Objective, direction: Tensor, base: float) -> float:
@@ -136,11 +153,15 @@ def _unit(vector: Tensor) -> Tensor:
 class BatchSharpness:
     """`sharpness/batch`: the mean of g^T H g / g^T g, for each minibatch's own gradient g and Hessian H.
 
-    Under SGD it is this that settles at 2 / lr. It grows as the minibatch shrinks, so it must be taken at
-    the optimiser's size: a minibatch is `objective.accumulate` consecutive measuring batches, or as many as
-    make `batch_size` examples. Batches of another size than the first, or that fill no minibatch, are left
-    out, and so is a minibatch whose gradient is zero. Also gives `sharpness/batch_stderr`, over minibatches,
-    and `sharpness/batch_size`.
+    Under SGD it is this that settles at 2 / lr (Andreyev and Beneventano, arXiv 2412.20553). It grows as the
+    minibatch shrinks, so it must be taken at the optimiser's batch size. Batches of another size than the
+    first, or that fill no minibatch, are left out, and so is a minibatch whose gradient is zero. Also gives
+    `sharpness/batch_stderr`, over minibatches, and `sharpness/batch_size`.
+
+    Args:
+        batch_size: The examples in a minibatch, which is made of consecutive measuring batches. By default
+            it is `objective.accumulate` of them.
+        finite_difference: Take Hessian-vector products by differences of gradients; see `equidyn.Hessian`.
     """
 
     batch_size: int | None = None
@@ -177,12 +198,11 @@ class BatchSharpness:
             found = list(zip(minibatches, objective.divide(along_gradient, minibatches), strict=True))
         values = [value for _, value in found if value is not None]
         weights = [sum(objective.weights[i] for i in own) for own, value in found if value is not None]
-        if not all(map(math.isfinite, values)):
-            raise MeasurementError("A gradient or its curvature is not finite. Has training diverged?")
+        refuse_infinite(torch.tensor(values, dtype=torch.float64, device="cpu"))
         shares = [weight / sum(weights) for weight in weights]
         return {
             "sharpness/batch": sum(s * v for s, v in zip(shares, values, strict=True)) if values else None,
-            "sharpness/batch_stderr": of_normal(
+            "sharpness/batch_stderr": normal_stderr(
                 standard_error(shares, values), degrees_of_freedom(shares or [1])
             ),
             "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
@@ -228,6 +248,7 @@ class LossLandscape(WarmStarted):
             the parametrisation does not matter. Every call scales the same draw. `"eigenvector"` takes the
             top Hessian eigenvectors, of unit length and pointing uphill, and adds
             `landscape/<kind>_converged`.
+        dimensions: 1 for a line, 2 for a plane.
         points: Along each axis; by default 21 for a line and 11 for a plane.
         tol: As for `top_eigenpairs`.
     """
@@ -252,13 +273,12 @@ class LossLandscape(WarmStarted):
         """See `ProbeInfo.memory_use`."""
         if self.directions == "filter":
             return MemoryUse("loss", filter_space=True)
-        return lanczos_memory(
-            MemoryUse("gradient" if self.finite_difference else "hessian", filter_space=True), 1
-        )
+        kind: Pass = "gradient" if self.finite_difference else "hessian"
+        return lanczos_memory(MemoryUse(kind, filter_space=True), 1)
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        name = f"landscape/{self.directions}{'2d' * (self.dimensions == 2)}"
+        name = f"landscape/{self.directions}2d" if self.dimensions == 2 else f"landscape/{self.directions}"
         metrics: Metrics = {f"{name}_radius": self.radius}
         points = self.points or (21, 11)[self.dimensions - 1]
         with objective.measuring():
@@ -267,7 +287,7 @@ class LossLandscape(WarmStarted):
                 axes, filter_axes = _filter_normalised(objective, self.dimensions, self.seed)
             else:
                 hessian = Hessian(objective, self.finite_difference)
-                top = self._solve("top", hessian, self.dimensions, self.tol, seed=self.seed)
+                top = self.warm_eigenpairs("top", hessian, self.dimensions, self.tol, seed=self.seed)
                 metrics[f"{name}_converged"] = int(top.converged)
                 # An eigenvector's sign is arbitrary, and would mirror the slice from one call to the next.
                 downhill = inner(top.vectors.T, objective.loss_and_gradient()[1]) < 0

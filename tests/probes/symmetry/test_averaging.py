@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from equidyn import FieldType, InputError, Objective, probes
-from equidyn.probes.uncertainty import student
+from equidyn.probes.uncertainty import student_quantile
 
 
 def turn(v, k):
@@ -41,7 +41,7 @@ def test_a_rollout_rolls_out_the_averaged_predictor(model, frames, split):
     ).detach()
     expected = {
         "loss": gains.mean(),
-        "loss_stderr": gains.std() / 3**0.5 * student(2) / 2,
+        "loss_stderr": gains.std() / 3**0.5 * student_quantile(2) / 2,
         "loss_relative": gains.mean() / rollout(model, frames),
         "averaged_loss": rollout(averaged, frames),
         "loss_floor": torch.zeros(()),
@@ -56,7 +56,7 @@ def test_only_a_positive_averaged_loss_has_its_interval_on_a_logarithmic_scale(m
     probe = probes.NonEquivariantLoss("vector", "vector")
     losses = [probe(objective.on_batches([i]))["equivariance/averaged_loss"] for i in range(3)]
     each = torch.tensor(losses, dtype=torch.float64)
-    reach = each.std() / 3**0.5 * student(2)
+    reach = each.std() / 3**0.5 * student_quantile(2)
     if not shift:
         reach = each.mean() * (reach / each.mean() + each.var() / 6 / each.mean() ** 2).expm1()
     assert probe(objective)["equivariance/averaged_loss_stderr"] == pytest.approx(reach.item() / 2, rel=1e-9)

@@ -9,7 +9,7 @@ from torch.nn.functional import conv2d, silu
 from torch.utils.checkpoint import checkpoint
 
 from equidyn import FieldType, InputError, Objective, ops, probes
-from equidyn.probes.uncertainty import of_square, student
+from equidyn.probes.uncertainty import sqrt_stderr, student_quantile
 
 VECTOR = FieldType("c4", ["vector"])
 SIZE = 72  # of each of the two filters
@@ -301,7 +301,7 @@ def test_the_shares_standard_errors_are_their_scatter_over_measuring_sets(small_
         values, errors = (
             torch.tensor([d[f"split/{key}"] for d in known]) for key in (name, f"{name}_stderr")
         )
-        assert 0.7 < errors.square().mean().sqrt() / values.std() / (student(4) / 2) < 1.5
+        assert 0.7 < errors.square().mean().sqrt() / values.std() / (student_quantile(4) / 2) < 1.5
 
 
 def test_the_eigenvectors_share_has_the_jackknifes_error():
@@ -316,7 +316,7 @@ def test_the_eigenvectors_share_has_the_jackknifes_error():
     probe = probes.SymmetrySplit(k=1, tol=1e-9, types={"0": ("scalar", "scalar")})
     found = probe(Objective(model, lambda m, x: m(x).square().mean(), list(x)))
     left_out = torch.tensor([share(torch.cat([x[:i], x[i + 1 :]])) for i in range(4)], dtype=torch.float64)
-    expected = of_square(min(share(x), 1 - share(x)), (3 * left_out.var(correction=0)).sqrt().item(), 3)
+    expected = sqrt_stderr(min(share(x), 1 - share(x)), (3 * left_out.var(correction=0)).sqrt().item(), 3)
     assert found["split/eigenvector_share"] == pytest.approx(share(x))
     assert found["split/eigenvector_share_stderr"] == pytest.approx(expected)
 

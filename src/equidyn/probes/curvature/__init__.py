@@ -4,9 +4,9 @@ from equidyn.probes.curvature._spectrum import (
     BatchSpectra,
     HessianSpectrum,
     HessianTrace,
-    OfMatrix,
+    MatrixProbe,
     SpectralDensity,
 )
 from equidyn.probes.curvature._stability import Stability
 
-__all__ = ["BatchSpectra", "HessianSpectrum", "HessianTrace", "OfMatrix", "SpectralDensity", "Stability"]
+__all__ = ["BatchSpectra", "HessianSpectrum", "HessianTrace", "MatrixProbe", "SpectralDensity", "Stability"]

@@ -1,4 +1,4 @@
-"""The choice of a curvature matrix, which the probes on spectra share."""
+"""The spectrum of the Hessian or Gauss-Newton matrix: its ends, its trace and its density."""
 
 import math
 import re
@@ -24,11 +24,11 @@ from equidyn.objective import Objective
 from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lanczos_memory
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.protocol import MemoryUse, Metrics, Pass, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, of_normal, of_size
+from equidyn.probes.uncertainty import degrees_of_freedom, log_stderr, normal_stderr
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfMatrix:
+class MatrixProbe:
     """The base of a probe that measures one curvature matrix.
 
     Args:
@@ -36,8 +36,8 @@ class OfMatrix:
         parameters: Names or globs of the parameters or modules to measure; by default all. The names
             then start with, for `["conv1", "*.bias"]`, `hessian_of_conv1_bias`.
         outputs: Where Gauss-Newton splits the loss; see `equidyn.GaussNewton`.
-        finite_difference: Take Hessian products by differences of gradients; see `equidyn.Hessian`.
-        name: Another start for the names.
+        finite_difference: Take Hessian-vector products by differences of gradients; see `equidyn.Hessian`.
+        name: Another prefix for the metrics' names.
     """
 
     matrix: str = "hessian"
@@ -67,39 +67,52 @@ class OfMatrix:
         return MemoryUse("gradient" if self.finite_difference else kind, parameters=self.parameters)
 
     @property
-    def _area(self) -> str:
+    def metric_prefix(self) -> str:
+        """What the metrics' names start with, such as `hessian`."""
         if self.name is not None or self.parameters is None:
             return self.name or self.matrix
         patterns = self.parameters if isinstance(self.parameters, str) else " ".join(self.parameters)
         return "_".join([self.matrix, "of", *re.findall(r"\w+(?:\.\w+)*", patterns)])
 
-    def _view(self, objective: Objective) -> Objective:
-        """The objective over the chosen parameters, once it has been checked for kinks."""
+    def restrict(self, objective: Objective) -> Objective:
+        """The objective over the chosen `parameters`. It warns if the loss has kinks."""
         view = objective if self.parameters is None else objective.restricted(self.parameters)
         warn_about_kinks(objective)
         return view
 
-    def _operator(self, view: Objective) -> Hessian | GaussNewton:
+    def curvature_operator(self, view: Objective) -> Hessian | GaussNewton:
+        """The chosen `matrix` of this view of the objective."""
         if self.matrix == "hessian":
             return Hessian(view, self.finite_difference)
         return GaussNewton(view, self.outputs)
 
 
 @dataclass(frozen=True)
-class HessianSpectrum(OfMatrix, WarmStarted):
-    """The k largest eigenvalues, from where the last measurement ended; see `equidyn.top_eigenpairs`.
+class HessianSpectrum(MatrixProbe, WarmStarted):
+    """The k largest eigenvalues of the Hessian, by warm-started Lanczos; see `equidyn.top_eigenpairs`.
 
     Gives `hessian/eig_1` ... `hessian/eig_k`, each with its `_residual`, the solver's uncertainty, and its
     `_stderr`, the one over data; `hessian/matvecs`; and `hessian/converged`, 1 or 0.
+    `MatrixProbe` describes the arguments that choose Gauss-Newton or a subset of the parameters.
 
     Args:
+        k: The number of eigenvalues.
+        tol: The largest residual, relative to its eigenvalue, that counts as converged.
+        max_matvecs: The most matrix-vector products of one solve.
+        seed: Fixes the solver's random vectors.
         bottom: Also give `hessian/eig_min`, which has its own `_converged`.
         gradient_share: Also give `hessian/gradient_share`, ||V^T g||^2 / ||g||^2 for the k vectors V and
             the gradient g (Gur-Ari et al. 2018).
         layers: Give the same for each layer's diagonal block, as `hessian/<layer>/eig_1` and so on, with
             at most `layer_k` eigenvalues.
-        matrix, parameters, outputs, finite_difference, name: Choose Gauss-Newton or a subset of the
-            parameters, whose metrics have other names.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
+        >>> objective = Objective(model, lambda model, x: model(x).square().mean(), batches)
+        >>> round(HessianSpectrum(k=1)(objective)["hessian/eig_1"], 3)
+        9.0
     """
 
     k: int = 5
@@ -124,31 +137,33 @@ class HessianSpectrum(OfMatrix, WarmStarted):
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
-            view = self._view(objective)
-            metrics = self._measure(view, self._area, self.k)
+            view = self.restrict(objective)
+            metrics = self._measure(view, self.metric_prefix, self.k)
             for name, span in view.layers.items() if self.layers else ():
                 k = min(self.layer_k, span.stop - span.start)
-                metrics |= self._measure(view.layer(name), f"{self._area}/{name}", k)
+                metrics |= self._measure(view.layer(name), f"{self.metric_prefix}/{name}", k)
         return metrics
 
-    def _measure(self, view: Objective, area: str, k: int) -> Metrics:
-        operator, most = self._operator(view), self.max_matvecs
-        top = self._solve(f"{area}/top", operator, k, self.tol, max_matvecs=most, seed=self.seed)
-        metrics = eigen_metrics(top, [f"{area}/eig_{i + 1}" for i in range(k)], view)
+    def _measure(self, view: Objective, prefix: str, k: int) -> Metrics:
+        operator, most = self.curvature_operator(view), self.max_matvecs
+        top = self.warm_eigenpairs(f"{prefix}/top", operator, k, self.tol, max_matvecs=most, seed=self.seed)
+        metrics = eigen_metrics(top, [f"{prefix}/eig_{i + 1}" for i in range(k)], view)
         matvecs = top.matvecs
         if self.bottom:
-            key = f"{area}/bottom"
-            low = self._solve(key, operator, 1, self.tol, max_matvecs=most, seed=self.seed, bottom=True)
-            metrics |= eigen_metrics(low, [f"{area}/eig_min"], view)
-            metrics[f"{area}/eig_min_converged"] = int(low.converged)
+            key = f"{prefix}/bottom"
+            low = self.warm_eigenpairs(
+                key, operator, 1, self.tol, max_matvecs=most, seed=self.seed, bottom=True
+            )
+            metrics |= eigen_metrics(low, [f"{prefix}/eig_min"], view)
+            metrics[f"{prefix}/eig_min_converged"] = int(low.converged)
             matvecs += low.matvecs
         if self.gradient_share:
-            metrics[f"{area}/gradient_share"] = _gradient_share(view, top)
-        return metrics | {f"{area}/matvecs": matvecs, f"{area}/converged": int(top.converged)}
+            metrics[f"{prefix}/gradient_share"] = _gradient_share(view, top)
+        return metrics | {f"{prefix}/matvecs": matvecs, f"{prefix}/converged": int(top.converged)}
 
 
 @dataclass(frozen=True)
-class BatchSpectra(OfMatrix):
+class BatchSpectra(MatrixProbe):
     """The k largest eigenvalues of each batch's own matrix, and how they spread over the batches.
 
     Gives `hessian_batches/eig_<i>_<b>` for batch b, from 0; `hessian_batches/eig_<i>_mean`, with its
@@ -175,25 +190,25 @@ class BatchSpectra(OfMatrix):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        area = f"{self._area}_batches"
+        prefix = f"{self.metric_prefix}_batches"
         sizes: Sequence[int | None] = objective.known_sizes or [None] * len(objective.batches)
         full = [index for index, size in enumerate(sizes) if size == sizes[0]]
 
         def solve(index: int) -> tuple[list[float], int, bool]:
-            operator = self._operator(view.on_batches([index]))
+            operator = self.curvature_operator(view.on_batches([index]))
             top = top_eigenpairs(operator, self.k, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
             return top.values.tolist(), top.matvecs, top.converged
 
         with objective.measuring():
-            view = self._view(objective)
+            view = self.restrict(objective)
             spectra, matvecs, converged = zip(*view.divide(solve, full), strict=True)
-        metrics: Metrics = {f"{area}/batch_size": sizes[0]}
+        metrics: Metrics = {f"{prefix}/batch_size": sizes[0]}
         for i, values in enumerate(zip(*spectra, strict=True), start=1):
-            name, std = f"{area}/eig_{i}", statistics.stdev(values) if len(values) > 1 else None
+            name, std = f"{prefix}/eig_{i}", statistics.stdev(values) if len(values) > 1 else None
             metrics |= {f"{name}_{index}": value for index, value in enumerate(values)}
             metrics[f"{name}_mean"], metrics[f"{name}_std"] = statistics.fmean(values), std
-            metrics[f"{name}_mean_stderr"] = of_normal(std and std / len(values) ** 0.5, len(values) - 1)
-        return metrics | {f"{area}/matvecs": sum(matvecs), f"{area}/converged": int(all(converged))}
+            metrics[f"{name}_mean_stderr"] = normal_stderr(std and std / len(values) ** 0.5, len(values) - 1)
+        return metrics | {f"{prefix}/matvecs": sum(matvecs), f"{prefix}/converged": int(all(converged))}
 
 
 def _gradient_share(objective: Objective, top: Eigenpairs) -> float | None:
@@ -205,12 +220,20 @@ def _gradient_share(objective: Objective, top: Eigenpairs) -> float | None:
 
 
 @dataclass(frozen=True)
-class HessianTrace(OfMatrix):
-    """An unbiased `hessian/trace` from `matvecs` products, with the large eigenvalues taken exactly.
+class HessianTrace(MatrixProbe):
+    """An unbiased `hessian/trace` from `matvecs` Hessian-vector products, as in Hutch++ (Meyer et al. 2021).
 
     `_solver_stderr` is the error of the random vectors, and `_data_stderr` the one over data (None for a
-    single batch). `_stderr` is both together. `layers` adds `hessian/<layer>/trace` from the same products.
+    single batch). `_stderr` is both together. `layers` adds `hessian/<layer>/trace` at no further cost.
     The other arguments are those of `HessianSpectrum`.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
+        >>> objective = Objective(model, lambda model, x: model(x).square().mean(), batches)
+        >>> round(HessianTrace()(objective)["hessian/trace"], 3)
+        10.0
     """
 
     matvecs: int = 48
@@ -231,21 +254,21 @@ class HessianTrace(OfMatrix):
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
-            view, blocks = self._view(objective), {self._area: slice(None)}
+            view, blocks = self.restrict(objective), {self.metric_prefix: slice(None)}
             if self.layers:
-                blocks |= {f"{self._area}/{name}": span for name, span in view.layers.items()}
+                blocks |= {f"{self.metric_prefix}/{name}": span for name, span in view.layers.items()}
             trace = estimate_trace(
-                self._operator(view), self.matvecs, blocks=[*blocks.values()], seed=self.seed
+                self.curvature_operator(view), self.matvecs, blocks=[*blocks.values()], seed=self.seed
             )
         metrics: Metrics = {}
-        for i, area in enumerate(blocks):
+        for i, prefix in enumerate(blocks):
             samples = trace.batch_samples[:, :, i]
-            solver = of_normal(trace.stderrs[i].item(), max(len(samples) - 1, 1)) or 0.0
-            data = of_normal(_error_over_data(view, samples), degrees_of_freedom(view.weights))
-            metrics[f"{area}/trace"] = trace.values[i].item()
-            metrics[f"{area}/trace_stderr"] = math.hypot(solver, data or 0)
-            metrics[f"{area}/trace_solver_stderr"], metrics[f"{area}/trace_data_stderr"] = solver, data
-        return metrics | {f"{self._area}/trace_matvecs": trace.matvecs}
+            solver = normal_stderr(trace.stderrs[i].item(), max(len(samples) - 1, 1)) or 0.0
+            data = normal_stderr(_error_over_data(view, samples), degrees_of_freedom(view.weights))
+            metrics[f"{prefix}/trace"] = trace.values[i].item()
+            metrics[f"{prefix}/trace_stderr"] = math.hypot(solver, data or 0)
+            metrics[f"{prefix}/trace_solver_stderr"], metrics[f"{prefix}/trace_data_stderr"] = solver, data
+        return metrics | {f"{self.metric_prefix}/trace_matvecs": trace.matvecs}
 
 
 def _error_over_data(objective: Objective, samples: Tensor) -> float | None:
@@ -259,9 +282,10 @@ def _error_over_data(objective: Objective, samples: Tensor) -> float | None:
 
 
 @dataclass(frozen=True)
-class SpectralDensity(OfMatrix):
-    """The density of eigenvalues, by stochastic Lanczos quadrature: `steps` products for each of `vectors`.
+class SpectralDensity(MatrixProbe):
+    """The density of eigenvalues, by stochastic Lanczos quadrature (Ubaru et al. 2017).
 
+    It takes `steps` Hessian-vector products for each of `vectors` random vectors.
     `hessian_density/value_<i>` is its value at the i-th of `points` even steps from `hessian_density/low` to
     `hessian_density/high`, smoothed by a normal kernel whose `hessian_density/width` is one step. Its
     `_stderr` is over the random vectors. The other arguments are those of `HessianSpectrum`.
@@ -280,7 +304,7 @@ class SpectralDensity(OfMatrix):
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
-            operator = self._operator(self._view(objective))
+            operator = self.curvature_operator(self.restrict(objective))
             density = spectral_density(operator, self.steps, self.vectors, self.points, seed=self.seed)
         metrics: Metrics = {
             "low": density.grid[0].item(),
@@ -289,11 +313,8 @@ class SpectralDensity(OfMatrix):
             "matvecs": density.matvecs,
             "converged": int(density.converged),
         }
-        for i, (value, error) in enumerate(
-            zip(density.values.tolist(), density.stderrs.tolist(), strict=True)
-        ):
-            metrics[f"value_{i}"], metrics[f"value_{i}_stderr"] = (
-                value,
-                of_size(value, error, self.vectors - 1),
-            )
-        return {f"{self._area}_density/{name}": value for name, value in metrics.items()}
+        errors = density.stderrs.tolist()
+        for i, value in enumerate(density.values.tolist()):
+            metrics[f"value_{i}"] = value
+            metrics[f"value_{i}_stderr"] = log_stderr(value, errors[i], self.vectors - 1)
+        return {f"{self.metric_prefix}_density/{name}": value for name, value in metrics.items()}

@@ -19,7 +19,7 @@ from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 
 @dataclass(frozen=True)
 class Stability(WarmStarted):
-    """The top eigenvalue that `objective.optimizer` meets, and the largest that it can bear.
+    """The top eigenvalue that `objective.optimizer` meets, and the largest at which it is stable.
 
     - `stability/eig`, with its `_residual` and `_stderr`: the top eigenvalue of P^-1 (H + decay). P is 1 for
       SGD, and what the last step of Adam or RMSprop divided by, bias corrections included. `decay` is a
@@ -31,7 +31,17 @@ class Stability(WarmStarted):
     With several parameter groups the threshold is the lowest of theirs, and each group's block of P is
     scaled by its own threshold over that one, so that a ratio of 1 is still the edge. Parameters that the
     optimiser does not move take no part. Before Adam's or RMSprop's first step there is no P, and with a
-    learning rate of 0 no threshold; the eigenvalue is then None.
+    learning rate of 0 no threshold; the eigenvalue is then None. The thresholds are those of Cohen et al.
+    (2021, 2022), and the arguments those of `HessianSpectrum`.
+
+    Examples:
+        >>> import torch
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
+        >>> objective = Objective(model, lambda model, x: model(x).square().mean(), batches)
+        >>> objective.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> round(Stability()(objective)["stability/ratio"], 3)  # 9 / (2 / 0.1)
+        0.45
     """
 
     tol: float = 1e-2
@@ -49,7 +59,7 @@ class Stability(WarmStarted):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        threshold, scale, decay = _scaling(objective, known_optimizer(objective.optimizer))
+        threshold, scale, decay = _scaling(objective, _known_optimizer(objective.optimizer))
         names = ("eig", "eig_residual", "eig_stderr", "ratio", "converged")
         metrics: Metrics = {f"stability/{name}": None for name in names}
         metrics |= {
@@ -60,7 +70,7 @@ class Stability(WarmStarted):
             return metrics
         warn_about_kinks(objective)
         operator = _Preconditioned(Hessian(objective, self.finite_difference), scale, decay)
-        top = self._solve("top", operator, 1, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
+        top = self.warm_eigenpairs("top", operator, 1, self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
         return metrics | {
             **eigen_metrics(top, ["stability/eig"], objective),
             "stability/ratio": top.values.item() / threshold,
@@ -73,21 +83,21 @@ def _scaling(objective: Objective, optimizer: optim.Optimizer) -> tuple[float, T
     """The lowest threshold, and flat vectors of P^-1/2 and of the weight decay."""
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     parameters = objective.parameters
-    rules = {p: rule_of(optimizer, groups[p]) for p in parameters if p in groups}
-    if not rules:
+    limits = {p: _stability_limit(optimizer, groups[p]) for p in parameters if p in groups}
+    if not limits:
         raise InputError(
             "The optimiser holds none of the measured parameters. Pass the one that trains them."
         )
-    threshold = min(rule.threshold for rule in rules.values())
+    threshold = min(limit.threshold for limit in limits.values())
     if threshold <= 0:
         raise InputError("The learning rate times the weight decay is 2 or more, which is never stable.")
     scale, decay = torch.zeros_like(objective.point()), torch.zeros_like(objective.point())
     sizes = [as_real(p).numel() for p in parameters]
     for p, own_scale, own_decay in zip(parameters, scale.split(sizes), decay.split(sizes), strict=True):
-        moves = p in rules and rules[p].threshold < math.inf
-        if moves and (divisor := preconditioner(optimizer, groups[p], p)) is not None:
-            own_scale.copy_((divisor.flatten() * (rules[p].threshold / threshold)).rsqrt())
-            own_decay.fill_(rules[p].decay)
+        moves = p in limits and limits[p].threshold < math.inf
+        if moves and (divisor := _preconditioner(optimizer, groups[p], p)) is not None:
+            own_scale.copy_((divisor.flatten() * (limits[p].threshold / threshold)).rsqrt())
+            own_decay.fill_(limits[p].decay)
     return threshold, scale, decay
 
 
@@ -111,14 +121,14 @@ class _Preconditioned:
         return self._scale * (self._hessian @ scaled).addcmul_(self._decay, scaled)
 
 
-Group = dict[str, Any]
+_ParamGroup = dict[str, Any]
 
-_KNOWN = (optim.Adam, optim.SGD, optim.RMSprop)  # AdamW is an Adam with one more setting
+_KNOWN_OPTIMIZERS = (optim.Adam, optim.SGD, optim.RMSprop)  # AdamW is an Adam with one more setting
 _WRAPPERS = {"LightningOptimizer", "AcceleratedOptimizer"}
 
 
 @dataclass(frozen=True)
-class Rule:
+class _StabilityLimit:
     """An optimiser with its preconditioner P frozen, for the parameters of one group.
 
     It oscillates ever wider once P^-1 (H + `decay`) has an eigenvalue above `threshold`.
@@ -128,7 +138,7 @@ class Rule:
     decay: float
 
 
-def known_optimizer(optimizer: Any) -> optim.Optimizer:
+def _known_optimizer(optimizer: Any) -> optim.Optimizer:
     if optimizer is None:
         raise InputError(
             "Stability depends on the optimiser. Pass Objective(..., optimizer=optimizer). Several "
@@ -137,7 +147,9 @@ def known_optimizer(optimizer: Any) -> optim.Optimizer:
     while _WRAPPERS & {kind.__name__ for kind in type(optimizer).__mro__}:
         optimizer = optimizer.optimizer
     step = inspect.unwrap(getattr(type(optimizer), "step", type))
-    if not any(isinstance(optimizer, kind) and step is inspect.unwrap(kind.step) for kind in _KNOWN):
+    if not any(
+        isinstance(optimizer, kind) and step is inspect.unwrap(kind.step) for kind in _KNOWN_OPTIMIZERS
+    ):
         raise InputError(
             f"The stability threshold of {type(optimizer).__name__} is not known. Use torch's SGD, Adam, "
             "AdamW or RMSprop, or measure the plain eigenvalue with HessianSpectrum."
@@ -147,7 +159,7 @@ def known_optimizer(optimizer: Any) -> optim.Optimizer:
     return optimizer
 
 
-def rule_of(optimizer: optim.Optimizer, group: Group) -> Rule:
+def _stability_limit(optimizer: optim.Optimizer, group: _ParamGroup) -> _StabilityLimit:
     """At the threshold the gradient flips its sign each step, and momentum multiplies it by `gain`."""
     rate, decay = float(group["lr"]), float(group["weight_decay"])
     if isinstance(optimizer, optim.Adam):
@@ -158,10 +170,10 @@ def rule_of(optimizer: optim.Optimizer, group: Group) -> Rule:
     else:
         gain = 1
     shrink, decay = (rate * decay, 0.0) if group.get("decoupled_weight_decay") else (0.0, decay)
-    return Rule((2 - shrink) / (rate * gain) if rate * gain else math.inf, decay)
+    return _StabilityLimit((2 - shrink) / (rate * gain) if rate * gain else math.inf, decay)
 
 
-def preconditioner(optimizer: optim.Optimizer, group: Group, parameter: Tensor) -> Tensor | None:
+def _preconditioner(optimizer: optim.Optimizer, group: _ParamGroup, parameter: Tensor) -> Tensor | None:
     """What the last step divided this parameter's momentum by. None if it has yet to be set.
 
     torch steps a complex parameter as pairs of reals, and so the result is real.

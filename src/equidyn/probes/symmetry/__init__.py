@@ -1,16 +1,21 @@
 """Probes of a model's equivariance, and of the curvature in the space of its filters."""
 
 from equidyn.probes.symmetry._averaging import NonEquivariantLoss
-from equidyn.probes.symmetry._equivariance import Equivariance, LieDerivative, OnInputs, RotationEquivariance
+from equidyn.probes.symmetry._equivariance import (
+    Equivariance,
+    InputProbe,
+    LieDerivative,
+    RotationEquivariance,
+)
 from equidyn.probes.symmetry._filter_spectrum import FilterSpectrum
 from equidyn.probes.symmetry._split import SymmetrySplit
 
 __all__ = [
     "Equivariance",
     "FilterSpectrum",
+    "InputProbe",
     "LieDerivative",
     "NonEquivariantLoss",
-    "OnInputs",
     "RotationEquivariance",
     "SymmetrySplit",
 ]

@@ -13,7 +13,7 @@ from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import named_modules, overridden, own_types
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 from equidyn.probes.symmetry._equivariance import gap_metrics
-from equidyn.probes.uncertainty import of_losses, of_mean
+from equidyn.probes.uncertainty import loss_stderr, mean_stderr
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -33,10 +33,12 @@ class NonEquivariantLoss:
     The predictor takes f's place inside `loss_fn`, in every call, so rollouts roll it out. Its own loss is
     `equivariance/averaged_loss`. The suffixes are those of `Equivariance`; `_relative` divides by the loss,
     and `_stderr` is over batches. `_centred` differs from `_relative` only off the grid, where its mask fades
-    the input to its mean. The model runs in eval mode.
+    the input to its mean. The model runs in eval mode. The measure follows Shen et al. (2025).
 
     Args:
-        in_type, out_type, group: As for `Equivariance`.
+        in_type: As for `Equivariance`.
+        out_type: As for `Equivariance`.
+        group: As for `Equivariance`.
         module: The name of the module that is f. By default it is the model or, if `loss_fn` does not call
             that, the one module with field types that it does call.
     """
@@ -74,8 +76,8 @@ class NonEquivariantLoss:
             floor_centred=centred.floor_relative,
         )
         return gap_metrics("equivariance/loss", gap) | {
-            "equivariance/averaged_loss": _mean(objective, averaged),
-            "equivariance/averaged_loss_stderr": of_losses(objective, averaged),
+            "equivariance/averaged_loss": objective.mean(averaged),
+            "equivariance/averaged_loss_stderr": loss_stderr(objective, averaged),
         }
 
     def _predictor(self, objective: Objective) -> nn.Module:
@@ -126,7 +128,7 @@ class NonEquivariantLoss:
 
         def measure(index: int) -> tuple[float, bool]:
             forwards_per_call.clear()
-            loss = _lean_loss(view.on_batches([index]))
+            loss = _loss_without_activations(view.on_batches([index]))
             if not forwards_per_call:
                 raise InputError(f"loss_fn never calls the module {self.module!r}. Name one that it calls.")
             objective.count((forwards_per_call[0] - 1) / 3, index)  # the view has counted one
@@ -137,8 +139,8 @@ class NonEquivariantLoss:
         return [loss for loss, _ in found], any(interpolated for _, interpolated in found)
 
 
-def _lean_loss(objective: Objective) -> float:
-    """Without the activations, which there are a group's worth of, unless the loss calls autograd."""
+def _loss_without_activations(objective: Objective) -> float:
+    """Each group element would add its activations, so they are dropped unless the loss calls autograd."""
 
     def refuse(_: None) -> Tensor:
         raise RuntimeError("The activations were not kept.")
@@ -148,12 +150,8 @@ def _lean_loss(objective: Objective) -> float:
             return objective.loss()
     except MeasurementError:
         raise
-    except RuntimeError:  # one that has another cause comes again
+    except RuntimeError:  # an error with another cause is raised again
         return objective.loss()
-
-
-def _mean(objective: Objective, values: Sequence[float]) -> float:
-    return sum(weight * value for weight, value in zip(objective.weights, values, strict=True))
 
 
 def _gain(
@@ -161,12 +159,12 @@ def _gain(
 ) -> EquivarianceGap:
     """From each batch's loss: under f, under the averaged predictor, and under interpolation alone."""
     gains = [a - b for a, b in zip(own, averaged, strict=True)]
-    gain, loss = _mean(objective, gains), _mean(objective, own)
-    floor, stderr = abs(loss - _mean(objective, blurred)), of_mean(objective, gains)
+    gain, loss = objective.mean(gains), objective.mean(own)
+    floor, stderr = abs(loss - objective.mean(blurred)), mean_stderr(objective, gains)
     if not loss:
         return EquivarianceGap(gain, None, stderr, None, floor, None)
     linearised = [(d - gain / loss * a) / loss for d, a in zip(gains, own, strict=True)]
-    relative_stderr = of_mean(objective, linearised)
+    relative_stderr = mean_stderr(objective, linearised)
     return EquivarianceGap(gain, gain / abs(loss), stderr, relative_stderr, floor, floor / abs(loss))
 
 
@@ -211,7 +209,7 @@ def _only_field(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     x, *others = [plain_tensor(value) for value in (*(args or [None]), *kwargs.values())]
     if not isinstance(x, Tensor) or any(isinstance(other, Tensor) and other.ndim > 2 for other in others):
         raise InputError(
-            "Only the first positional argument is turned, and this module gets its fields otherwise. "
+            "Only the first positional argument is transformed, and this module gets its fields otherwise. "
             "Pass module=<the name of one that takes them as one tensor>."
         )
     return x

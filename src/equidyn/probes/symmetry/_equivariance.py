@@ -1,4 +1,4 @@
-"""What the probes that move a model's inputs share: the declarations, the layers and the metrics' names."""
+"""How a model's output changes when its input is transformed: equivariance errors and Lie derivatives."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.uncertainty import of_size
+from equidyn.probes.uncertainty import log_stderr
 from equidyn.seeds import private_generator
 from equidyn.symmetry import (
     Declared,
@@ -50,7 +50,7 @@ many inputs came before."""
 
 
 @dataclass
-class Measured:
+class _Measured:
     """The whole model or one layer. `undefined` names the quantities that it lacks."""
 
     f: FieldMap
@@ -82,13 +82,15 @@ def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
 
 
 @dataclass(frozen=True)
-class OnInputs:
-    """The model runs in eval mode whatever the objective's mode, since a dropout mask has no symmetry.
+class InputProbe:
+    """The base of a probe that transforms the model's inputs, and needs no loss.
+
+    The model runs in eval mode whatever the objective's mode, since a dropout mask has no symmetry.
 
     Args:
-        in_type, out_type: How the model's input and output transform: a `FieldType`, ours or escnn's; a list
-            of kinds of field; one kind for all channels; or, for the output, `"invariant"`. They default to
-            the model's attributes of these names.
+        in_type: How the model's input transforms: a `FieldType`, ours or escnn's; a list of kinds of field;
+            or one kind for all channels. By default, the model's attribute of this name.
+        out_type: The same for the output, which may also be `"invariant"`.
         input_fn: Takes the model's input out of a batch. By default it is the batch, or its first item.
         forward_fn: `forward_fn(model, x)` gives the output, where `model(x)` does not.
         layers: Also measure each layer by itself, on the inputs that it gets. `True` takes the layers that
@@ -116,18 +118,21 @@ class OnInputs:
         # Each layer's input is kept, as it is for a gradient.
         return MemoryUse(vectors=0, other_passes=("gradient",) if self.layers else (), model_only=True)
 
-    def _measure(
+    def measure_gaps(
         self,
         objective: Objective,
         estimators: Callable[[FieldMap, bool], Estimators],
         group: Group | None = None,
     ) -> Metrics:
-        """`estimators(f, is_layer)` is called once for the model and once for each layer."""
+        """The metrics `equivariance/<name>` and `equivariance/<layer>/<name>`, with their suffixes.
+
+        `estimators(f, is_layer)` is called once for the model and once for each layer.
+        """
         model, modules = objective.model, named_modules(objective.model)
         run = partial(self.forward_fn, model) if self.forward_fn else model
         types = {"": declared_types(model, self.in_type, self.out_type), **self._layer_types(model)}
         layers = {name: modules[name] for name in types if name}
-        measured: dict[str, Measured] = {}
+        measured: dict[str, _Measured] = {}
 
         def input_of(index: int) -> Tensor:
             return (self.input_fn or _first_item)(copy_batch(objective.batches[index]))
@@ -141,7 +146,7 @@ class OnInputs:
                     f = FieldMap(layers.get(name, run), types[name], group, x)
                     if not name:
                         f.refuse_trivial_action(x)
-                    measured[name] = Measured(f, estimators(f, bool(name)))
+                    measured[name] = _Measured(f, estimators(f, bool(name)))
                     group = group or f.group  # layers that declare no group take the model's
                     if name and self.layers is True and not has_action(layers[name]):
                         measured[name].undefined.update(*measured[name].estimators)
@@ -161,7 +166,7 @@ class OnInputs:
         for name in dict.fromkeys(name for found in by_batch for name in found):
             every = [found[name] for found in by_batch if name in found]
             known = [gaps for gaps in every if gaps is not None]
-            metrics |= gap_metrics(name, _stated_gap(known) if len(known) == len(every) else None)
+            metrics |= gap_metrics(name, _gap_with_stderr(known) if len(known) == len(every) else None)
         return metrics
 
     def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
@@ -175,11 +180,11 @@ class OnInputs:
         return found
 
 
-def _stated_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
+def _gap_with_stderr(batches: Sequence[Gaps]) -> EquivarianceGap:
     gap, freedom = mean_gap(batches), sum(gaps.examples for gaps in batches) - 1
-    stderr = gap.stderr and of_size(gap.absolute, gap.stderr, freedom)
-    relative = gap.relative_stderr and of_size(gap.relative or 0.0, gap.relative_stderr, freedom)
-    centred = gap.centred_stderr and of_size(gap.centred or 0.0, gap.centred_stderr, freedom)
+    stderr = gap.stderr and log_stderr(gap.absolute, gap.stderr, freedom)
+    relative = gap.relative_stderr and log_stderr(gap.relative or 0.0, gap.relative_stderr, freedom)
+    centred = gap.centred_stderr and log_stderr(gap.centred or 0.0, gap.centred_stderr, freedom)
     return replace(gap, stderr=stderr, relative_stderr=relative, centred_stderr=centred)
 
 
@@ -207,23 +212,29 @@ def _layer_inputs(layers: Mapping[str, nn.Module], run: Callable[[Any], Any], x:
     return inputs
 
 
-_MOST_ANGLES = 10_000
+_MAX_ANGLES = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Equivariance(OnInputs):
+class Equivariance(InputProbe):
     """`equivariance/error`: the mean of ||f(g x) - g f(x)||; see `equidyn.equivariance_error`.
 
     It has a `_stderr` over inputs, and the `_floor` that interpolation causes. `_centred` divides it by the
     output's spread about its mean, which no offset in the data changes, and `_relative` by the output's norm.
-    Both have a standard error and a floor too. `OnInputs` describes the other arguments.
+    Both have a standard error and a floor too. `InputProbe` describes the other arguments.
 
     If the types' own group leaves the grid, `error_on_grid` is the error under the subgroup that keeps it.
-    `error` is then None for inputs that are too small to be turned by interpolation.
+    `error` is then None for inputs that are too small to be rotated by interpolation.
 
     Args:
         group: By default that of the field types, or else the rotations of the grid.
         name: Takes the place of `error` in the metrics, so that several groups can be measured together.
+
+    Examples:
+        >>> model = nn.Conv2d(1, 1, 1)  # a 1x1 convolution commutes with rotations
+        >>> objective = Objective(model, lambda model, x: model(x).mean(), [torch.randn(4, 1, 8, 8)])
+        >>> Equivariance("scalar", "scalar")(objective)["equivariance/error"] < 1e-5
+        True
     """
 
     group: str | None = None
@@ -243,7 +254,7 @@ class Equivariance(OnInputs):
                 return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
             return {(self.name, f"{self.name}_on_grid"): lambda x, _: self._with_subgroup(f, x)}
 
-        return self._measure(objective, estimators, named_group(self.group) if self.group else None)
+        return self.measure_gaps(objective, estimators, named_group(self.group) if self.group else None)
 
     def _with_subgroup(self, f: FieldMap, x: Tensor) -> list[Gaps | None]:
         matrices = [f.group.matrix(g) for g in f.group.grid_elements]
@@ -257,17 +268,17 @@ class Equivariance(OnInputs):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RotationEquivariance(OnInputs):
+class RotationEquivariance(InputProbe):
     """`equivariance/rotation_error`: the mean of ||f(R x) - R f(x)|| over rotations R, with corners masked.
 
-    The suffixes are those of `Equivariance`, and `OnInputs` describes the other arguments.
+    The suffixes are those of `Equivariance`, and `InputProbe` describes the other arguments.
 
     Args:
         angles: A count, or a list in degrees. With a count, each example gets that many uniformly random
             rotations of its own, so `_stderr` covers their choice too; rows that interact, such as the
             points of one cloud, are then refused. An angle of a list rotates the whole batch, and also gives
             `equivariance/rotation_error_at_<angle>`.
-        axis: In 3D, the `(x, y, z)` about which listed angles turn.
+        axis: In 3D, the `(x, y, z)` about which listed angles rotate.
     """
 
     angles: int | Sequence[float] = 8
@@ -278,9 +289,9 @@ class RotationEquivariance(OnInputs):
         super().__post_init__()
         check_integer("seed", self.seed, least=0)
         if not isinstance(self.angles, Sequence):
-            check_integer("angles (a count, or a list of degrees)", self.angles, most=_MOST_ANGLES)
-        elif len(self.angles) > _MOST_ANGLES:
-            raise InputError(f"angles lists {len(self.angles)} angles. List at most {_MOST_ANGLES}.")
+            check_integer("angles (a count, or a list of degrees)", self.angles, most=_MAX_ANGLES)
+        elif len(self.angles) > _MAX_ANGLES:
+            raise InputError(f"angles lists {len(self.angles)} angles. List at most {_MAX_ANGLES}.")
         elif not _are_numbers(self.angles) or len(set(self._names())) != len(self.angles):
             raise InputError(f"angles is {self.angles!r}. Set it to a count, or a list of distinct degrees.")
         if not _are_numbers(self.axis) or len(self.axis) != 3 or not any(self.axis):
@@ -288,7 +299,7 @@ class RotationEquivariance(OnInputs):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        return self._measure(objective, self._estimators)
+        return self.measure_gaps(objective, self._estimators)
 
     def _estimators(self, f: FieldMap, is_layer: bool) -> Estimators:
         generator, dim = private_generator(self.seed, "rotations"), f.group.dim
@@ -333,17 +344,17 @@ _NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_sca
 
 
 @dataclass(frozen=True, kw_only=True)
-class LieDerivative(OnInputs):
+class LieDerivative(InputProbe):
     """The mean norm of d/dt p(t)^-1 f(p(t) x) at t = 0, as J_f(x)(L x) - L f(x) (Gruver et al. 2023).
 
     Gives `equivariance/lie` (per radian), `equivariance/lie_translation` (per input pixel) and
     `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
-    uses central differences and turns the vectors. `OnInputs` describes the other arguments.
+    uses central differences and rotates the vectors. `InputProbe` describes the other arguments.
     Translation and scale move pixels, so they are refused for inputs that have none, such as points.
 
     Args:
         stride: The model's input pixels to one output pixel, if it takes only one size of input.
-        finite_difference: Take J's products by central differences. They are also taken, with a warning,
+        finite_difference: Take Jacobian-vector products by central differences. They are also taken, with a warning,
             where forward-mode autograd fails or disagrees with float64 differences;
             `equivariance/lie_finite_difference` says whether they were.
     """
@@ -386,7 +397,7 @@ class LieDerivative(OnInputs):
 
             return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}
 
-        metrics = self._measure(objective, estimators)
+        metrics = self.measure_gaps(objective, estimators)
         return metrics | {
             "equivariance/lie_finite_difference": int(any(j.finite_difference for j in jacobians))
         }

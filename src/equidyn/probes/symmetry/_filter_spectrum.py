@@ -7,7 +7,7 @@ import torch
 
 from equidyn.objective import Objective
 from equidyn.probes.curvature import HessianSpectrum
-from equidyn.probes.filter_space import current_filters, filter_view, origin, unit
+from equidyn.probes.filter_space import current_filters, filter_unit, filter_view, zero_parameter
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 
 
@@ -32,15 +32,16 @@ class FilterSpectrum(HessianSpectrum):
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
             filters = current_filters(objective)
-            leaves = {name: origin(filter.numel(), filter) for name, filter in filters.items()}
+            leaves = {name: zero_parameter(filter.numel(), filter) for name, filter in filters.items()}
             changes = {
-                name: partial(torch.mul, leaves[name], unit(filters[name], self.scaled)) for name in filters
+                name: partial(torch.mul, leaves[name], filter_unit(filters[name], self.scaled))
+                for name in filters
             }
             parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
             with filter_view(objective, changes, parameters) as view:
                 return super().__call__(view)
 
     @property
-    def _area(self) -> str:
+    def metric_prefix(self) -> str:
         start = "filter_scaled" if self.scaled else "filter"
-        return self.name or f"{start}_{super()._area}".replace("_hessian", "", 1)
+        return self.name or f"{start}_{super().metric_prefix}".replace("_hessian", "", 1)

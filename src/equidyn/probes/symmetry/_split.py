@@ -16,16 +16,23 @@ from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lancz
 from equidyn.probes.filter_space import (
     convolutions,
     current_filters,
+    filter_unit,
     filter_view,
     is_transposed,
-    origin,
-    unit,
+    zero_parameter,
 )
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, own_types, typed_layers
-from equidyn.probes.noise import jackknife, noise_terms, refuse_infinite
+from equidyn.probes.noise import noise_terms
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, of_share, of_square, student
+from equidyn.probes.uncertainty import (
+    degrees_of_freedom,
+    jackknife,
+    logit_stderr,
+    refuse_infinite,
+    sqrt_stderr,
+    student_quantile,
+)
 from equidyn.symmetry import (
     Declared,
     FilterSplit,
@@ -36,11 +43,11 @@ from equidyn.symmetry import (
 )
 
 _PARTS = ("equivariant", "breaking")
-_GROUPS = 4  # of batches, in the jackknife of the eigenvectors: each costs a solve
+_JACKKNIFE_GROUPS = 4  # of batches, in the jackknife of the eigenvectors: each costs a solve
 
 
 @dataclass(frozen=True)
-class Shares:
+class _Shares:
     """For flat vectors that hold each layer's equivariant part and then its breaking part, of these `sizes`.
 
     Each share is given for the whole, and within each of `layers`, which names all of them or none.
@@ -49,14 +56,14 @@ class Shares:
     sizes: Sequence[int]
     layers: Sequence[str]
 
-    def of_dimensions(self) -> Metrics:
+    def dimension_shares(self) -> Metrics:
         return self._named("dimension_share", self._shares(torch.tensor(self.sizes, device="cpu").double()))
 
-    def of_vectors(self, name: str, vectors: Tensor) -> Metrics:
+    def vector_shares(self, name: str, vectors: Tensor) -> Metrics:
         """Of the columns together. For orthonormal ones it depends only on the space that they span."""
         return self._named(name, self._shares(self._squares(vectors)))
 
-    def of_gradients(self, objective: Objective) -> Metrics:
+    def gradient_shares(self, objective: Objective) -> Metrics:
         """Of the measuring set's gradient, of the true gradient and of the noise; see `GradientNoise`."""
         squares = self._squares(objective.loss_and_gradient()[1])
         refuse_infinite(squares)
@@ -73,19 +80,19 @@ class Shares:
         freedom = degrees_of_freedom(objective.weights)
         signal = self._totals(true)[1]
         signal_errors = shrink * _jackknives(self._totals(true_left)[1])
-        is_signal = signal > 2 * _each(of_square, signal, signal_errors, freedom)
+        is_signal = signal > 2 * _stderrs(sqrt_stderr, signal, signal_errors, freedom)
 
         measured, measured_errors = self._estimate(squares, squares_left)
         debiased, debiased_errors = self._estimate(true, true_left, is_signal)
         noisy, noisy_errors = self._estimate(noise, noise_left)
-        widening = shrink * student(freedom) / 2
+        widening = shrink * student_quantile(freedom) / 2
         return (
-            self._stated("gradient_share", measured, widening * measured_errors)
-            | self._stated("gradient_share_debiased", debiased, widening * debiased_errors)
-            | self._stated("noise_share", noisy, _each(of_share, noisy, noisy_errors, freedom))
+            self._with_stderr("gradient_share", measured, widening * measured_errors)
+            | self._with_stderr("gradient_share_debiased", debiased, widening * debiased_errors)
+            | self._with_stderr("noise_share", noisy, _stderrs(logit_stderr, noisy, noisy_errors, freedom))
         )
 
-    def of_eigenvectors(
+    def eigenvector_shares(
         self, vectors: Tensor, left_out: Iterable[tuple[float, Tensor]], shrink: float
     ) -> Metrics:
         """`left_out` gives each group of batches' weight, and the vectors without it, for the jackknife.
@@ -100,18 +107,18 @@ class Shares:
             pseudo = torch.stack([(shares - own) * (1 - weight) / weight for weight, own in groups], 1)
             errors = shrink * shares.new_tensor([standard_error(weights, row) for row in pseudo.tolist()])
             # Near either end, the distance from it is the square of the angle to a subspace.
-            errors = _each(of_square, shares.minimum(1 - shares), errors, degrees_of_freedom(weights))
-        return self._stated("eigenvector_share", shares, errors)
+            errors = _stderrs(sqrt_stderr, shares.minimum(1 - shares), errors, degrees_of_freedom(weights))
+        return self._with_stderr("eigenvector_share", shares, errors)
 
     def _estimate(
         self, squares: Tensor, left_out: Tensor, known: Tensor | bool = True
     ) -> tuple[Tensor, Tensor]:
-        """A ratio's error is that of `breaking - share * total`, which stays tame if a total nears 0."""
+        """A ratio's error is that of `breaking - share * total`, which stays finite if a total nears 0."""
         shares = self._shares(squares).where(torch.as_tensor(known, device="cpu"), math.nan)
         breaking, total = self._totals(left_out)
         return shares, _jackknives(breaking - shares[:, None] * total) / self._totals(squares)[1]
 
-    def _stated(self, name: str, shares: Tensor, stderrs: Tensor) -> Metrics:
+    def _with_stderr(self, name: str, shares: Tensor, stderrs: Tensor) -> Metrics:
         return self._named(name, shares) | self._named(f"{name}_stderr", stderrs)
 
     def _squares(self, vectors: Tensor) -> Tensor:
@@ -132,11 +139,11 @@ class Shares:
         return {key: v if math.isfinite(v) else None for key, v in zip(names, values.tolist(), strict=True)}
 
 
-def _each(
-    stated: Callable[[float, float, float], float], values: Tensor, errors: Tensor, freedom: float
+def _stderrs(
+    stderr: Callable[[float, float, float], float], values: Tensor, errors: Tensor, freedom: float
 ) -> Tensor:
     pairs = zip(values.tolist(), errors.tolist(), strict=True)
-    return values.new_tensor([stated(value, error, freedom) for value, error in pairs])
+    return values.new_tensor([stderr(value, error, freedom) for value, error in pairs])
 
 
 def _jackknives(left_out: Tensor) -> Tensor:
@@ -145,7 +152,10 @@ def _jackknives(left_out: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SymmetrySplit(WarmStarted):
-    """Curvature within each part, and how much lies in the complement (Nordenfors, Ohlsson and Flinth 2023).
+    """Filter space, split into the equivariant subspace and its symmetry-breaking complement.
+
+    It gives the curvature within each part, and the shares of the complement (Nordenfors, Ohlsson and Flinth
+    2023).
 
     The space is that of `FilterSpectrum`, and the group is the part of the layers' own that keeps the grid.
     `split/weight_share`, `gradient_share`, `noise_share` and `eigenvector_share` are shares of the squared
@@ -159,7 +169,7 @@ class SymmetrySplit(WarmStarted):
         layers: Also give the shares within each layer, as `split/<layer>/...`.
         layer_curvature: Also give the four eigenvalues of each layer's own block of the Hessian.
         scaled: As in `FilterSpectrum`. The metrics are then `split_scaled/...`.
-        finite_difference: Take Hessian products by differences of gradients; see `equidyn.Hessian`.
+        finite_difference: Take Hessian-vector products by differences of gradients; see `equidyn.Hessian`.
         types: For convolutions that carry none, `(in_type, out_type)` by module name or glob.
         group: By default that of the field types, or else the rotations of the grid.
     """
@@ -205,20 +215,23 @@ class SymmetrySplit(WarmStarted):
             leaves: dict[str, nn.Parameter] = {}
             weights, changes = [], {}
             for i, (name, filter) in enumerate(filters.items()):
-                scale, parts = unit(filter, self.scaled), splits[name].parts(filter)
+                scale, parts = filter_unit(filter, self.scaled), splits[name].parts(filter)
                 weights += [part / (scale or 1) for part in parts]
                 own = {
-                    f"{i}.{kind}": origin(len(part), filter) for kind, part in zip(_PARTS, parts, strict=True)
+                    f"{i}.{kind}": zero_parameter(len(part), filter)
+                    for kind, part in zip(_PARTS, parts, strict=True)
                 }
                 leaves |= own
                 changes[name] = partial(_change, splits[name], scale, *own.values())
-            shares = Shares([len(part) for part in weights], list(filters) if self.layers else [])
-            metrics = shares.of_dimensions() | shares.of_vectors("weight_share", torch.cat(weights)[:, None])
+            shares = _Shares([len(part) for part in weights], list(filters) if self.layers else [])
+            metrics = shares.dimension_shares() | shares.vector_shares(
+                "weight_share", torch.cat(weights)[:, None]
+            )
             with filter_view(objective, changes, leaves) as view:
-                metrics |= shares.of_gradients(view)
+                metrics |= shares.gradient_shares(view)
                 metrics |= self._curvature(view, leaves, list(filters), shares)
-        area = "split_scaled" if self.scaled else "split"
-        return {f"{area}/{name}": value for name, value in metrics.items()}
+        prefix = "split_scaled" if self.scaled else "split"
+        return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
     def _declared(self, model: nn.Module, names: Sequence[str]) -> dict[str, Sequence[Declared]]:
         layers, given = convolutions(model), typed_layers(model, self.types) if self.types else {}
@@ -260,14 +273,14 @@ class SymmetrySplit(WarmStarted):
         return splits
 
     def _curvature(
-        self, view: Objective, leaves: Mapping[str, Tensor], layers: Sequence[str], shares: Shares
+        self, view: Objective, leaves: Mapping[str, Tensor], layers: Sequence[str], shares: _Shares
     ) -> Metrics:
         blocks = {"": "*"} if self.curvature else {}
         if self.layer_curvature:
             blocks |= {f"{name}/": str(i) for i, name in enumerate(layers)}
         metrics: Metrics = {}
         matvecs = 0
-        solve = partial(self._solve, tol=self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
+        solve = partial(self.warm_eigenpairs, tol=self.tol, max_matvecs=self.max_matvecs, seed=self.seed)
         hessian = partial(Hessian, finite_difference=self.finite_difference)
         if blocks:
             warn_about_kinks(view)
@@ -280,9 +293,8 @@ class SymmetrySplit(WarmStarted):
                         metrics[name] = None
                         continue
                     pairs = solve(name, hessian(part), 1, bottom=end == "min")
-                    metrics |= eigen_metrics(pairs, [name], part) | {
-                        f"{name}_converged": int(pairs.converged)
-                    }
+                    metrics |= eigen_metrics(pairs, [name], part)
+                    metrics[f"{name}_converged"] = int(pairs.converged)
                     matvecs += pairs.matvecs
                     if name == "equivariant_max":
                         metrics["coupling"] = _coupling(hessian(view), leaves, pairs.vectors[:, 0])
@@ -300,7 +312,7 @@ class SymmetrySplit(WarmStarted):
                         return
                     yield weight, others.vectors
 
-            found = shares.of_eigenvectors(top.vectors, left_out(), math.sqrt(1 - view.sampled_fraction))
+            found = shares.eigenvector_shares(top.vectors, left_out(), math.sqrt(1 - view.sampled_fraction))
             names = [name for name in found if not name.endswith("_stderr")]
             metrics |= found | {f"{name}_converged": int(top.converged) for name in names}
         return metrics | {"matvecs": matvecs}
@@ -308,20 +320,12 @@ class SymmetrySplit(WarmStarted):
     def _without_each_group(self, view: Objective, top: Eigenpairs) -> Iterator[tuple[float, Eigenpairs]]:
         """A group's weight, and the others' eigenpairs. No first-order formula would be cheaper."""
         batches = range(len(view.batches))
-        count = min(len(batches), _GROUPS) if len(batches) > 2 and top.converged else 0
+        count = min(len(batches), _JACKKNIFE_GROUPS) if len(batches) > 2 and top.converged else 0
+        solve = partial(top_eigenpairs, max_matvecs=self.max_matvecs, seed=self.seed)
         for group in range(count):
-            hessian = Hessian(
-                view.on_batches(i for i in batches if i % count != group), self.finite_difference
-            )
-            pairs = top_eigenpairs(
-                hessian,
-                self.k,
-                self.tol,
-                max_matvecs=self.max_matvecs,
-                seed=self.seed,
-                start=top.next_start(),
-            )
-            yield sum(view.weights[group::count]), pairs
+            others = view.on_batches(i for i in batches if i % count != group)
+            hessian = Hessian(others, self.finite_difference)
+            yield sum(view.weights[group::count]), solve(hessian, self.k, self.tol, start=top.next_start())
 
 
 def _change(split: FilterSplit, scale: float, equivariant: Tensor, breaking: Tensor) -> Tensor:
@@ -329,11 +333,7 @@ def _change(split: FilterSplit, scale: float, equivariant: Tensor, breaking: Ten
 
 
 def _coupling(hessian: Hessian, leaves: Mapping[str, Tensor], vector: Tensor) -> float | None:
-    inside = torch.cat(
-        [
-            torch.full_like(leaf, name.endswith("equivariant"), dtype=torch.bool)
-            for name, leaf in leaves.items()
-        ]
-    )
+    masks = [torch.full_like(x, name.endswith("equivariant"), dtype=torch.bool) for name, x in leaves.items()]
+    inside = torch.cat(masks)
     image = hessian @ vector.new_zeros(len(inside)).masked_scatter(inside, vector)
     return length(image[~inside]) / length(image) if image.any() else None
