@@ -39,7 +39,10 @@ class Monitor:
     Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.2.
 
     Args:
-        every_n_steps, every_n_epochs: A fixed interval. For the second, pass `epoch` to `step`.
+        objective: The loss to measure.
+        probes: Callables from the objective to metrics; see `equidyn.probes.protocol`.
+        every_n_steps: A fixed interval of optimiser steps.
+        every_n_epochs: A fixed interval of epochs. It needs the argument `epoch` of `step`.
         per_decade: So many steps for each factor of ten; 3 gives 1, 2, 5, 10, 22, 46, 100 and so on.
         at_steps: These steps and no others, so step 0 and the last one only if they are listed.
         budget: The most work to spend on measuring, as a share of the training's, in `objective.passes`.
@@ -49,6 +52,19 @@ class Monitor:
             measuring batch's times `objective.accumulate`. Under DDP, those of one rank.
         distributed: Says that every rank has this monitor, on the same batches, and calls it at the same
             steps. They then divide the work, and all get the same metrics. Otherwise it never communicates.
+        refuse_clashes: Raise `InputError` at step 0 if two probes give a metric of the same name. Otherwise
+            the second counts as failed.
+
+    Attributes:
+        last_measured: The last step that was measured, or None.
+        epoch: The number of finished epochs that it last heard of.
+        missed_step_zero: Whether step 0 could not be measured, so that the next step is due instead.
+
+    Examples:
+        >>> objective = Objective(nn.Linear(1, 1), lambda model, x: model(x).mean(), [torch.ones(4, 1)])
+        >>> monitor = Monitor(objective, [lambda objective: {"loss": objective.loss()}], every_n_steps=2)
+        >>> [step for step in range(5) if monitor.step(step)]
+        [0, 2, 4]
     """
 
     def __init__(
@@ -74,16 +90,17 @@ class Monitor:
         self._schedule = Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps)
         self._distributed = distributed
         self._total_steps, self._examples_per_step = total_steps, examples_per_step
-        self._seen: int | None = None
+        self._last_step: int | None = None
         self.last_measured: int | None = None
-        self.epoch, self._spent, self._affordable = 0, 0.0, 0.0
-        self.missed_step_zero = False  # step 0 could not be measured
+        self.epoch, self._spent, self._next_affordable = 0, 0.0, 0.0
+        self.missed_step_zero = False
         self._off: set[int] = set()  # positions in `probes`
         self._refuses_clashes = refuse_clashes
-        self._complaints: set[str] = set()
+        self._reported: set[str] = set()
 
     @property
     def every_n_steps(self) -> int | None:
+        """The fixed interval, if there is one. It may be changed during a run."""
         return self._schedule.every_n_steps
 
     @every_n_steps.setter
@@ -105,7 +122,7 @@ class Monitor:
             )
         if len(self._off) == len(self.probes):
             return {}
-        if self._seen is None or self.last_measured is None:
+        if self._last_step is None or self.last_measured is None:
             if sharder := sharded_by(self.objective.model):
                 self._off.update(range(len(self.probes)))
                 return switch_off(self.probes, sharding_reason(sharder))
@@ -113,39 +130,40 @@ class Monitor:
                 self.missed_step_zero = True
                 return {}
         epoch = self.epoch if epoch is None else epoch
-        if self._seen is not None and step < self._seen:  # the count has started again
-            self._seen = self.last_measured = None
-            self.epoch, self._spent, self._affordable = epoch, 0.0, 0.0
-        previous = step - 1 if self._seen is None else self._seen
-        proposed = schedule.proposes(step, previous, epoch, self.epoch) and step >= self._affordable
+        if self._last_step is not None and step < self._last_step:  # the count has started again
+            self._last_step = self.last_measured = None
+            self.epoch, self._spent, self._next_affordable = epoch, 0.0, 0.0
+        previous = step - 1 if self._last_step is None else self._last_step
+        proposed = schedule.proposes(step, previous, epoch, self.epoch) and step >= self._next_affordable
         is_an_end = (last or step == 0) and schedule.at_steps is None
-        is_owed = self.missed_step_zero and (schedule.at_steps is None or 0 in schedule.at_steps)
-        due = (is_an_end or proposed or is_owed or force) and step != self.last_measured
-        is_new, self._seen, self.epoch = step != self._seen, step, epoch
+        is_overdue = self.missed_step_zero and (schedule.at_steps is None or 0 in schedule.at_steps)
+        due = (is_an_end or proposed or is_overdue or force) and step != self.last_measured
+        is_new, self._last_step, self.epoch = step != self._last_step, step, epoch
 
         self.objective.step = step
         metrics = self._measure(step) if due else {}
         for probe in self.active_probes:
             if is_new and ProbeInfo(probe).observes:
-                metrics |= _guarded(probe, step, partial(self._observe, probe, step), self._complain)
+                metrics |= _caught(probe, step, partial(self._observe, probe, step), self._report_once)
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's state and the probes', as tensors and plain data."""
         return {
-            "seen": self._seen,
+            "seen": self._last_step,
             "measured": self.last_measured,
             "epoch": self.epoch,
             "spent": self._spent,
-            "affordable": self._affordable,
+            "affordable": self._next_affordable,
             "probes": [self._state_of(probe) for probe in self.probes],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._seen, self.last_measured = state["seen"], state["measured"]
+        """Go on from `state_dict()`. A probe whose state does not load warns, and starts afresh."""
+        self._last_step, self.last_measured = state["seen"], state["measured"]
         # The rest is missing from older checkpoints.
         self.epoch = state.get("epoch", 0)
-        self._spent, self._affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
+        self._spent, self._next_affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
         for probe, saved in zip(self.probes, state.get("probes", ()), strict=False):
             if saved is not None and hasattr(probe, "load_state_dict"):
                 try:
@@ -160,7 +178,7 @@ class Monitor:
         try:
             with forked_randomness():
                 state = probe.state_dict()
-            _TrialPickler(io.BytesIO()).dump(state)
+            _DryRunPickler(io.BytesIO()).dump(state)
         except Exception as error:
             warn(f"The state of {probe_name(probe)} is left out of the checkpoint. {describe(error)}")
             return None
@@ -182,10 +200,10 @@ class Monitor:
         with nullcontext() if hasattr(probe.observe, "read_only") else self.objective.measuring():
             return _floats(probe.observe(self.objective, step) or {})
 
-    def _complain(self, probe: Probe, step: int, error: Exception) -> None:
+    def _report_once(self, probe: Probe, step: int, error: Exception) -> None:
         """`observe` runs at every step, so each of its failures is reported once."""
-        if (complaint := f"{probe_name(probe)} {type(error)}") not in self._complaints:
-            self._complaints.add(complaint)
+        if (failure := f"{probe_name(probe)} {type(error)}") not in self._reported:
+            self._reported.add(failure)
             _report(probe, step, error)
 
     def _report_or_switch_off(self, probe: Probe, step: int, error: Exception) -> None:
@@ -204,11 +222,11 @@ class Monitor:
         self.last_measured, together = step, self._distributed and world_size() > 1
         self.missed_step_zero = False
         # Counted from zero, or its rounding would depend on the work before, which a resumed run lacks.
-        counter = self.objective._evaluator
-        before, counter.passes = counter.passes, 0.0
+        objective = self.objective
+        before, objective.passes = objective.passes, 0.0
         try:
             metrics = run_probes(
-                self.objective,
+                objective,
                 self.active_probes,
                 step,
                 together,
@@ -216,19 +234,19 @@ class Monitor:
                 refuse_clashes=self._refuses_clashes and step == 0,
             )
         finally:
-            cost, counter.passes = counter.passes, before + counter.passes
+            cost, objective.passes = objective.passes, before + objective.passes
         if together:  # the others wait for the rank that has most to do
             cost = max(gathered(cost))
         self._spent += cost
         if (share := self._schedule.share(step, self._total_steps)) is not None:
             rate = share * self._passes_per_step()
-            if not self._affordable and cost / rate > _NOTABLE_GAP:
+            if not self._next_affordable and cost / rate > _NOTABLE_GAP:
                 warn(
                     f"{', '.join(map(probe_name, self.probes))}: one measurement costs as much as "
                     f"{share * cost / rate:.0f} training steps, so a budget of {share:.2g} leaves at least "
                     f"{cost / rate:.0f} steps between two. For more, raise budget or set every_n_steps."
                 )
-            self._affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
+            self._next_affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
         return metrics
 
     def _passes_per_step(self) -> int:
@@ -239,7 +257,7 @@ class Monitor:
         return self._examples_per_step or sizes[0] * self.objective.accumulate
 
 
-class _TrialPickler(pickle.Pickler):
+class _DryRunPickler(pickle.Pickler):
     """Fails where `torch.save` would, without copying any tensor."""
 
     def persistent_id(self, obj: Any) -> int | None:
@@ -255,6 +273,7 @@ def warn(message: str) -> None:
 
 
 def describe(error: Exception) -> str:
+    """The error's type and message, for a warning."""
     return f"{type(error).__name__}: {error}"
 
 
@@ -286,13 +305,13 @@ def run_probes(
         call = partial(run, probe)
         if together:
             call = partial(measure_together, objective, call, ProbeInfo(probe).divisible)
-        found = _guarded(probe, step, call, report)
-        if clashes := (found.keys() & metrics.keys()) - {_failure(probe)}:
+        found = _caught(probe, step, call, report)
+        if clashes := (found.keys() & metrics.keys()) - {_failure_metric(probe)}:
             error = InputError(f"Two probes both give {min(clashes)!r}. Put them in separate monitors.")
             if refuse_clashes:
                 raise error
             _report(probe, step, error)
-            found = {_failure(probe): 1.0}
+            found = {_failure_metric(probe): 1.0}
         metrics |= found
     return metrics
 
@@ -300,7 +319,7 @@ def run_probes(
 def switch_off(probes: Sequence[Probe], reason: str) -> Metrics:
     """Say that these probes will not run, and give the metrics that record it."""
     warn(f"Switched off for this run, which goes on: {', '.join(map(probe_name, probes))}. {reason}")
-    return {_failure(probe): 1.0 for probe in probes}
+    return {_failure_metric(probe): 1.0 for probe in probes}
 
 
 def sharded_by(model: nn.Module) -> str | None:
@@ -317,6 +336,7 @@ def sharded_by(model: nn.Module) -> str | None:
 
 
 def sharding_reason(sharder: str) -> str:
+    """Why probes cannot run under what `sharded_by` found."""
     return (
         f"Under {sharder} the weights or their gradients are sharded over the ranks, and a probe needs "
         "all of them on one. Train with DDP, or measure a saved checkpoint in one process."
@@ -332,24 +352,26 @@ def _floats(metrics: Metrics) -> Metrics:
     return {str(name): None if value is None else float(value) for name, value in metrics.items()}
 
 
-def _guarded(
+def _caught(
     probe: Probe, step: int, call: Callable[[], Metrics], report: Callable[[Probe, int, Exception], None]
 ) -> Metrics:
     try:
         return call()
     except Exception as error:
         report(probe, step, error)
-        return {_failure(probe): 1.0}
+        return {_failure_metric(probe): 1.0}
 
 
-def _failure(probe: Probe) -> str:
+def _failure_metric(probe: Probe) -> str:
     return f"failed/{probe_name(probe)}"
 
 
 def probe_name(probe: Probe) -> str:
+    """`ProbeInfo(probe).name`."""
     return ProbeInfo(probe).name
 
 
 def check_probes(probes: Sequence[Probe]) -> None:
+    """Raise `InputError` unless `probes` is a list of callables, none of them a class."""
     if not isinstance(probes, Sequence) or any(isinstance(p, type) or not callable(p) for p in probes):
         raise InputError("probes must be a list of probe objects, such as [probes.HessianSpectrum()].")

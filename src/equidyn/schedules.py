@@ -15,7 +15,7 @@ RULES = ("every_n_steps", "every_n_epochs", "per_decade", "at_steps")
 
 @dataclass(frozen=True)
 class Schedule:
-    """At most one rule that proposes steps, and a budget that may pass some of them over."""
+    """At most one rule that proposes steps, and a budget that may skip some of them; see `Monitor`."""
 
     every_n_steps: int | None = None
     every_n_epochs: int | None = None
@@ -39,6 +39,7 @@ class Schedule:
             check_number("budget", self.budget)
 
     def given(self) -> dict[str, Any]:
+        """The settings that are not None, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def proposes(self, step: int, last_step: int, epoch: int, last_epoch: int) -> bool:

@@ -15,14 +15,11 @@ from torch.utils._pytree import tree_map
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer, check_number
 from equidyn.linalg import inner, length
 from equidyn.objective import (
+    BatchProduct,
+    MatrixProducts,
     Objective,
     Parts,
-    Product,
     RetainedGradient,
-    Sweep,
-    hessian_sweep,
-    kept_gradients,
-    prepare_sweep,
     pull_back,
     retained_bytes,
 )
@@ -73,7 +70,7 @@ class Curvature(ABC, Generic[T]):
     def _multiply(self, prepared: T, rows: Tensor) -> Tensor: ...
 
 
-class MeanOverBatches(Curvature[Sweep]):
+class MeanOverBatches(Curvature[MatrixProducts]):
     """A matrix that is the mean of one matrix a batch, with these `weights`."""
 
     @property
@@ -84,13 +81,13 @@ class MeanOverBatches(Curvature[Sweep]):
     def batch_products(self, index: int, vectors: Tensor) -> Tensor:
         """As `@`, for one batch's own matrix."""
         check_integer("The index of a batch", index, least=0, most=len(self.weights) - 1)
-        return self._apply(lambda sweep, rows: sweep({index: 1.0}, rows), vectors)
+        return self._apply(lambda multiply, rows: multiply({index: 1.0}, rows), vectors)
 
     def divide(self, work: Callable[[int], Tensor], total: Tensor, vector: Tensor) -> list[Tensor]:
-        """`Objective.divide` over the batches, for a solver whose `work` reads `vector` and adds to `total`."""
-        return self.objective.divide(work, sums=[total], given=vector)
+        """`Objective.divide` for a solver's `work` that reads `vector` and adds to `total`."""
+        return self.objective.divide(work, sums=[total], inputs=vector)
 
-    def _multiply(self, prepared: Sweep, rows: Tensor) -> Tensor:
+    def _multiply(self, prepared: MatrixProducts, rows: Tensor) -> Tensor:
         return prepared(dict(enumerate(self.weights)), rows)
 
 
@@ -126,8 +123,8 @@ class Hessian(MeanOverBatches):
                 )
         self.finite_difference, self.step = finite_difference, step
 
-    def _prepare(self) -> Sweep:
-        return self._differences if self.finite_difference else hessian_sweep(self.objective)
+    def _prepare(self) -> MatrixProducts:
+        return self._differences if self.finite_difference else self.objective.hessian_products()
 
     def _differences(self, shares: Mapping[int, float], rows: Tensor) -> Tensor:
         part = self.objective.on_batches(shares)  # it weights them as `shares` does
@@ -169,10 +166,10 @@ class GaussNewton(MeanOverBatches):
             raise InputError(f"outputs is {outputs!r}. Pass a module of the model, or its name.")
         self.outputs = objective.model if outputs is None else outputs
 
-    def _prepare(self) -> Sweep:
-        return prepare_sweep(self.objective, ("Gauss-Newton", self.outputs), self._build, 4 / 3)
+    def _prepare(self) -> MatrixProducts:
+        return self.objective.matrix_products(("Gauss-Newton", self.outputs), self._build, 4 / 3)
 
-    def _build(self, forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[Product, int]:
+    def _build(self, forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[BatchProduct, int]:
         gate, outputs, name = _Gate(), list[Tensor](), type(self.outputs).__name__
         insert = partial(gate.insert, outputs)
         with self.outputs.register_forward_hook(lambda _, __, output: tree_map(insert, output)):
@@ -255,7 +252,7 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
         self._factors = (sizes / (len(sizes) - 1)).tolist()
 
     def _prepare(self) -> Callable[[int], Tensor]:
-        return kept_gradients(self.objective)
+        return self.objective.cached_gradients()
 
     def _multiply(self, prepared: Callable[[int], Tensor], rows: Tensor) -> Tensor:
         # One loop over the batches, about the first gradient instead of the mean, and then a correction.
@@ -277,7 +274,7 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
                 products.addr_(inner(rows, offset).to(rows), offset, alpha=self._factors[i])
 
         self.objective.divide(start, [0], sums=[origin])
-        self.objective.divide(add, sums=[mean, weighted, products], given=rows)
+        self.objective.divide(add, sums=[mean, weighted, products], inputs=rows)
         products.addr_(inner(rows, mean).to(rows), sum(self._factors) * mean - weighted)
         return products.addr_(inner(rows, weighted).to(rows), mean, alpha=-1)
 

@@ -9,21 +9,33 @@ from equidyn.objective._batches import (
     map_tensors,
     standard_error,
 )
-from equidyn.objective._derivative_check import derivative_check_size as derivative_check_size
+from equidyn.objective._derivative_check import derivative_check_size
 from equidyn.objective._distributed import fingerprint, gathered, measure_together, world_size
-from equidyn.objective._evaluator import LossFn, NonFiniteLoss
-from equidyn.objective._graph import Parts, RetainedGradient, pull_back, retained_bytes
-from equidyn.objective._graph import nodes_from as nodes_from
-from equidyn.objective._graph import nodes_of as nodes_of
-from equidyn.objective._guard import guarded as guarded
-from equidyn.objective._objective import DEFAULT_CACHE_BYTES as DEFAULT_CACHE_BYTES
-from equidyn.objective._objective import Objective
+from equidyn.objective._graph import (
+    BatchProduct,
+    Parts,
+    RetainedGradient,
+    nodes_from,
+    nodes_of,
+    pull_back,
+    retained_bytes,
+)
+from equidyn.objective._guard import guarded
+from equidyn.objective._loss import LossFn, NonFiniteLoss
+from equidyn.objective._objective import DEFAULT_CACHE_BYTES, MatrixProducts, Objective
 from equidyn.objective._parameters import as_real
-from equidyn.objective._products import Product, Sweep, hessian_sweep, kept_gradients, prepare_sweep
 from equidyn.objective._randomness import forked_randomness
 
+# Older names.
+Product, Sweep = BatchProduct, MatrixProducts
+hessian_sweep, prepare_sweep = Objective.hessian_products, Objective.matrix_products
+kept_gradients = Objective.cached_gradients
+
 __all__ = [
+    "DEFAULT_CACHE_BYTES",
+    "BatchProduct",
     "LossFn",
+    "MatrixProducts",
     "NonFiniteLoss",
     "Objective",
     "Parts",
@@ -34,15 +46,19 @@ __all__ = [
     "as_real",
     "copy_batch",
     "count_examples",
+    "derivative_check_size",
     "fingerprint",
     "fixed_batches",
     "forked_randomness",
     "gathered",
+    "guarded",
     "hessian_sweep",
     "kept_gradients",
     "leaves",
     "map_tensors",
     "measure_together",
+    "nodes_from",
+    "nodes_of",
     "prepare_sweep",
     "pull_back",
     "retained_bytes",

@@ -1,4 +1,4 @@
-"""Turning the batches that a user passes into a fixed measuring set."""
+"""Batches of any kind (containers, dataclasses, graphs): their tensors, their sizes and their copies."""
 
 import copy
 import copyreg
@@ -20,6 +20,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.objective._randomness import forked_randomness
 
 WeightFn = Callable[[Any], float | Tensor]
+"""From a batch to the denominator of its mean loss."""
 
 UNCLEAR_SIZE = (
     "A batch's number of examples is unclear: its tensors share no first axis, or their rows seem to be the "
@@ -27,6 +28,9 @@ UNCLEAR_SIZE = (
 )
 FEWEST_EXAMPLES = 2  # that batch norm can run on
 _INDEX_NAMES = "batch|graph|segment|mol|system|idx_m"
+_DEPTH = 8  # of containers and objects, which may refer to each other
+# A batch may point to these, but they are not part of it.
+_OUTSIDE = (type, ModuleType, FunctionType, MethodType, Enum, nn.Module, Dataset)
 
 
 def fixed_batches(batches: Iterable[Any], seed: int) -> list[Any]:
@@ -71,7 +75,10 @@ def sizes_and_weights(
 
 
 def standard_error(weights: Sequence[float], values: Sequence[float]) -> float | None:
-    """That of the mean of independent `values`, with `weights` that add up to 1; None for a single one."""
+    """The plain standard error of the mean of independent `values`; None for a single one.
+
+    That is sqrt(sum_i w_i^2 (x_i - mean)^2 / (1 - w_i)), for `weights` w that add up to 1.
+    """
     if len(values) < 2:
         return None
     pairs = list(zip(weights, values, strict=True))
@@ -129,11 +136,6 @@ def _is_graph_index(part: Any) -> bool:
         return False
     index = part.tolist()
     return len(index) > len(set(index)) == index[-1] + 1 and index == sorted(index) and index[0] == 0
-
-
-_DEPTH = 8  # of containers and objects, which may refer to each other
-# A batch may point to these, but they are not part of it.
-_OUTSIDE = (type, ModuleType, FunctionType, MethodType, Enum, nn.Module, Dataset)
 
 
 def copy_batch(batch: Any) -> Any:

@@ -1,9 +1,9 @@
 """The ranks of a distributed run, measuring one objective together.
 
 Every rank holds the whole measuring set and runs the whole probe. Only the loops over batches are divided,
-and each ends in a meeting, where every rank says at which place it is and how its part went. Tensors are
-summed only once a meeting has shown that all ranks are at one place. A rank that has finished, or failed
-anywhere, attends meetings until all have. So no rank ever waits for one that will not come.
+and each ends in an all-gather of a tag, which identifies the loop, and a payload. Tensors are all-reduced
+only once the tags have shown that all ranks are in the same loop. A rank that has finished, or failed
+anywhere, keeps joining the all-gathers until all have. So no rank ever waits for one that will not come.
 """
 
 import math
@@ -11,7 +11,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,98 +20,100 @@ from torch import distributed as dist
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from equidyn.errors import MeasurementError
-from equidyn.objective._evaluator import NonFiniteLoss
+from equidyn.errors import InputError, MeasurementError
 from equidyn.objective._guard import with_buffers
-
-if TYPE_CHECKING:
-    from equidyn.objective._objective import Objective
+from equidyn.objective._loss import NonFiniteLoss
+from equidyn.objective._objective import Objective
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _END = "end"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_SAMPLES = 1024
+_DEPTH = 8  # of nested containers and objects, which may refer to each other
 
 
 def world_size() -> int:
+    """The number of ranks in the default process group; 1 without one."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def gathered(value: T) -> list[T]:
-    """Every rank's `value`."""
+    """Every rank's `value`, by an all-gather that all ranks must call."""
     values: list[Any] = [None] * world_size()
     with torch.inference_mode(False):
         dist.all_gather_object(values, value)
     return values
 
 
-def measure_together(objective: "Objective", measure: Callable[[], T], divisible: bool) -> T:
+def measure_together(objective: Objective, measure: Callable[[], T], divisible: bool) -> T:
     """What `measure()` gives on rank 0's weights, buffers and batches. It raises on all ranks or on none.
 
     Unless it is `divisible`, each rank does all of the work.
     """
-    team, result, error = Team(objective), None, None
+    ranks, result, error = _RankGroup(objective), None, None
     try:
-        with team.assembled() if divisible else nullcontext():
+        with ranks.dividing() if divisible else nullcontext():
             result = measure()
     except Exception as caught:
         error = caught
-    ending = (_END, (result if team.rank == 0 else None, error and team.describe(error)))
-    endings = gathered(ending)
-    while any(place != _END for place, _ in endings):
-        endings = gathered(ending)
+    outcome = (_END, (result if ranks.rank == 0 else None, error and ranks.describe(error)))
+    outcomes = gathered(outcome)
+    while any(tag != _END for tag, _ in outcomes):
+        outcomes = gathered(outcome)
     if error is not None:
         raise error
-    _raise_failures(endings)
-    if team.obstacle:
-        warnings.warn(
-            f"{team.obstacle} So each rank measures alone, and rank 0's values count.", stacklevel=1
-        )
-    return endings[0][1][0]  # type: ignore[return-value]
+    _raise_failures(outcomes)
+    if ranks.reason:
+        warnings.warn(f"{ranks.reason} So each rank measures alone, and rank 0's values count.", stacklevel=1)
+    return outcomes[0][1][0]  # type: ignore[return-value]
 
 
-class Team:
-    """The ranks, for one call of one probe. `obstacle` says why they stopped dividing the work."""
+class _RankGroup:
+    """The ranks, for one call of one probe. `reason` says why they stopped dividing the work."""
 
-    def __init__(self, objective: "Objective") -> None:
+    def __init__(self, objective: Objective) -> None:
         self.rank, self.size = dist.get_rank(), world_size()
-        self.obstacle: str | None = None
+        self.reason: str | None = None
         self._objective = objective
-        self._is_together, self._is_busy = True, False
+        self._is_dividing, self._is_in_loop = True, False
 
     @contextmanager
-    def assembled(self) -> Iterator[None]:
+    def dividing(self) -> Iterator[None]:
         """A block in which the objective divides its work, if it is the same function on all ranks."""
-        evaluator = self._objective._evaluator
-        with with_buffers(self._objective.model, self._first_buffers()):
+        workspace = self._objective._workspace
+        with with_buffers(self._objective.model, self._rank_zero_buffers()):
             self._compare_losses()
-            evaluator.team = self
+            workspace.divide = self.divide
             try:
                 yield
             finally:
-                evaluator.team = None
+                workspace.divide = None
 
     def divide(
-        self, work: Callable[[S], T], items: Sequence[S], sums: Sequence[Tensor], given: object
+        self, work: Callable[[S], T], items: Sequence[S], sums: Sequence[Tensor], inputs: object
     ) -> list[T]:
         """See `Objective.divide`."""
-        if self._is_busy or not self._is_together:
+        if self._is_in_loop or not self._is_dividing:
             return [work(item) for item in items]
-        place = fingerprint([len(items), [list(total.shape) for total in sums], given])
+        if any(total.any() for total in sums):  # every rank would add what they hold
+            raise InputError("The tensors in sums must start at zero. Add other terms after divide().")
+        tag = fingerprint([len(items), [list(total.shape) for total in sums], inputs])
         done: dict[int, T] = {}
         error, report = None, None
-        self._is_busy = True
+        self._is_in_loop = True
         for i in range(self.rank, len(items), self.size):
             try:
                 done[i] = work(items[i])
             except Exception as caught:
                 error, report = caught, (i, isinstance(caught, NonFiniteLoss), self.describe(caught))
                 break
-        self._is_busy = False
-        sent = [_for_sending(total) for total in sums]  # now, as nothing may fail once the ranks have met
+        self._is_in_loop = False
+        sent = [_for_sending(total) for total in sums]  # now, as nothing may fail after the all-gather
         done = tree_map_only(Tensor, Tensor.cpu, done)  # pickled, it would arrive on this rank's GPU
 
-        parts = self._meet(place, (done, report), "The ranks' arithmetic differs, as on unlike machines.")
+        parts = self._all_gather(tag, (done, report), "The ranks' arithmetic differs, as on unlike machines.")
         if parts is None:
             if error is not None:
                 raise error
@@ -131,32 +133,32 @@ class Team:
     def describe(self, error: Exception) -> str:
         return f"On rank {self.rank}, {type(error).__name__}: {error}"
 
-    def _meet(self, place: object, news: T, obstacle: str) -> list[T] | None:
-        """Every rank's `news` if all are at this `place`. Otherwise None, and the ranks go on apart."""
-        if not self._is_together:
+    def _all_gather(self, tag: object, payload: T, reason: str) -> list[T] | None:
+        """Every rank's `payload` if all send this `tag`. Otherwise None, and each goes on alone."""
+        if not self._is_dividing:
             return None
-        messages = gathered((place, news))
-        if all(other == place for other, _ in messages):
-            return [news for _, news in messages]
-        self._part(obstacle)
+        messages = gathered((tag, payload))
+        if all(other == tag for other, _ in messages):
+            return [payload for _, payload in messages]
+        self._stop_dividing(reason)
         _raise_failures(messages)
         return None
 
-    def _part(self, obstacle: str) -> None:
-        self._is_together, self.obstacle = False, obstacle
+    def _stop_dividing(self, reason: str) -> None:
+        self._is_dividing, self.reason = False, reason
 
-    def _first_buffers(self) -> dict[str, Tensor]:
+    def _rank_zero_buffers(self) -> dict[str, Tensor]:
         """Those of rank 0's buffers that differ on another. DDP too gives all ranks these before a pass."""
         objective = self._objective
-        if objective._evaluator.mode is not None:  # that block would put its own buffers back
-            self._part("The monitor was called inside objective.measuring(). Call it outside.")
+        if objective._workspace.mode is not None:  # that block would put its own buffers back
+            self._stop_dividing("The monitor was called inside objective.measuring(). Call it outside.")
         buffers = dict(objective.model.named_buffers())
-        self._meet(
+        self._all_gather(
             fingerprint([objective.batches, objective.weights, objective.mode, objective.seed]),
             None,
             "The ranks have different measuring sets. Give all of them the same batches and seed.",
         )
-        checksums = self._meet(
+        checksums = self._all_gather(
             fingerprint([list(objective.model.parameters()), list(buffers)]),
             {name: fingerprint(buffer) for name, buffer in buffers.items()},
             "The ranks' weights differ.",
@@ -165,29 +167,29 @@ class Team:
         if not unequal:
             return {}
         mine = {name: buffers[name].cpu() for name in unequal if self.rank == 0}
-        everyones = self._meet("buffers", mine, "The ranks' buffers differ.")
-        return everyones[0] if everyones else {}
+        by_rank = self._all_gather("buffers", mine, "The ranks' buffers differ.")
+        return by_rank[0] if by_rank else {}
 
     def _compare_losses(self) -> None:
         """One batch's loss shows what no checksum can: other state of a rank's own, and collectives."""
-        if not self._is_together:
+        if not self._is_dividing:
             return
         group: Any = dist.group.WORLD
         before, loss = group._get_sequence_number_for_group(), 0.0
         with suppress(Exception):  # a probe that needs the loss meets the same error, and reports it
             loss = self._objective.on_batches([0]).loss()
-        talks = group._get_sequence_number_for_group() != before
-        found = self._meet("loss", (loss, talks), "The ranks' losses differ.") or []
-        if any(talks for _, talks in found):
-            self._part("The loss itself communicates among the ranks.")
+        communicates = group._get_sequence_number_for_group() != before
+        found = self._all_gather("loss", (loss, communicates), "The ranks' losses differ.") or []
+        if any(communicates for _, communicates in found):
+            self._stop_dividing("The loss itself communicates among the ranks.")
         elif not all(math.isclose(other, found[0][0], rel_tol=1e-4) for other, _ in found):
-            self._part("One batch has different losses on different ranks.")
+            self._stop_dividing("One batch has different losses on different ranks.")
 
 
 def _raise_failures(messages: Sequence[tuple[object, Any]]) -> None:
-    for place, news in messages:
-        if place == _END and news[1]:
-            raise MeasurementError(news[1])
+    for tag, payload in messages:
+        if tag == _END and payload[1]:
+            raise MeasurementError(payload[1])
 
 
 def _for_sending(tensor: Tensor) -> Tensor:
@@ -199,13 +201,8 @@ def _for_sending(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_SAMPLES = 1024
-_DEPTH = 8  # of nested containers and objects, which may refer to each other
-
-
 def fingerprint(value: object) -> int:
-    """Of the tensors, arrays, numbers and strings in `value`, on whichever device they lie."""
+    """A checksum of the tensors, arrays, numbers and strings in `value`, on whichever device they lie."""
     parts = list(_parts(value, _DEPTH))
     digests = [part for part in parts if isinstance(part, Tensor)]
     checksum = zlib.crc32(b"".join(part for part in parts if isinstance(part, bytes)))

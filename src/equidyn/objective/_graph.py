@@ -1,8 +1,8 @@
-"""Gradients that keep their graph, so that each product with their Jacobian is one backward pass."""
+"""Autograd graphs: keeping one for Hessian-vector products, its size, and nodes that drop derivatives."""
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -18,8 +18,25 @@ Parts = Sequence[Tensor | None]
 """One tensor for each of some others. None stands for zeros."""
 
 
+BatchProduct = Callable[[Parts], Parts]
+"""One batch's matrix, applied to a vector that is cut into the shapes of the parameters."""
+
+Builder = Callable[[Callable[[], Tensor], Sequence[Tensor]], tuple[BatchProduct, int]]
+"""From a batch's forward pass and the parameters, to its `BatchProduct` and the bytes that this holds."""
+
+
+def build_hessian(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[BatchProduct, int]:
+    """The `Builder` of the Hessian. Each product with it is one backward pass (Pearlmutter 1994)."""
+    gradient = RetainedGradient([forward()], parameters)
+    parts = gradient.parts
+    return lambda vector: pull_back(parts, parameters, vector), retained_bytes(gradient)
+
+
 class RetainedGradient:
-    """The gradient of `outputs` by `inputs`. `seeds` weights the outputs, unless there is one scalar."""
+    """The gradient of `outputs` by `inputs`, as `parts` that keep their graph.
+
+    `seeds` weights the outputs, unless there is one scalar.
+    """
 
     def __init__(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor] | None = None
@@ -77,10 +94,12 @@ _NODE_BYTES = 512  # about what a node and the headers of its tensors take
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> set[Any]:
+    """All nodes of these tensors' autograd graphs."""
     return nodes_from(tensor.grad_fn for tensor in tensors)
 
 
 def nodes_from(roots: Iterable[Any]) -> set[Any]:
+    """These autograd nodes, and all that they depend on."""
     pending, seen = list(roots), set()
     while pending:
         node = pending.pop()

@@ -30,6 +30,8 @@ _LARGEST_STATE = 2**24  # bytes; a larger tensor outside the buffers is data, an
 
 @dataclass(frozen=True)
 class Guard:
+    """An open `guarded` block."""
+
     mode: str
     generators: Generators
     _measured: "_ModuleState"
@@ -226,6 +228,7 @@ def _caches_its_filter(module: nn.Module) -> bool:
     return bool(libraries & {"escnn", "e2cnn"}) and hasattr(module, "expand_parameters")
 
 
+# Written-out forms of those of torch's operations whose derivatives are wrong or missing.
 _fused_batch_norm, _fused_embedding = torch.batch_norm, torch.embedding
 
 

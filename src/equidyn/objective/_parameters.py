@@ -1,7 +1,8 @@
 """Which parameters a flat vector holds, and where."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -10,45 +11,67 @@ from torch.nn.parameter import is_lazy
 
 from equidyn.errors import InputError, nearest
 
-Named = Iterable[tuple[str, nn.Parameter]]
-
 _MEASURABLE = {torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
-def trainable(every: Named, only: Collection[str] | None) -> dict[str, nn.Parameter]:
-    """The parameters that require a gradient, by name. A tied one has the first of its names."""
-    named = {_plain(name): p for name, p in every if p.requires_grad and not is_lazy(p)}
-    if only is not None:
-        named = {name: p for name, p in named.items() if name in only}
-    if not named:
-        raise InputError(
-            "The model has no trainable parameters. Set requires_grad on those to measure, and run a model "
-            "with lazy layers on one batch first."
-        )
-    for dtype in {p.dtype for p in named.values()} - _MEASURABLE:
-        raise InputError(f"Weights in {dtype} cannot be measured. Use float32, with mixed precision.")
-    return named
+@dataclass(frozen=True)
+class Selection:
+    """The measured parameters: a model's trainable ones or their `substitutes`, all or those with `names`."""
+
+    substitutes: Mapping[str, nn.Parameter] | None = None
+    names: frozenset[str] | None = None
+
+    def candidates(self, model: nn.Module, aliases: bool = False) -> Iterable[tuple[str, nn.Parameter]]:
+        """Those to select from. With `aliases`, a tied one comes under each of its names."""
+        if self.substitutes is not None:
+            return self.substitutes.items()
+        return model.named_parameters(remove_duplicate=not aliases)
+
+    def named(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """The selected ones by name. A tied one has the first of its names."""
+        named = {_plain(name): p for name, p in self.candidates(model) if p.requires_grad and not is_lazy(p)}
+        if self.names is not None:
+            named = {name: p for name, p in named.items() if name in self.names}
+        if not named:
+            raise InputError(
+                "The model has no trainable parameters. Set requires_grad on those to measure, and run a "
+                "model with lazy layers on one batch first."
+            )
+        for dtype in {p.dtype for p in named.values()} - _MEASURABLE:
+            raise InputError(f"Weights in {dtype} cannot be measured. Use float32, with mixed precision.")
+        return named
+
+    def all_weights(self, model: nn.Module) -> list[nn.Parameter]:
+        """All that the loss may depend on, selected or not."""
+        return [*(p for p in model.parameters() if not is_lazy(p)), *(self.substitutes or {}).values()]
+
+    def matching(self, model: nn.Module, patterns: str | Sequence[str]) -> "Selection":
+        """The selected ones that a pattern matches, or that lie in a module that it matches."""
+        named = self.named(model)
+        first = {id(p): name for name, p in named.items()}
+        aliases = {_plain(name): first[id(p)] for name, p in self.candidates(model, True) if id(p) in first}
+        chosen: set[str] = set()
+        for pattern in _as_patterns(patterns):
+            globs = (_plain(pattern), f"{_plain(pattern)}.*")
+            found = {name for alias, name in aliases.items() if any(fnmatchcase(alias, g) for g in globs)}
+            if not found:
+                hint = nearest(pattern, [*aliases, *map(layer_of, aliases)])
+                raise InputError(
+                    f"No trainable parameter matches {pattern!r}.{hint} "
+                    f"Use names as in model.named_parameters(), such as {next(iter(named))!r}."
+                )
+            chosen |= found
+        return replace(self, names=frozenset(chosen))
+
+    def layer(self, model: nn.Module, layer: str) -> "Selection":
+        return replace(self, names=frozenset(name for name in self.named(model) if layer_of(name) == layer))
 
 
-def matching(every: Named, named: dict[str, nn.Parameter], patterns: str | Sequence[str]) -> set[str]:
-    """Those of `named` that a pattern matches, or that lie in a module that it matches."""
+def _as_patterns(patterns: str | Sequence[str]) -> Sequence[str]:
     patterns = [patterns] if isinstance(patterns, str) else patterns
     if not isinstance(patterns, Sequence) or not patterns or not all(isinstance(p, str) for p in patterns):
         raise InputError(f"The patterns are {patterns!r}. Pass names or globs, such as ['head', '*.bias'].")
-    first = {id(p): name for name, p in named.items()}
-    aliases = {_plain(alias): first[id(p)] for alias, p in every if id(p) in first}
-    chosen: set[str] = set()
-    for pattern in patterns:
-        globs = (_plain(pattern), f"{_plain(pattern)}.*")
-        found = {name for alias, name in aliases.items() if any(fnmatchcase(alias, glob) for glob in globs)}
-        if not found:
-            hint = nearest(pattern, [*aliases, *map(layer_of, aliases)])
-            raise InputError(
-                f"No trainable parameter matches {pattern!r}.{hint} "
-                f"Use names as in model.named_parameters(), such as {next(iter(named))!r}."
-            )
-        chosen |= found
-    return chosen
+    return patterns
 
 
 def layer_of(name: str) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from equidyn.curvature import Hessian, effective_sizes
 from equidyn.errors import InputError, check_integer
 from equidyn.linalg import inner, to_host
-from equidyn.objective import Objective, kept_gradients
+from equidyn.objective import Objective
 from equidyn.precision import widest_float
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
@@ -124,7 +124,7 @@ def _inner_products(
     The gradients stay on their device. Only these inner products go to the host.
     """
     with objective.measuring():
-        gradient_of = kept_gradients(objective)
+        gradient_of = objective.cached_gradients()
         mean = objective.point()
         mean = torch.zeros_like(mean, dtype=widest_float(mean.device))
         weighted = torch.zeros_like(mean)

@@ -354,8 +354,8 @@ class LieDerivative(InputProbe):
 
     Args:
         stride: The model's input pixels to one output pixel, if it takes only one size of input.
-        finite_difference: Take Jacobian-vector products by central differences. They are also taken, with a warning,
-            where forward-mode autograd fails or disagrees with float64 differences;
+        finite_difference: Take Jacobian-vector products by central differences. They are also taken, with a
+            warning, where forward-mode autograd fails or disagrees with float64 differences;
             `equivariance/lie_finite_difference` says whether they were.
     """
 
