@@ -4,9 +4,11 @@ import copy
 import multiprocessing
 import os
 import pickle
+import re
 import traceback
 import warnings
 from datetime import timedelta
+from pathlib import Path
 
 import lightning
 import pytest
@@ -17,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from equidyn import GradientCovariance, Monitor, Objective, ProbeCallback, probes
+from equidyn.probes.protocol import divisible
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="A fresh interpreter for each rank is slow")
 
@@ -73,6 +76,14 @@ def near(metrics):
     return {name: v and pytest.approx(v, rel=1e-7, abs=1e-9) for name, v in metrics.items()}
 
 
+def documented_probe():
+    """The one that the guide teaches users to write, as they would copy it into a file of their own."""
+    page = (Path(__file__).parents[1] / "docs/writing-a-probe.md").read_text("utf-8")
+    block = next(b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class GradientAlignment" in b)
+    exec(block, names := {})
+    return names["GradientAlignment"]()
+
+
 def every_probe():
     def covariance(objective):
         return {"covariance": (GradientCovariance(objective) @ objective.point()).sum().item()}
@@ -102,6 +113,7 @@ def every_probe():
         probes.FilterSpectrum(k=1),
         probes.SymmetrySplit(k=1, types=types),
         covariance,
+        documented_probe(),
     ]
 
 
@@ -203,6 +215,12 @@ def test_ranks_that_cannot_divide_the_work_say_why_and_give_rank_zeros_values(on
                 objective.loss()
             return {"passes": len(seen)}
 
+        @divisible
+        def accumulating(objective):
+            total = torch.ones(1)
+            objective.divide(lambda index: total.add_(1), sums=[total])
+            return {"total": total.item()}
+
         drifting.divisible, other = True, copy.deepcopy(model)
         other[0].bias.data += rank
         cases = [
@@ -212,12 +230,14 @@ def test_ranks_that_cannot_divide_the_work_say_why_and_give_rank_zeros_values(on
             (Objective(model, talking, batches), probes.GradientNoise()),
             (shared := Objective(model, loss_fn, batches), drifting),
             (shared, watching),
+            (shared, accumulating),
         ]
         return [Monitor(objective, [probe], distributed=True).step(0) for objective, probe in cases]
 
     (first, second), warned = on_ranks(measure)
     expected = near(probes.GradientNoise()(Objective(model, loss_fn, batches)))
-    assert first == second == [*[expected] * 5, {"passes": 3}]
+    assert first == second == [*[expected] * 5, {"passes": 3}, {"failed/accumulating": 1}]
+    assert "sums must start at zero" in warned[0]
     for reason in ("measuring sets", "weights differ", "different losses", "communicates", "arithmetic"):
         assert reason in warned[0]
 

@@ -184,13 +184,6 @@ class Monitor:
             return None
         return state
 
-    _measured = property(lambda self: self.last_measured)
-    _epoch = property(lambda self: self.epoch)
-    _owes_first = property(None, lambda self, value: setattr(self, "missed_step_zero", value))
-
-    def _running(self) -> list[Probe]:
-        return self.active_probes
-
     @property
     def active_probes(self) -> list[Probe]:
         """Those of `probes` that have not been switched off."""

@@ -146,10 +146,6 @@ class Objective:
         return self.known_sizes
 
     @property
-    def _sizes(self) -> list[int] | None:
-        return self.known_sizes
-
-    @property
     def sampled_fraction(self) -> float:
         """The share of the population that the measuring set holds; 0 without a population."""
         return sum(self.sizes) / self.population if self.population else 0.0

@@ -54,7 +54,10 @@ class LayerNorms:
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
-            weights, gradient = objective.point(), objective.loss_and_gradient()[1]
+            return self._norms(objective)
+
+    def _norms(self, objective: Objective) -> Metrics:
+        weights, gradient = objective.point(), objective.loss_and_gradient()[1]
         refuse_infinite(gradient)
         now = objective.step
         earlier = [seen for seen in self._comparable(objective) if now is None or seen[0] < now]
