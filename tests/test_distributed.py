@@ -79,7 +79,9 @@ def near(metrics):
 def documented_probe():
     """The one that the guide teaches users to write, as they would copy it into a file of their own."""
     page = (Path(__file__).parents[1] / "docs/writing-a-probe.md").read_text("utf-8")
-    block = next(b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class GradientAlignment" in b)
+    block = next(
+        b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "class GradientAlignment" in b
+    )
     exec(block, names := {})
     return names["GradientAlignment"]()
 
