@@ -1,4 +1,4 @@
-"""An operator whose products cost next to nothing."""
+"""An operator whose matrix-vector products cost next to nothing."""
 
 from torch import Tensor
 

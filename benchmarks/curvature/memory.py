@@ -23,7 +23,7 @@ def main() -> None:
     top = top_eigenpairs(Diagonal(values), 5)
     seconds, taken = time.perf_counter() - began, peak_bytes() - before
     error = (top.values / values[:5] - 1).abs().max()
-    print(f"converged {top.converged}, error {error:.0e}, {top.matvecs} products, {seconds:.0f} s")
+    print(f"converged {top.converged}, error {error:.0e}, {top.matvecs} matvecs, {seconds:.0f} s")
     print(f"peak {taken / 1e9:.1f} GB, or {taken / values.nbytes:.1f} vectors")
 
 

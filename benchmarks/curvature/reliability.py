@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=100)
     parser.add_argument("--spectra", type=int, nargs="+", default=range(len(TOPS)))
     arguments = parser.parse_args()
-    print("| Spectrum | Start | Converged | Off by over 1e-3 | Worst error | Products |\n" + "|---" * 6 + "|")
+    print("| Spectrum | Start | Converged | Off by over 1e-3 | Worst error | Matvecs |\n" + "|---" * 6 + "|")
     for name, top in [list(TOPS.items())[i] for i in arguments.spectra]:
         values = spectrum(top)
         for kind in ("cold", "warm", "stale"):
@@ -53,9 +53,9 @@ def main() -> None:
                 for seed in range(arguments.starts)
             ]
             errors = [(r.values / values[:K] - 1).abs().max().item() for r in results if r.converged]
-            wrong, products = sum(e > 1e-3 for e in errors), statistics.fmean(r.matvecs for r in results)
+            wrong, matvecs = sum(e > 1e-3 for e in errors), statistics.fmean(r.matvecs for r in results)
             worst = max(errors, default=0)
-            print(f"| {name} | {kind} | {len(errors)} | {wrong} | {worst:.0e} | {products:.0f} |", flush=True)
+            print(f"| {name} | {kind} | {len(errors)} | {wrong} | {worst:.0e} | {matvecs:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Ways to get a Hessian's top 5 eigenvalues, each as its library's documentation has it.
 
 A solver is made once for a run, and called with each snapshot in turn. It returns the values and the
-number of products that they took.
+number of Hessian-vector products that they took.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,20 +52,20 @@ def arpack(problem: Problem, tracking: bool = False, **settings: float) -> Solve
 
     def solve(model: nn.Module) -> tuple[Sequence[float], int]:
         nonlocal start
-        parameters, products = list(model.parameters()), 0
+        parameters, matvecs = list(model.parameters()), 0
         hessian = HessianLinearOperator(
             model, problem.criterion, parameters, problem.batches, check_deterministic=False
         ).to_scipy(np.float32)
 
         def counted(vector: np.ndarray) -> np.ndarray:
-            nonlocal products
-            products += 1
+            nonlocal matvecs
+            matvecs += 1
             return hessian @ vector
 
         operator = LinearOperator(hessian.shape, counted, dtype=np.float32)
         values, vectors = eigsh(operator, K, which="LA", v0=start, rng=0, **settings)
         start = vectors.sum(1) if tracking else None
-        return values.tolist(), products
+        return values.tolist(), matvecs
 
     return solve
 

@@ -1,6 +1,6 @@
 """A group convolution's training step, beside torch's plain one of the same width and escnn's.
 
-A step is the forward pass, the gradients of the input and the weights, and Adam. The layers take turns, all
+A step is the forward pass, the gradients of the input and the weights, and Adam. The layers alternate, all
 on one input, and each keeps its fastest time, in CPU seconds. 3D inputs are channels-last, which suits all.
 """
 
