@@ -18,6 +18,7 @@ from simulated_device import rules, watching
 from torch import nn
 
 from equidyn import MeasurementError, Objective, assert_equivariant, load_runs, probes, top_eigenpairs
+from equidyn.config import defaults
 from equidyn.models import build_network
 from equidyn.objective._distributed import _for_sending, fingerprint
 from equidyn.symmetry import FieldType, FilterSplit
@@ -184,8 +185,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def sections(name, dimensions, periodic=False, **settings):
-    model = yaml.safe_load((CONFIGS / "train.yaml").read_text("utf-8"))["model"]
-    model |= yaml.safe_load((CONFIGS / "model" / f"{name}.yaml").read_text("utf-8"))
+    model = defaults("model") | yaml.safe_load((CONFIGS / "model" / f"{name}.yaml").read_text("utf-8"))
     model |= {"group": "c8" if dimensions == 2 else "octahedral", "match": "width", "width": 24, "depth": 3}
     task = {"name": "super_resolve", "inputs": ["vector"], "factor": 2}
     return model | settings, task | {"dimensions": dimensions, "periodic": periodic}

@@ -48,9 +48,9 @@ def test_the_dimensions_spanned_between_two_regular_fields(layer_class, dimensio
 def test_group_convolution_is_the_textbook_sum():
     layer, x = GroupConv(fields("regular", 2), fields("regular", 3)), torch.randn(1, 8, 6, 6)
     psi = layer.weight.view(3, 2, 4, 3, 3)
-    # With y down the rows, a turn from x towards y is clockwise, which is rot90's negative sense.
-    turned = [psi.roll(h, dims=2).rot90(-h, (3, 4)).flatten(1, 2) for h in range(4)]
-    expected = torch.stack([torch.nn.functional.conv2d(x, f, padding=1) for f in turned], dim=2)
+    # With y down the rows, a rotation from x towards y is clockwise, which is rot90's negative sense.
+    rotated = [psi.roll(h, dims=2).rot90(-h, (3, 4)).flatten(1, 2) for h in range(4)]
+    expected = torch.stack([torch.nn.functional.conv2d(x, f, padding=1) for f in rotated], dim=2)
     torch.testing.assert_close(layer(x), expected.flatten(1, 2))
 
 

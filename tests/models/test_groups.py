@@ -90,7 +90,7 @@ def test_a_resampled_layer_is_exact_on_quadratic_fields_under_the_whole_group(gr
     coefficients = torch.randn(source.size, dim + 1, dim + 1, dtype=torch.float64)
 
     def response(g):
-        """At the centre, to the field turned in closed form."""
+        """At the centre, to the field rotated in closed form."""
         points = positions(filter) @ source.group.matrix(g)
         points = torch.cat([points, torch.ones_like(points[..., :1])], dim=-1)
         field = torch.einsum("...i,cij,...j->...c", points, coefficients, points).flatten(0, -2)
@@ -100,7 +100,7 @@ def test_a_resampled_layer_is_exact_on_quadratic_fields_under_the_whole_group(gr
         torch.testing.assert_close(response(g), target.transform(response(0), g), atol=2e-5, rtol=0)
 
 
-def test_a_wide_smooth_filter_is_turned_as_the_function_it_samples():
+def test_a_wide_smooth_filter_is_rotated_as_the_function_it_samples():
     layer = GroupConv(FieldType("c8", ["scalar"]), FieldType("c8", ["regular"]), kernel_size=15)
     points = positions(layer.weight)
 
@@ -108,8 +108,8 @@ def test_a_wide_smooth_filter_is_turned_as_the_function_it_samples():
         return (-(points @ named_group("c8").matrix(g) - torch.tensor([2, 1])).square().sum(-1) / 8).exp()
 
     layer.weight.data = blob(0).float()[None, None]
-    for g, turned in enumerate(layer.dense_filter()[:, 0]):
-        assert (turned - blob(g)).norm() < 0.04 * blob(g).norm()
+    for g, rotated in enumerate(layer.dense_filter()[:, 0]):
+        assert (rotated - blob(g)).norm() < 0.04 * blob(g).norm()
 
 
 def test_only_filters_that_leave_the_grid_pass_through_the_sampler(build, monkeypatch):

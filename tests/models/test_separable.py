@@ -13,8 +13,8 @@ def test_a_separable_layer_is_the_group_convolution_with_the_product_filter():
     source, target = FieldType("octahedral", ["regular"] * 2), FieldType("octahedral", ["regular"])
     layer, dense = Separable(GroupConv, source, target, 3), GroupConv(source, target)
     scalar = FieldType("octahedral", ["scalar"])
-    turned = torch.cat([scalar.transform(layer.spatial.weight, h) for h in range(24)], dim=1)
-    dense.weight.data = layer.pointwise.weight * turned.flatten(0, 1)
+    rotated = torch.cat([scalar.transform(layer.spatial.weight, h) for h in range(24)], dim=1)
+    dense.weight.data = layer.pointwise.weight * rotated.flatten(0, 1)
     x = torch.randn(2, 48, 3, 4, 5)
     torch.testing.assert_close(layer(x), dense(x))
 

@@ -106,7 +106,7 @@ def test_hidden_convolutions_are_dealt_over_the_blocks_coarse_first(build):
         ({"factor": 1}, {}, "task.factor is 1"),
         ({"periodic": "no"}, {}, "true or false"),
         ({}, {"pool_after": [1]}, "cannot pool"),
-        ({}, {"separable": "yes"}, "true, false or auto"),
+        ({}, {"separable": "yes"}, "auto, or true or false"),
         ({}, {"norm": "layer", "depth": 2}, "Unknown model.norm"),
         ({}, {"width": 32}, "multiple of 24"),
         ({}, {"parameters": 0}, "model.parameters is 0"),

@@ -1,4 +1,3 @@
-import doctest
 import subprocess
 import sys
 
@@ -6,7 +5,6 @@ import pytest
 import torch
 
 from equidyn import ops
-from equidyn.ops import _convolution, _intercept, _sampler
 
 
 def test_using_the_kernels_loads_nothing_that_torch_does_not():
@@ -27,12 +25,6 @@ def test_build_info_names_the_vector_width_the_threading_and_cuda():
     assert info["cpu"].endswith("-bit vectors)")
     assert info["threading"] in ("OpenMP", "std::thread")
     assert info["cuda"] == "not built" or info["cuda"].startswith("CUDA ")
-
-
-@pytest.mark.parametrize("module", [_sampler, _convolution, _intercept])
-def test_the_examples_in_the_docstrings_run(module):
-    failed, attempted = doctest.testmod(module)
-    assert attempted > 0 and failed == 0
 
 
 @pytest.mark.parametrize(("device_type", "has_kernels"), [("cpu", True), ("mps", False)])

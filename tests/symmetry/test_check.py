@@ -12,7 +12,7 @@ def test_the_error_of_a_constant_wind_has_its_closed_form():
     def wind(x):
         return torch.tensor([1.0, 0.0]).view(1, 2, 1, 1).expand_as(x)
 
-    # On each of 25 pixels, the four turns move the unit vector by 0, sqrt 2, 2 and sqrt 2.
+    # On each of 25 pixels, the four rotations move the unit vector by 0, sqrt 2, 2 and sqrt 2.
     error = equivariance_error(wind, torch.randn(3, 2, 5, 5), VECTOR, VECTOR)
     assert error.absolute == pytest.approx(5 * (2 + 2 * math.sqrt(2)) / 4)
     assert error.relative == pytest.approx(error.absolute / 5)

@@ -24,12 +24,12 @@ def test_transforms_compose_as_the_group_does(group, fields, size, data):
     assert torch.equal(field_type.transform(field_type.transform(x, g), field_type.group.inverse(g)), x)
 
 
-def test_a_quarter_turn_takes_the_x_axis_to_the_y_axis():
+def test_a_rotation_by_90_degrees_takes_the_x_axis_to_the_y_axis():
     arrow = torch.zeros(1, 2, 3, 3)
     arrow[0, 0, 1, 2] = 1  # right of the centre, pointing along x
-    turned = FieldType("c4", ["vector"]).transform(arrow, 1)
-    assert turned.nonzero().tolist() == [[0, 1, 2, 1]]
-    assert turned.sum() == 1
+    rotated = FieldType("c4", ["vector"]).transform(arrow, 1)
+    assert rotated.nonzero().tolist() == [[0, 1, 2, 1]]
+    assert rotated.sum() == 1
 
 
 @pytest.mark.parametrize("g", range(8))
@@ -39,8 +39,8 @@ def test_the_gradient_of_a_scalar_field_transforms_as_a_vector(g):
         return torch.cat([along_x, along_y], dim=1)
 
     field = torch.randn(2, 1, 5, 6, dtype=torch.float64)
-    turned_first = gradient(FieldType("d4", ["scalar"]).transform(field, g))
-    torch.testing.assert_close(turned_first, FieldType("d4", ["vector"]).transform(gradient(field), g))
+    rotated_first = gradient(FieldType("d4", ["scalar"]).transform(field, g))
+    torch.testing.assert_close(rotated_first, FieldType("d4", ["vector"]).transform(gradient(field), g))
 
 
 def test_bad_types_and_shapes_are_named():
@@ -76,16 +76,16 @@ def test_the_groups_are_closed_and_have_their_orders(name, order, on_grid, refle
 
 
 def test_the_order_of_elements_that_checkpoints_rely_on_is_kept():
-    turns = (((1, 0), (0, 1)), ((0, -1), (1, 0)), ((-1, 0), (0, -1)), ((0, 1), (-1, 0)))
+    rotations = (((1, 0), (0, 1)), ((0, -1), (1, 0)), ((-1, 0), (0, -1)), ((0, 1), (-1, 0)))
     flips = (((-1, 0), (0, 1)), ((0, -1), (-1, 0)), ((1, 0), (0, -1)), ((0, 1), (1, 0)))
-    assert (named_group("c4").matrices, named_group("d4").matrices) == (turns, turns + flips)
+    assert (named_group("c4").matrices, named_group("d4").matrices) == (rotations, rotations + flips)
 
 
 @pytest.mark.parametrize(
     ("name", "size"),
     [("c8", (9, 9)), ("c16", (10, 13)), ("icosahedral", (8, 9, 10)), ("full_octahedral", (8, 8, 8))],
 )
-def test_a_quadratic_vector_field_turns_as_its_formula_says(name, size):
+def test_a_quadratic_vector_field_rotates_as_its_formula_says(name, size):
     vectors = FieldType(name, ["vector"])
     dim = vectors.group.dim
     linear, quadratic = torch.randn(dim, dim).double(), torch.randn(dim, dim, dim).double()
@@ -98,17 +98,18 @@ def test_a_quadratic_vector_field_turns_as_its_formula_says(name, size):
         return p @ linear + torch.einsum("...i,...j,ijk->...k", p, p, quadratic)
 
     for g in range(len(vectors.group)):
-        turned = vectors.transform(field(points(size)).movedim(-1, 0)[None], g)[0].movedim(0, -1)
-        p, matrix = points(turned.shape[:-1]), vectors.group.matrix(g)
+        rotated = vectors.transform(field(points(size)).movedim(-1, 0)[None], g)[0].movedim(0, -1)
+        p, matrix = points(rotated.shape[:-1]), vectors.group.matrix(g)
         inside = p.norm(dim=-1) <= (min(size) - 3) / 2
-        torch.testing.assert_close(turned[inside], (field(p @ matrix) @ matrix.T)[inside], atol=1e-11, rtol=0)
+        expected = field(p @ matrix) @ matrix.T
+        torch.testing.assert_close(rotated[inside], expected[inside], atol=1e-11, rtol=0)
 
 
-def test_between_its_elements_a_regular_field_turns_as_a_band_limited_function_of_orientation():
+def test_between_its_elements_a_regular_field_rotates_as_a_band_limited_function_of_orientation():
     orientations = torch.arange(8).double() * math.tau / 8
 
     def samples(shift):
         return (1 + (orientations - shift).sin() + (3 * (orientations - shift) + 1).cos())[None]
 
-    turned = FieldType("c8", ["regular"]).action.apply(samples(0), rotation([0.3]))
-    torch.testing.assert_close(turned, samples(0.3), atol=1e-13, rtol=0)
+    rotated = FieldType("c8", ["regular"]).action.apply(samples(0), rotation([0.3]))
+    torch.testing.assert_close(rotated, samples(0.3), atol=1e-13, rtol=0)

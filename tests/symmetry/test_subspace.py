@@ -34,11 +34,11 @@ def test_the_equivariant_part_is_the_filter_of_the_group_averaged_convolution(
 
     split = split_of(filter, source, target, groups)
     equivariant, breaking = split.parts(filter)
-    turned = [
+    rotated = [
         target.transform(convolve(source.transform(x, g), filter), source.group.inverse(g)) for g in elements
     ]
     projected = split.filter(equivariant, 0 * breaking).view(filter.shape)
-    torch.testing.assert_close(convolve(x, projected), sum(turned) / len(elements), atol=1e-12, rtol=0)
+    torch.testing.assert_close(convolve(x, projected), sum(rotated) / len(elements), atol=1e-12, rtol=0)
     torch.testing.assert_close(split.filter(equivariant, breaking), filter.flatten(), atol=1e-13, rtol=0)
     assert torch.cat([equivariant, breaking]).norm().item() == pytest.approx(filter.norm().item(), rel=1e-13)
 

@@ -1,4 +1,4 @@
-"""The networks' skeletons, and the convolutions that fill them."""
+"""Plain, equivariant and relaxed convolutions, and the networks that are built from them."""
 
 from equidyn.models._build import build_network
 from equidyn.models._convolution import Convolution, DeformableConv, PlainConv, RelaxedTranslationConv

@@ -1,4 +1,4 @@
-"""From a config to a network of matched size."""
+"""Building the network that a config describes, at a matched width or parameter count."""
 
 import inspect
 import warnings
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from equidyn.config.limits import check_counts
+from equidyn.config import defaults, upgrade, validate
+from equidyn.config.schema import OFFERED
 from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.models._convolution import Convolution, Layer, PlainConv, forked_rng
@@ -30,50 +31,46 @@ from equidyn.models._networks import (
     count_parameters,
     outermost_layers,
 )
-from equidyn.models._skeleton import chain, check_units, pyramid
+from equidyn.models._skeleton import chain, pyramid
 from equidyn.models._steerable import SteerableConv
 from equidyn.symmetry import FieldType
 
 _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
-# Stored configs may lack these keys.
-_MODEL_DEFAULTS = {"init": "default", "parameters": None, "separable": "auto"}
-_TASK_DEFAULTS = {"frames": 1, "dimensions": 2, "periodic": False}
+_ROTATION_LAYERS, _SCALE_LAYERS = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 
-_TURNED, _STRETCHED = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
-
-# Every config has these. The module gets those of the second list that its signature names, and no others.
-_OURS = ("name", "layer", "match", "parameters", "init", "separable", "alpha", "penalty")
-_OFFERED = ("group", "width", "depth", "kernel_size", "pool_after", "activation", "norm", "dropout")
+# Every `model` section has these keys, so a user's module is never given them.
+_RESERVED_KEYS = ("name", "layer", *(key for key in defaults("model") if key not in OFFERED))
 
 
 def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
-    """The network that the config's `model` and `task` sections describe, from torch's global generator.
+    """Build the network that a config describes, with weights from torch's global generator.
 
-    Its layers are a module of the user's own if `model` has a `_target_`. Otherwise they are the task's
-    skeleton, filled with `model.layer`.
+    Args:
+        model: The config's `model` section. With a `_target_`, the layers are that module of the user's own.
+            Otherwise they are the task's stack of convolutions, each made by `model.layer`.
+        task: The config's `task` section.
+
+    Returns:
+        A `Forecaster`, `SuperResolver` or `Classifier`, as `task.name` says. It is not yet calibrated.
     """
-    model, task = {**_MODEL_DEFAULTS, **model}, {**_TASK_DEFAULTS, **task}
-    check_counts({"model": model, "task": task})
-    _check(model, task)
+    model, task = upgrade({"model": model})["model"], defaults("task") | dict(task)
+    validate({"model": model, "task": task})
+    _check_sections(model, task)
     frame = out_type = FieldType(model["group"], task["inputs"])
     in_type = FieldType(frame.group, frame.fields * task["frames"])
     if task["name"] == "classify":
         out_type = FieldType(frame.group, ["scalar"] * task["classes"])
     if model.get("_target_") is None:
-        layers: nn.Module = own_layers(model, task, in_type, out_type)
+        layers: nn.Module = _builtin_layers(model, task, in_type, out_type)
     else:
-        layers = foreign_module(model)
+        layers = _user_module(model)
     if task["name"] == "super_resolve":
         return SuperResolver(layers, in_type, out_type, task["factor"], task["periodic"])
     return (Classifier if task["name"] == "classify" else Forecaster)(layers, in_type, out_type)
 
 
-def _check(model: Mapping[str, Any], task: Mapping[str, Any]) -> None:
-    check_choice("task", task["name"], ("forecast", "classify", "super_resolve"))
-    check_integer("task.dimensions", task["dimensions"], least=2, most=3)
-    check_integer("task.frames", task["frames"])
-    if not isinstance(task["periodic"], bool):
-        raise InputError(f"task.periodic is {task['periodic']!r}. Set it to true or false.")
+def _check_sections(model: Mapping[str, Any], task: Mapping[str, Any]) -> None:
+    """The checks that involve several keys. The schema has checked each key by itself."""
     dim, groups = task["dimensions"], _GROUPS[task["dimensions"]]
     if model["group"] in _GROUPS[5 - dim]:
         raise InputError(
@@ -81,8 +78,6 @@ def _check(model: Mapping[str, Any], task: Mapping[str, Any]) -> None:
             f"Set model.group to one of: {', '.join(groups)}."
         )
     check_choice("model.group", model["group"], groups)
-    if model["parameters"] is not None:
-        check_integer("model.parameters", model["parameters"])
     if task["name"] == "classify":
         check_integer("task.classes", task.get("classes"), least=2)
     elif model["pool_after"]:
@@ -94,26 +89,20 @@ def _check(model: Mapping[str, Any], task: Mapping[str, Any]) -> None:
             raise InputError(f"task.frames is {task['frames']}, so no frame is the middle one. Make it odd.")
 
 
-def own_layers(
+def _builtin_layers(
     model: Mapping[str, Any], task: Mapping[str, Any], in_type: FieldType, out_type: FieldType
 ) -> nn.Sequential:
-    """`model.width` is the number of hidden channels of the plain CNN, and `model.parameters` overrules it.
+    """The task's stack of layers, made of `model.layer`.
 
-    With `match: width` every model has that many. With `match: parameters` it has the number of fields that
-    comes nearest to the budget, or else to the plain CNN's parameter count. Hidden layers then differ by at
-    most one field, and not at all where residual connections join them.
+    `model.width` is the number of hidden channels of the plain CNN, and `model.parameters` overrides it. With
+    `match: width` every model has that many channels. With `match: parameters` it has the number of fields
+    that comes nearest to the budget, or else to the plain CNN's parameter count. Hidden layers then differ by
+    at most one field, and not at all where residual connections join them.
 
-    With `init: equivariant` the network starts with the filters of a strict one of its own widths. That one
-    is drawn first, so at equal widths and seeds all start alike. It is a group network, unless the layer is
-    steerable or `init: steerable` asks for the smaller span that every layer has.
+    With `init: equivariant` the network starts with the filters of a strictly equivariant one of the same
+    widths. That one is drawn first, so at equal widths and seeds all models start alike. It is a group CNN,
+    unless the layer is steerable or `init: steerable` asks for steerable filters, whose span is smaller.
     """
-    check_choice("model.init", model["init"], ("default", "equivariant", "steerable"))
-    check_choice("model.match", model["match"], ("parameters", "width"))
-    check_integer("model.width", model["width"])
-    check_integer("model.depth", model["depth"], least=2)
-    check_units(model)
-    if model["separable"] != "auto" and not isinstance(model["separable"], bool):
-        raise InputError(f"model.separable is {model['separable']!r}. Set it to true, false or auto.")
     layer = bind(model["layer"], "model.layer")
     if not (isinstance(layer.func, type) and issubclass(layer.func, Layer)):
         raise InputError("model.layer._target_ must name a subclass of equidyn.models.Convolution.")
@@ -122,23 +111,26 @@ def own_layers(
         # Instance norm hides an input's amplitude from all that follows, so it needs residual paths past it.
         is_pyramid = task["name"] == "super_resolve" and task["dimensions"] == 3
         model = {**model, "norm": "instance" if is_pyramid else "none"}
-    skeleton = _Skeleton(model, task, in_type, out_type)
-    unit = skeleton.unit(layer)
-    n_units = skeleton.matched(layer, unit)
+    architecture = _Architecture(model, task, in_type, out_type)
+    unit = architecture.unit(layer)
+    n_units = architecture.matched_units(layer, unit)
     if model["init"] == "default":
-        layers = skeleton.filled(layer, unit, n_units)
+        layers = architecture.build(layer, unit, n_units)
     else:
-        strict = skeleton.filled(skeleton.strict_twin(layer), ["regular"], n_units)
-        layers = skeleton.filled(layer, unit, n_units)
+        strict_layers = architecture.build(architecture.strict_layer(layer), ["regular"], n_units)
+        layers = architecture.build(layer, unit, n_units)
         with torch.no_grad():
-            for own, twin in zip(outermost_layers(layers), outermost_layers(strict), strict=True):
-                _start_from(own, twin)
+            for own, strict in zip(outermost_layers(layers), outermost_layers(strict_layers), strict=True):
+                _start_from(own, strict)
     return layers
 
 
 @dataclass(frozen=True)
-class _Skeleton:
-    """A `unit` lists the fields that a hidden layer grows by, and `n_units` counts those of all `slots`."""
+class _Architecture:
+    """The stack of layers that a task needs, for any class of layer and any width.
+
+    A `unit` lists the fields by which a hidden layer grows. `n_units` counts the units of all `slots`.
+    """
 
     model: Mapping[str, Any]
     task: Mapping[str, Any]
@@ -150,7 +142,8 @@ class _Skeleton:
         """The number of hidden widths that may differ."""
         return 1 if self.task["name"] == "super_resolve" else self.model["depth"] - 1
 
-    def filled(self, layer: partial[Any], unit: list[str], n_units: int) -> nn.Sequential:
+    def build(self, layer: partial[Any], unit: list[str], n_units: int) -> nn.Sequential:
+        """The layers, with `n_units` spread as evenly as possible over the slots."""
         counts = [n_units // self.slots + (i < n_units % self.slots) for i in range(self.slots)]
         types = [self.in_type, *(FieldType(self.in_type.group, unit * n) for n in counts), self.out_type]
         make = partial(self._make, layer)
@@ -165,7 +158,7 @@ class _Skeleton:
 
     def unit(self, layer: partial[Any]) -> list[str]:
         kind: Any = layer.func
-        if issubclass(kind, _STRETCHED):
+        if issubclass(kind, _SCALE_LAYERS):
             if self.model["init"] != "default":
                 raise InputError("No rotation acts on a field of scales. Set model.init=default.")
             check_integer("model.layer.scales", layer.keywords.get("scales"), least=2)
@@ -174,19 +167,19 @@ class _Skeleton:
             return [kind.hidden_field]
         return [kind.hidden_field] * (len(self.in_type.group) // self._size([kind.hidden_field]))
 
-    def matched(self, layer: partial[Any], unit: list[str]) -> int:
-        """`n_units`."""
+    def matched_units(self, layer: partial[Any], unit: list[str]) -> int:
+        """The number of units that gives the width or the parameter count that `model.match` asks for."""
         width, budget, plain = self.model["width"], self.model["parameters"], partial(PlainConv)
-        is_the_plain_cnn = self.model["init"] != "default" and layer.func is PlainConv and budget is None
-        if self.model["match"] == "parameters" and not is_the_plain_cnn:
+        is_plain_cnn = self.model["init"] != "default" and layer.func is PlainConv and budget is None
+        if self.model["match"] == "parameters" and not is_plain_cnn:
             if budget is None:
                 with forked_rng():
-                    budget = count_parameters(self.filled(plain, ["scalar"], self.slots * width))
+                    budget = count_parameters(self.build(plain, ["scalar"], self.slots * width))
             is_given = self.model["parameters"] is not None
-            return nearest_size(partial(self.filled, layer, unit), budget, self.slots, warn=is_given)
+            return _nearest_size(partial(self.build, layer, unit), budget, self.slots, warn=is_given)
         if budget is not None:  # in whole regular fields, so that every model gets the same width
             field = ["scalar"] * len(self.in_type.group)
-            width = len(field) * nearest_size(lambda n: self.filled(plain, field, self.slots * n), budget)
+            width = len(field) * _nearest_size(lambda n: self.build(plain, field, self.slots * n), budget)
         if width % self._size(unit):
             raise InputError(
                 f"model.width={width} cannot be matched by fields of {self._size(unit)} channels. "
@@ -195,11 +188,12 @@ class _Skeleton:
             )
         return self.slots * width // self._size(unit)
 
-    def strict_twin(self, layer: partial[Any]) -> partial[Any]:
+    def strict_layer(self, layer: partial[Any]) -> partial[Any]:
+        """The strictly equivariant layer whose filters `layer` is initialised with."""
         kind: Any = layer.func
         if self.model["init"] == "equivariant" and not issubclass(kind, SteerableConv):
             return partial(GroupConv)
-        if issubclass(kind, _TURNED) and not self.in_type.group.keeps_grid:
+        if issubclass(kind, _ROTATION_LAYERS) and not self.in_type.group.keeps_grid:
             raise InputError(
                 f"Under {self.model['group']} a group model resamples its filters, so it cannot start with "
                 "steerable ones. Set model.init=equivariant."
@@ -214,31 +208,31 @@ class _Skeleton:
         kind: Any = layer.func
         if place != "first" and self._is_separable(layer):
             return Separable(layer, in_type, out_type, self.model["kernel_size"])
-        placed = {"place": place} if issubclass(kind, _STRETCHED) else {}
+        placed = {"place": place} if issubclass(kind, _SCALE_LAYERS) else {}
         return layer(in_type, out_type, kernel_size=self.model["kernel_size"], **placed)
 
     def _is_separable(self, layer: partial[Any]) -> bool:
         kind: Any = layer.func
         wanted = self.in_type.group.dim == 3 if self.model["separable"] == "auto" else self.model["separable"]
-        return wanted and issubclass(kind, _TURNED)
+        return wanted and issubclass(kind, _ROTATION_LAYERS)
 
     def _size(self, fields: list[str]) -> int:
         return FieldType(self.in_type.group, fields).size
 
 
-def _start_from(own: Layer, twin: Any) -> None:
+def _start_from(own: Layer, strict: Any) -> None:
     if isinstance(own, Separable):
-        own.spatial.start_from(twin.spatial)
-        own.pointwise.start_from(twin.pointwise)
+        own.spatial.start_from(strict.spatial)
+        own.pointwise.start_from(strict.pointwise)
     else:
-        own.start_from(twin.multiplied_out() if isinstance(twin, Separable) else twin)
+        own.start_from(strict.multiplied_out() if isinstance(strict, Separable) else strict)
 
 
-def foreign_module(model: Mapping[str, Any]) -> nn.Module:
+def _user_module(model: Mapping[str, Any]) -> nn.Module:
     """`model._target_`, called with the section's other keys. `model.parameters` picks its `width`."""
     if model["init"] != "default":
         raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
-    build = bind(model, "model", skip=(*_OURS, *_OFFERED))
+    build = bind(model, "model", skip=(*_RESERVED_KEYS, *OFFERED))
     signature = inspect.signature(build.func)
     build = partial(build, **_shared_arguments(model, signature))
     try:
@@ -246,7 +240,7 @@ def foreign_module(model: Mapping[str, Any]) -> nn.Module:
     except TypeError as error:
         raise InputError(
             f"{model['_target_']} cannot be called: {error}. Add model.<name>=<value>. "
-            f"These names are equidyn's own, and are not passed on: {', '.join(_OURS)}."
+            f"These names are equidyn's own, and are not passed on: {', '.join(_RESERVED_KEYS)}."
         ) from None
 
     def module(**arguments: int) -> nn.Module:
@@ -265,34 +259,34 @@ def foreign_module(model: Mapping[str, Any]) -> nn.Module:
             f"model.parameters picks a width, and {model['_target_']} has no argument of that name. "
             "Give it one, or set model.parameters=null."
         )
-    return module(width=nearest_size(lambda width: module(width=width), model["parameters"]))
+    return module(width=_nearest_size(lambda width: module(width=width), model["parameters"]))
 
 
 def _shared_arguments(model: Mapping[str, Any], signature: inspect.Signature) -> dict[str, Any]:
-    """The offered keys that the module takes. They have values unasked, so a clash of names is announced."""
-    arguments, replaced, withheld = {}, [], []
+    """The offered keys that the module takes. Every config sets them, so warn where they meet a default."""
+    arguments, replaced, ignored = {}, [], []
     for key, parameter in signature.parameters.items():
         default, has_default = parameter.default, parameter.default is not parameter.empty
         # A config's "silu" cannot stand for a default such as nn.ReLU.
-        if has_default and (key in _OURS or (key in _OFFERED and callable(default))):
-            withheld.append(f"model.{key}")
-        elif key in _OFFERED:
+        if has_default and (key in _RESERVED_KEYS or (key in OFFERED and callable(default))):
+            ignored.append(f"model.{key}")
+        elif key in OFFERED:
             arguments[key] = model[key]
             is_picked = key == "width" and model["parameters"] is not None
             if has_default and default != model[key] and not is_picked:
                 replaced.append(f"model.{key}={model[key]} in place of its default {default!r}")
     if replaced:
         warnings.warn(f"{model['_target_']} gets {', and '.join(replaced)}.", stacklevel=1)
-    if withheld:
+    if ignored:
         warnings.warn(
-            f"{model['_target_']} keeps its defaults whatever is in {', '.join(withheld)}. "
+            f"{model['_target_']} keeps its defaults whatever is in {', '.join(ignored)}. "
             "To set such an argument, give it another name.",
             stacklevel=1,
         )
     return arguments
 
 
-def nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1, warn: bool = True) -> int:
+def _nearest_size(build: Callable[[int], nn.Module], budget: int, least: int = 1, warn: bool = True) -> int:
     """The n >= least at which `build(n)`, which grows with n, is nearest to `budget` parameters."""
 
     @cache

@@ -1,4 +1,7 @@
-"""A convolution is a dense filter plus a map from parameters to that filter."""
+"""The base classes of layers, and the convolutions that no rotation acts on.
+
+A convolution is a dense filter plus a parametrisation: a map from its parameters to that filter.
+"""
 
 import math
 from contextlib import AbstractContextManager
@@ -15,7 +18,7 @@ from equidyn.symmetry import FieldType
 
 
 class Layer(nn.Module):
-    """What fills a convolution's place in a network: a `Convolution`, or a module that is made of them."""
+    """One layer of a network, between two field types: a `Convolution`, or a module made of several."""
 
     hidden_field: ClassVar[str] = "regular"
     """The kind of field that a network of these layers has between them."""
@@ -23,23 +26,43 @@ class Layer(nn.Module):
     def __init__(self, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__()
         self.in_type, self.out_type = in_type, out_type
-        self.n_fields = len(out_type.fields)  # a norm is shared within each of so many runs of channels
+        self.n_fields = len(out_type.fields)  # a norm that follows has one set of statistics for each
 
     def differences(self) -> Tensor | None:
-        """What a relaxed layer's penalty acts on. All zero means the strict layer."""
+        """What a relaxed layer's penalty acts on: all zero if it is equivariant. None for other layers."""
         return None
 
     def start_from(self, strict: "Convolution") -> None:
-        """Take the filter of a strictly equivariant layer with as many channels. Called under `no_grad`."""
+        """Initialise from an equivariant layer with as many channels. It is called under `no_grad`."""
         raise InputError(f"{type(self).__name__} does not define start_from. Set model.init=default.")
 
 
 class Convolution(Layer):
-    """A size-keeping convolution between field types. Subclasses say how the filter is parametrised.
+    """The base class of 2D and 3D convolutions between field types, with stride 1 and "same" padding.
 
-    It is 2D or 3D, as the types' group is. The bias is shared within a field, and vector fields have none.
-    Every subclass starts with dense filter entries of standard deviation `self.std`, so that all models
-    start at the same scale.
+    It maps `[batch, in_type.size, (z,) y, x]` to `[batch, out_type.size, (z,) y, x]`. A subclass defines its
+    parameters and `dense_filter`. It should start with filter entries of standard deviation `self.std` (He et
+    al. 2015), so that all models start at the same scale. The channels of a field share one bias, and vector
+    fields have none.
+
+    Args:
+        in_type: The input's fields. Its group decides between 2D and 3D.
+        out_type: The output's fields.
+        kernel_size: The filter's odd number of taps along each axis.
+
+    Examples:
+        A convolution whose filter is its own mirror image:
+
+        >>> class Mirrored(Convolution):
+        ...     def __init__(self, in_type, out_type, kernel_size=3):
+        ...         super().__init__(in_type, out_type, kernel_size)
+        ...         self.weight = nn.Parameter(self.std * torch.randn(self.filter_shape))
+        ...
+        ...     def dense_filter(self):
+        ...         return (self.weight + self.weight.flip(-1)) / 2**0.5
+        >>> scalar = FieldType("d4", ["scalar"])
+        >>> Mirrored(scalar, scalar)(torch.randn(5, 1, 8, 8)).shape
+        torch.Size([5, 1, 8, 8])
     """
 
     periodic = False
@@ -54,7 +77,7 @@ class Convolution(Layer):
         check_integer("kernel_size", kernel_size)
         if kernel_size % 2 == 0:
             raise InputError(
-                f"kernel_size is {kernel_size}. Make it odd: an even filter has no centre to turn on."
+                f"kernel_size is {kernel_size}. Make it odd: an even filter has no centre to rotate about."
             )
         self.kernel_size = kernel_size
         self.filter_shape = (out_type.size, in_type.size, *[kernel_size] * in_type.group.dim)
@@ -70,6 +93,7 @@ class Convolution(Layer):
         raise NotImplementedError
 
     def dense_bias(self) -> Tensor | None:
+        """The `[out channels]` bias, or None if no field has one."""
         return None if self.bias is None else self.bias_spread @ self.bias
 
     def forward(self, x: Tensor) -> Tensor:
@@ -80,7 +104,7 @@ class Convolution(Layer):
 
 
 class PlainConv(Convolution):
-    """Every entry of the filter is a parameter."""
+    """An ordinary convolution: `weight` is the dense filter. It takes the arguments of `Convolution`."""
 
     hidden_field = "scalar"
 
@@ -97,17 +121,18 @@ class PlainConv(Convolution):
         return "regular" in self.in_type.fields + self.out_type.fields
 
     def start_from(self, strict: Convolution) -> None:
-        """The layer takes the types too, but stays free: each channel keeps a bias of its own."""
+        """Copy the filter and the field types. The layer stays unconstrained, with a bias per channel."""
         self.weight.copy_(strict.dense_filter())
         self.in_type, self.out_type = strict.in_type, strict.out_type
 
 
 class DeformableConv(PlainConv):
-    """A plain filter whose taps are moved by offsets, which a second convolution predicts from the input.
+    """Deformable convolution (Dai et al. 2017): `y(p) = sum_t psi(t) x(p + t + offset(t, p))`.
 
-    The offsets start at zero, so the layer starts as `PlainConv`. Every tap then lies on a kink of the
-    linear sampler, so curvature at step 0 is one-sided. In 3D the second convolution is pointwise: with 27
-    taps for each of 81 offsets, it would take most of a network's parameters.
+    A second convolution predicts the offsets from the input. They start at zero, so the layer starts as
+    `PlainConv`. Every tap then lies on a kink of the linear interpolation, so curvature at step 0 is
+    one-sided. In 3D the second convolution is pointwise: with 27 taps for each of 81 offsets, it would take
+    most of a network's parameters. The arguments are those of `Convolution`.
     """
 
     def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
@@ -126,25 +151,25 @@ class DeformableConv(PlainConv):
         return deform(x, offset, self.dense_filter(), self.dense_bias(), padding=padding)
 
     def _into_one_period(self, offset: Tensor) -> Tensor:
-        """Less the whole periods that would take a tap off the wrapped field."""
+        """The offsets modulo the field's size, so that every tap stays on the circularly padded field."""
         if self.kernel_size == 1:
             raise InputError("A deformable filter of size 1 cannot wrap. Set model.kernel_size to 3 or more.")
         space, dim = offset.shape[2:], offset.ndim - 2
         offset = offset.to(torch.promote_types(offset.dtype, torch.float32))  # half cannot hold a period
-        # All is made on the device: an upload from the host would wait for it in every pass.
+        # Indices are made on the device, since a copy from the host would synchronise in every pass.
         arange = partial(torch.arange, dtype=offset.dtype, device=offset.device)
         taps, pixels = (
             torch.stack(torch.meshgrid(*map(arange, shape), indexing="ij"))
             for shape in (self.filter_shape[2:], space)
         )
         offset = offset.unflatten(1, (-1, dim))  # [batch, taps, axes, *space]
-        places = offset.detach() + pixels + taps.flatten(1).T.reshape(-1, dim, *[1] * dim)
+        coordinates = offset.detach() + pixels + taps.flatten(1).T.reshape(-1, dim, *[1] * dim)
         periods = torch.stack([offset.new_full([1] * dim, size) for size in space])
-        return (offset - periods * (places / periods).floor()).flatten(1, 2)
+        return (offset - periods * (coordinates / periods).floor()).flatten(1, 2)
 
 
 def equal_mixing(banks: int, elements: int) -> nn.Parameter:
-    """`[banks, elements]`. Independent banks that are mixed so have the variance of one."""
+    """`[banks, elements]` weights of 1 / sqrt(banks), so that the mixture has the variance of one bank."""
     check_integer("banks", banks)
     return nn.Parameter(torch.full((banks, elements), banks**-0.5))
 
@@ -160,16 +185,20 @@ def pair_differences(mixing: Tensor) -> Tensor:
 
 
 def neighbour_differences(values: Tensor, dim: int) -> Tensor:
-    """Between neighbours along each of the last `dim` axes."""
+    """The differences between neighbours along each of the last `dim` axes, as one flat tensor."""
     return torch.cat([values.diff(dim=axis).flatten() for axis in range(-dim, 0)])
 
 
 class RelaxedTranslationConv(Layer):
-    """y(p) = sum_l w_l(p) (psi_l * x)(p), over `banks` plain convolutions psi_l.
+    """Convolution with relaxed translation equivariance (Wang, Walters and Yu 2022).
 
-    The weights w (`mixing`) lie on `grid` cells an axis, which cover the field whatever its size, and are
-    interpolated linearly between them. They start equal, which gives `PlainConv`. By default there are 64
-    cells in all: 8 an axis in 3D would take all of a small network's parameters.
+    It computes `y(p) = sum_l w_l(p) (psi_l * x)(p)`. The weights w (`mixing`) start equal, which gives
+    `PlainConv`. The other arguments are those of `Convolution`.
+
+    Args:
+        banks: The number of plain filters psi_l.
+        grid: The number of cells along each axis on which w is learnt. They cover the field whatever its
+            size, and w is interpolated linearly between them. The default gives 64 cells: 8x8, or 4x4x4.
     """
 
     hidden_field = "scalar"
@@ -198,7 +227,7 @@ class RelaxedTranslationConv(Layer):
         return neighbour_differences(self.mixing.view(-1, *self.cells), len(self.cells))
 
     def start_from(self, strict: Convolution) -> None:
-        """Only the mixture is equivariant, so no group acts on the banks' channels."""
+        """Make the banks' mixture equal to the filter of `strict`. No single bank is equivariant."""
         set_mixture(self.banks.weight.unflatten(0, (len(self.mixing), -1)), strict.dense_filter())
 
 

@@ -1,4 +1,4 @@
-"""Sliding a filter over a 2D or 3D field, with zeros or the field's far side beyond its border."""
+"""Convolution, circular padding and resizing of 2D and 3D fields, with fast and deterministic derivatives."""
 
 import math
 from collections.abc import Sequence
@@ -16,32 +16,32 @@ def convolve(
     x: Tensor, filter: Tensor, bias: Tensor | None, groups: int = 1, periodic: bool = False
 ) -> Tensor:
     """torch's convolution, padded to keep the size. A 3D result is channels-last, which is faster on CPUs."""
-    dim, reach = filter.ndim - 2, filter.shape[-1] // 2
+    dim, radius = filter.ndim - 2, filter.shape[-1] // 2
     if x.ndim == filter.ndim - 1:  # one example, as torch allows
         return convolve(x[None], filter, bias, groups, periodic)[0]
-    if dim == 3 and not reach and groups == 1:
+    if dim == 3 and not radius and groups == 1:
         return nn.functional.linear(x.movedim(1, -1), filter.flatten(1), bias).movedim(-1, 1)
     if not periodic and not _is_depthwise(filter.shape, groups):
         if dim == 2:
-            return nn.functional.conv2d(x, filter, bias, padding=reach, groups=groups)
-        return nn.functional.conv3d(_channels_last(x), filter, bias, padding=reach, groups=groups)
+            return nn.functional.conv2d(x, filter, bias, padding=radius, groups=groups)
+        return nn.functional.conv3d(_channels_last(x), filter, bias, padding=radius, groups=groups)
     if is_autocasting(x) and x.dtype != torch.float64:
         x, filter = (one.to(torch.get_autocast_dtype(x.device.type)) for one in (x, filter))
-    y = _Slide.apply(x, filter, groups, periodic)
+    y = _Conv.apply(x, filter, groups, periodic)
     return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * dim)
 
 
-def wrap(x: Tensor, reach: int) -> Tensor:
-    """`x`, continued periodically for `reach` pixels on each side, however small it is."""
+def wrap(x: Tensor, radius: int) -> Tensor:
+    """Circular padding by `radius` pixels on each side. Unlike torch's, it may exceed the size of `x`."""
     pixels = torch.arange(math.prod(x.shape[2:]), device=x.device).view(x.shape[2:])
     for axis, size in enumerate(x.shape[2:]):
-        pixels = pixels.index_select(axis, torch.arange(-reach, size + reach, device=x.device) % size)
+        pixels = pixels.index_select(axis, torch.arange(-radius, size + radius, device=x.device) % size)
     rows = x.movedim(1, -1).flatten(1, -2).contiguous().index_select(1, pixels.flatten())
     return rows.unflatten(1, pixels.shape).movedim(-1, 1)
 
 
 class _Bilinear(torch.autograd.Function):
-    """A convolution and its gradient by the filter are bilinear, and each is differentiated by the two.
+    """A convolution and its filter gradient are bilinear, and their derivatives are again these two.
 
     So every order runs on the fast routines here. torch's own second derivative takes a depthwise
     convolution one channel at a time, and its derivative of circular padding copies the field for each side.
@@ -62,66 +62,69 @@ class _Bilinear(torch.autograd.Function):
         return TangentSum.apply(first.dtype, *terms)
 
 
-class _Slide(_Bilinear):
+class _Conv(_Bilinear):
     @staticmethod
     def forward(x: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
         function = nn.functional.conv2d if x.ndim == 4 else nn.functional.conv3d
-        reach = filter.shape[-1] // 2
+        radius = filter.shape[-1] // 2
         if periodic:
-            return function(wrap(x, reach), filter, groups=groups)
-        return function(_channels_last(x), filter, padding=reach, groups=groups)
+            return function(wrap(x, radius), filter, groups=groups)
+        return function(_channels_last(x), filter, padding=radius, groups=groups)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, filter), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        by_x = _slide_back(gradient, filter, *ctx.options) if needs[0] else None
-        by_filter = _Correlate.apply(x, gradient, *ctx.options, filter.shape[-1]) if needs[1] else None
-        return by_x, by_filter, None, None
+        grad_x = _conv_input_grad(gradient, filter, *ctx.options) if needs[0] else None
+        grad_filter = _ConvWeightGrad.apply(x, gradient, *ctx.options, filter.shape[-1]) if needs[1] else None
+        return grad_x, grad_filter, None, None
 
 
-class _Correlate(_Bilinear):
-    """The gradient of `<y, _Slide(x, filter)>` by the filter."""
+class _ConvWeightGrad(_Bilinear):
+    """The gradient of `<y, _Conv(x, filter)>` with respect to the filter."""
 
     @staticmethod
     def forward(x: Tensor, y: Tensor, groups: int, periodic: bool, size: int) -> Tensor:
-        dim, reach = x.ndim - 2, size // 2
+        dim, radius = x.ndim - 2, size // 2
         shape = torch.Size([y.shape[1], x.shape[1] // groups, *[size] * dim])
-        x, padding = (wrap(x, reach), 0) if periodic else (_channels_last(x), reach)
+        x, padding = (wrap(x, radius), 0) if periodic else (_channels_last(x), radius)
         y = _channels_last(y)
         if dim == 2:
             return conv2d_weight(x, shape, y, padding=padding, groups=groups)
         if not _is_depthwise(shape, groups):
             return conv3d_weight(x, shape, y, padding=padding, groups=groups)
-        # oneDNN has a depthwise routine in 2D only, so each plane of the filter is found by itself.
+        # oneDNN has a depthwise routine in 2D only, so each plane of the filter is computed separately.
         planes = []
         for shift in range(-padding, size - padding):
             start, stop = max(0, -shift), min(y.shape[2], x.shape[2] - shift)
             if start >= stop:
                 planes.append(x.new_zeros(shape[:-1]))
                 continue
-            inputs, outputs = _images(x[:, :, start + shift : stop + shift]), _images(y[:, :, start:stop])
+            inputs, outputs = (
+                _as_2d_batch(x[:, :, start + shift : stop + shift]),
+                _as_2d_batch(y[:, :, start:stop]),
+            )
             planes.append(conv2d_weight(inputs, shape[:-1], outputs, padding=padding, groups=groups))
         return torch.stack(planes, dim=2)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, y), (filter,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        by_x = _slide_back(y, filter, *ctx.options[:2]) if needs[0] else None
-        by_y = _Slide.apply(x, filter, *ctx.options[:2]) if needs[1] else None
-        return by_x, by_y, None, None, None
+        grad_x = _conv_input_grad(y, filter, *ctx.options[:2]) if needs[0] else None
+        grad_y = _Conv.apply(x, filter, *ctx.options[:2]) if needs[1] else None
+        return grad_x, grad_y, None, None, None
 
 
-def _slide_back(y: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
-    """The adjoint of `_Slide`: the filter is mirrored, and transposed within each group."""
+def _conv_input_grad(y: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
+    """The adjoint of `_Conv`: the filter is mirrored, and transposed within each group."""
     adjoint = filter.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    return _Slide.apply(y, adjoint.flip(list(range(2, filter.ndim))), groups, periodic)
+    return _Conv.apply(y, adjoint.flip(list(range(2, filter.ndim))), groups, periodic)
 
 
 def _is_depthwise(shape: torch.Size, groups: int) -> bool:
     return groups > 1 and shape[:2] == (groups, 1)
 
 
-def _images(x: Tensor) -> Tensor:
+def _as_2d_batch(x: Tensor) -> Tensor:
     """`[batch, channels, z, y, x]` to channels-last `[batch * z, channels, y, x]`."""
     return x.movedim(1, -1).flatten(0, 1).movedim(-1, 1)
 

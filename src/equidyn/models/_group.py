@@ -1,4 +1,4 @@
-"""Group convolution (Cohen and Welling 2016) and its relaxation (Wang, Walters and Yu 2022)."""
+"""Group convolutions over rotations and over scales, strict and relaxed."""
 
 import math
 from collections.abc import Callable
@@ -22,14 +22,11 @@ from equidyn.models._convolution import (
 from equidyn.symmetry import FieldType, Group, exact_tensor, move_pixels, positions
 
 
-class _TurnedFilters(Convolution):
-    """Each regular field has one free filter psi, and its channel h gets h psi.
+class _GroupConvBase(Convolution):
+    """Each regular field has one free filter psi, and its channel h gets the rotated filter h psi.
 
-    The regular fields are the output's. In a last layer, whose output is vectors or scalars, they are
-    the input's, and the filter is the transpose. Either way this spans every equivariant filter.
-
-    A `depthwise` layer, the spatial factor of a separable one, filters each channel by itself. It has no
-    bias, and keeps the variance of its input.
+    The regular fields are the output's. In a last layer, whose output is vectors or scalars, they are the
+    input's, and the filter is transposed. Either way this spans every equivariant filter.
     """
 
     def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int, depthwise: bool) -> None:
@@ -45,19 +42,38 @@ class _TurnedFilters(Convolution):
             other, self.groups, self.bias = FieldType(other.group, ["scalar"]), other.size, None
             self.filter_shape, self.std = (self.groups, 1, *kernel), math.prod(kernel) ** -0.5
         self.free_shape = (len(regular.fields), other.size, *kernel)
-        self._turn = Turning(other, kernel_size)
+        self._rotate = _FilterRotation(other, kernel_size)
 
-    def _arrange(self, turned: Tensor) -> Tensor:
-        dense = turned.reshape(-1, *self.free_shape[1:])
+    def _as_dense(self, rotated: Tensor) -> Tensor:
+        dense = rotated.reshape(-1, *self.free_shape[1:])
         return dense.transpose(0, 1) if self.transposed else dense
 
-    def _unturned(self, dense: Tensor) -> Tensor:
+    def _free_filters(self, dense: Tensor) -> Tensor:
         """The free filters of an equivariant dense one: the identity's channel of each regular field."""
         return (dense.transpose(0, 1) if self.transposed else dense)[:: len(self.in_type.group)]
 
 
-class GroupConv(_TurnedFilters):
-    """The strictly equivariant layer."""
+class GroupConv(_GroupConvBase):
+    """Group convolution (Cohen and Welling 2016), which is strictly equivariant.
+
+    Channel h of a regular field is computed with the filter `(h psi)(p) = rho(h) psi(h^-1 p)`, where psi is
+    that field's `weight` and rho acts on the channels of the other side. It is exact for the elements that
+    map the pixel grid to itself. For others, such as 45 degrees, psi is interpolated.
+
+    Args:
+        in_type: The input's fields. These or the output's must all be regular.
+        out_type: The output's fields.
+        kernel_size: The filter's odd number of taps along each axis.
+        depthwise: Filter each channel by itself, as the spatial factor of a separable convolution does. The
+            layer then has no bias, and keeps the variance of its input.
+
+    Examples:
+        >>> from equidyn import assert_equivariant
+        >>> layer = GroupConv(FieldType("c4", ["vector"]), FieldType("c4", ["regular"] * 3))
+        >>> layer.weight.shape, layer.dense_filter().shape
+        (torch.Size([3, 2, 3, 3]), torch.Size([12, 2, 3, 3]))
+        >>> assert_equivariant(layer, torch.randn(5, 2, 8, 8))
+    """
 
     def __init__(
         self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3, *, depthwise: bool = False
@@ -66,16 +82,26 @@ class GroupConv(_TurnedFilters):
         self.weight = nn.Parameter(self.std * torch.randn(self.free_shape))
 
     def dense_filter(self) -> Tensor:
-        return self._arrange(self._turn(self.weight))
+        return self._as_dense(self._rotate(self.weight))
 
     def start_from(self, strict: Convolution) -> None:
-        self.weight.copy_(self._unturned(strict.dense_filter()))
+        self.weight.copy_(self._free_filters(strict.dense_filter()))
 
 
-class RelaxedGroupConv(_TurnedFilters):
-    """The filter at element h is sum_l w_l(h) h psi_l, over `banks` filter banks psi_l.
+class RelaxedGroupConv(_GroupConvBase):
+    """Relaxed group convolution (Wang, Walters and Yu 2022), which can learn to break the symmetry.
 
-    The weights w (`mixing`) start equal, which gives the strict layer.
+    The filter of channel h is `sum_l w_l(h) h psi_l`. The `[banks, group elements]` weights w (`mixing`)
+    start equal, which gives `GroupConv`. The other arguments are that layer's.
+
+    Args:
+        banks: The number of filter banks psi_l.
+
+    Examples:
+        >>> regular = FieldType("c4", ["regular"])
+        >>> layer = RelaxedGroupConv(regular, regular, banks=2)
+        >>> layer.mixing.shape, layer.differences().abs().max().item()
+        (torch.Size([2, 4]), 0.0)
     """
 
     def __init__(
@@ -93,21 +119,22 @@ class RelaxedGroupConv(_TurnedFilters):
         self.mixing = mixing
 
     def dense_filter(self) -> Tensor:
-        turned = self._turn(self.weight).unflatten(-1, (len(self.in_type.group), -1))
-        return self._arrange((turned * self.mixing[:, None, :, None]).sum(0))
+        rotated = self._rotate(self.weight).unflatten(-1, (len(self.in_type.group), -1))
+        return self._as_dense((rotated * self.mixing[:, None, :, None]).sum(0))
 
     def start_from(self, strict: Convolution) -> None:
-        set_mixture(self.weight, self._unturned(strict.dense_filter()))
+        set_mixture(self.weight, self._free_filters(strict.dense_filter()))
 
     def differences(self) -> Tensor:
         return pair_differences(self.mixing)
 
 
 class Separable(Layer):
-    """Two group convolutions: `spatial` filters each channel by itself, and `pointwise` mixes the channels.
+    """Separable group convolution (Knigge, Romero and Bekkers 2022).
 
-    Between regular fields f' and f, the filter at the identity is K[f, f', h] psi[f'](h^-1 p). The layer has
-    no `dense_filter`, so that the probes see the two factors.
+    `spatial` filters each channel by itself, and `pointwise` mixes the channels. Between regular fields f'
+    and f, the filter at the identity is K[f, f', h] psi[f'](h^-1 p). The layer has no `dense_filter`, so that
+    the probes see the two factors.
     """
 
     def __init__(
@@ -128,16 +155,17 @@ class Separable(Layer):
         return dense
 
 
-class Turning(nn.Module):
-    """`[..., channels, (z,) y, x]` to `[..., group * channels * taps]`: (h psi)(p) = rho(h) psi(h^-1 p).
+class _FilterRotation(nn.Module):
+    """Rotates filters by every element h of the group: (h psi)(p) = rho(h) psi(h^-1 p).
 
-    Each h is g r, where g maps the grid to itself and r is one of a few representatives. Only those are
-    resampled, and g then permutes and negates entries. So the grid's subgroup is kept exactly.
+    It maps `[..., channels, (z,) y, x]` to `[..., group * channels * taps]`. Each h is g r, where g maps the
+    grid to itself and r is one of a few coset representatives. Only the r psi are interpolated, and g then
+    permutes and negates their entries. So equivariance under the grid's subgroup is exact.
     """
 
     source: Tensor
     sign: Tensor
-    vector_turns: Tensor | None
+    channel_matrices: Tensor | None
 
     def __init__(self, channels: FieldType, kernel_size: int) -> None:
         super().__init__()
@@ -146,22 +174,22 @@ class Turning(nn.Module):
         others = _cosets(group)[0][1:]
         self.copies = 1 + len(others)
         self.resampling = _Resampling(group, others, kernel_size) if others and kernel_size > 1 else None
-        turns = None
+        matrices = None
         if others and "vector" in channels.fields:  # the one kind whose channels r does not just permute
             identity = torch.eye(channels.size, dtype=torch.float64)
-            turns = torch.stack([channels.transform(identity, r).T for r in (0, *others)]).to(dtype)
-        self.register_buffer("vector_turns", turns, persistent=False)
-        entries = _turned_entries(channels, kernel_size)
+            matrices = torch.stack([channels.transform(identity, r).T for r in (0, *others)]).to(dtype)
+        self.register_buffer("channel_matrices", matrices, persistent=False)
+        entries = _rotated_entries(channels, kernel_size)
         self.register_buffer("source", entries.abs() - 1, persistent=False)
         self.register_buffer("sign", entries.sign().to(dtype), persistent=False)
         self.has_signs = "vector" in channels.fields
         self.to(torch.get_default_device())  # geometry is worked out on the CPU
 
     def forward(self, free: Tensor) -> Tensor:
-        # In a small layer every view is felt, so a group that keeps the grid takes no more than it needs.
+        # Each view costs time in a small layer, so a group that keeps the grid skips the representatives.
         entries = free.flatten(-self.dim - 1) if self.copies == 1 else self._representatives(free)
-        turned = entries.index_select(-1, self.source)
-        return turned * self.sign if self.has_signs else turned
+        rotated = entries.index_select(-1, self.source)
+        return rotated * self.sign if self.has_signs else rotated
 
     def _representatives(self, free: Tensor) -> Tensor:
         """Every r psi, as `[..., representatives * channels * taps]`."""
@@ -169,20 +197,20 @@ class Turning(nn.Module):
         if self.resampling is not None:
             copies = torch.cat([copies, self.resampling(free)], dim=-3)
         copies = copies.expand(*copies.shape[:-3], self.copies, -1, -1)
-        return (copies if self.vector_turns is None else self.vector_turns @ copies).flatten(-3)
+        return (copies if self.channel_matrices is None else self.channel_matrices @ copies).flatten(-3)
 
 
 class _Resampling(nn.Module):
     """`[..., channels, (z,) y, x]` to `[..., elements, channels, taps]`: psi(r^-1 p), by linear sampling.
 
-    On so few taps the sampler alone loses much of a filter's sum and slope, which are what a smooth field
-    feels. So the least change is added that gives the result the moments of the exactly turned filter, up
-    to the second. The layer is then exactly equivariant on fields that are quadratic polynomials.
+    On so few taps, interpolation alone distorts a filter's sum and slope, which decide its response to a
+    smooth field. So the least-norm correction is added that gives the result the moments of the exactly
+    rotated filter, up to the second. The layer is then exactly equivariant on quadratic polynomials.
     """
 
     grid: Tensor
-    kept: Tensor
-    wanted: Tensor
+    residual: Tensor  # the projection that removes a filter's moments
+    moments: Tensor  # from a filter to the least-norm filters with the moments of its rotations
 
     def __init__(self, group: Group, elements: list[int], kernel_size: int) -> None:
         super().__init__()
@@ -191,16 +219,16 @@ class _Resampling(nn.Module):
         matrices = torch.stack([group.matrix(r) for r in elements])
         grid = (taps @ matrices * (2 / kernel_size)).view(1, -1, *self.kernel[1:], group.dim)
         from_moments = torch.linalg.pinv(_monomials(taps))
-        kept = torch.eye(len(taps), dtype=torch.float64, device="cpu") - _monomials(taps) @ from_moments
-        wanted = _monomials(taps @ matrices.mT) @ from_moments
-        for name, values in (("grid", grid), ("kept", kept), ("wanted", wanted.transpose(0, 1).flatten(1))):
+        residual = torch.eye(len(taps), dtype=torch.float64, device="cpu") - _monomials(taps) @ from_moments
+        moments = (_monomials(taps @ matrices.mT) @ from_moments).transpose(0, 1).flatten(1)
+        for name, values in (("grid", grid), ("residual", residual), ("moments", moments)):
             self.register_buffer(name, values.to(dtype), persistent=False)
 
     def forward(self, free: Tensor) -> Tensor:
         taps = math.prod(self.kernel)
         sampled = ops.grid_sample(free.reshape(1, -1, *self.kernel), self.grid).reshape(-1, taps)
-        turned = (sampled @ self.kept).flatten() + (free.reshape(-1, taps) @ self.wanted).flatten()
-        return turned.view(*free.shape[: -len(self.kernel)], -1, taps).transpose(-2, -3)
+        rotated = (sampled @ self.residual).flatten() + (free.reshape(-1, taps) @ self.moments).flatten()
+        return rotated.view(*free.shape[: -len(self.kernel)], -1, taps).transpose(-2, -3)
 
 
 def _monomials(points: Tensor) -> Tensor:
@@ -211,7 +239,7 @@ def _monomials(points: Tensor) -> Tensor:
 
 @cache
 def _cosets(group: Group) -> tuple[list[int], dict[int, tuple[int, int]]]:
-    """The representatives r, the identity first, and for each h = g r its g and the place of its r."""
+    """The coset representatives r, the identity first; and for each h = g r, its g and its r's index."""
     representatives: list[int] = []
     factors: dict[int, tuple[int, int]] = {}
     for h in range(len(group)):
@@ -222,28 +250,23 @@ def _cosets(group: Group) -> tuple[list[int], dict[int, tuple[int, int]]]:
 
 
 @lru_cache(maxsize=32)  # the layers of a network are mostly alike
-def _turned_entries(channels: FieldType, kernel_size: int) -> Tensor:
-    """For each entry of each h psi, where among the r psi it comes from, counted from 1, with its sign."""
+def _rotated_entries(channels: FieldType, kernel_size: int) -> Tensor:
+    """For each entry of each h psi, the signed, 1-based index of its source among all the r psi."""
     group, rows = channels.group, []
     taps = torch.arange(kernel_size**group.dim, device="cpu").view(1, 1, *[kernel_size] * group.dim)
     labels = exact_tensor(range(1, channels.size + 1))[None]
-    for h, (g, place) in sorted(_cosets(group)[1].items()):
+    for h, (g, coset) in sorted(_cosets(group)[1].items()):
         moved = channels.transform(labels, g if "vector" in channels.fields else h).long().T
-        starts = (place * channels.size + moved.abs() - 1) * taps.numel() + 1
+        starts = (coset * channels.size + moved.abs() - 1) * taps.numel() + 1
         rows.append(moved.sign() * (starts + move_pixels(taps, group.matrix(g), "zeros").flatten()))
     return torch.cat(rows).flatten()
 
 
-class _StretchedFilters(Convolution):
-    """A hidden field has a channel for each scale s, which psi, stretched by s, takes to the same scale.
+class _ScaleConvBase(Convolution):
+    """Stretching a filter by s moves the tap at p to s p, and shares it linearly between the nearest pixels.
 
-    There are `scales` of them, from 1 to `largest` in equal ratios. Stretching moves the tap at p to s p,
-    and shares it linearly between the pixels around that point, which keeps the filter's sum and scales its
-    slope. For a whole s it is a dilation. So a field that is enlarged by a whole ratio of two scales gives
-    the same values, at the larger scale.
-
-    The `first` layer gives every scale the same input, and the `last` sums over them. The types count
-    hidden channels as scalars, as no rotation acts on them.
+    That keeps the filter's sum and scales its slope. The field types count hidden channels as scalars, since
+    no rotation acts on them.
     """
 
     hidden_field = "scalar"
@@ -267,24 +290,24 @@ class _StretchedFilters(Convolution):
         if largest <= 1 or kernel_size == 1:
             raise InputError("All scales are alike. Set model.layer.largest and model.kernel_size above 1.")
         self.scales, self.place, dim = scales, place, in_type.group.dim
-        shares = (1 if place == "last" else scales, 1 if place == "first" else scales)
-        if out_type.size % shares[0] or in_type.size % shares[1]:
+        per_output, per_input = 1 if place == "last" else scales, 1 if place == "first" else scales
+        if out_type.size % per_output or in_type.size % per_input:
             raise InputError(f"A hidden field has {scales} channels. Make the width a multiple of that.")
-        outputs, inputs = out_type.size // shares[0], in_type.size // shares[1]
+        outputs, inputs = out_type.size // per_output, in_type.size // per_input
         self.free_shape = (outputs, inputs, kernel_size**dim)
         if place == "hidden":
             self.groups, self.std = scales, self.std * scales**0.5
         if place != "last":
             self.n_fields, self.bias = outputs, nn.Parameter(torch.zeros(outputs))
 
-        reach = math.ceil(largest * (kernel_size // 2))
-        self.filter_shape = (out_type.size, in_type.size // self.groups, *[2 * reach + 1] * dim)
-        taps, pixels = (torch.arange(-n, n + 1, dtype=torch.float64) for n in (kernel_size // 2, reach))
+        radius = math.ceil(largest * (kernel_size // 2))
+        self.filter_shape = (out_type.size, in_type.size // self.groups, *[2 * radius + 1] * dim)
+        taps, pixels = (torch.arange(-n, n + 1, dtype=torch.float64) for n in (kernel_size // 2, radius))
         hats = [(1 - (largest ** (s / (scales - 1)) * taps[:, None] - pixels).abs()) for s in range(scales)]
         stretch = torch.stack([reduce(torch.kron, [hat.relu()] * dim) for hat in hats])
         self.register_buffer("stretch", stretch.to(torch.get_default_dtype()), persistent=False)
 
-    def _arrange(self, free: Tensor) -> Tensor:
+    def _as_dense(self, free: Tensor) -> Tensor:
         """From `[scales or 1, out fields, in fields, taps]`. A grouped filter has the scales outermost."""
         stretched = free @ self.stretch[:, None]
         return stretched.movedim(0, {"hidden": 0, "first": 1, "last": 2}[self.place]).reshape(
@@ -303,8 +326,19 @@ class _StretchedFilters(Convolution):
         return super().forward(by_scale).unflatten(1, (self.scales, -1)).transpose(1, 2).flatten(1, 2)
 
 
-class ScaleGroupConv(_StretchedFilters):
-    """All scales share one filter."""
+class ScaleGroupConv(_ScaleConvBase):
+    """Group convolution over scales (Worrall and Welling 2019): all scales share one filter psi.
+
+    A hidden field has a channel for each scale s, which is convolved with psi stretched by s. For a whole s
+    that is a dilation. So enlarging the input by a whole ratio of two scales moves its values from the
+    smaller scale to the larger. The other arguments are those of `Convolution`.
+
+    Args:
+        scales: The number of scales, which run from 1 to `largest` in equal ratios.
+        largest: The largest scale.
+        place: `"first"` gives every scale the same input, `"hidden"` maps each scale to itself, and `"last"`
+            sums over the scales.
+    """
 
     def __init__(
         self,
@@ -320,11 +354,18 @@ class ScaleGroupConv(_StretchedFilters):
         self.weight = nn.Parameter(self.std * torch.randn(self.free_shape))
 
     def dense_filter(self) -> Tensor:
-        return self._arrange(self.weight[None])
+        return self._as_dense(self.weight[None])
 
 
-class RelaxedScaleGroupConv(_StretchedFilters):
-    """The filter at scale s is sum_l w_l(s) psi_l, stretched. The weights w (`mixing`) start equal."""
+class RelaxedScaleGroupConv(_ScaleConvBase):
+    """Relaxed group convolution over scales (Wang, Walters and Yu 2022).
+
+    The filter at scale s is `sum_l w_l(s) psi_l`, stretched by s. The `[banks, scales]` weights w (`mixing`)
+    start equal, which gives `ScaleGroupConv`. The other arguments are that layer's.
+
+    Args:
+        banks: The number of filter banks psi_l.
+    """
 
     def __init__(
         self,
@@ -342,7 +383,7 @@ class RelaxedScaleGroupConv(_StretchedFilters):
         self.weight = nn.Parameter(self.std * torch.randn(banks, *self.free_shape))
 
     def dense_filter(self) -> Tensor:
-        return self._arrange(torch.einsum("ls,loit->soit", self.mixing, self.weight))
+        return self._as_dense(torch.einsum("ls,loit->soit", self.mixing, self.weight))
 
     def differences(self) -> Tensor:
         return pair_differences(self.mixing)

@@ -26,12 +26,19 @@ _CONVERSIONS: dict[torch.dtype, Callable[[nn.Module], nn.Module]] = {
 
 
 def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust: bool = False) -> Network:
-    """The network of a run, on the CPU and in eval mode. It takes and gives tensors in the data's own units.
+    """Load the trained network of a run, on the CPU and in eval mode.
 
     Args:
         run_dir: A run folder, or a checkpoint file.
         checkpoint: `"last"`, `"best"` (lowest validation loss) or a scheduled one such as `"step_500"`.
         trust: Allow a module or a layer class from outside equidyn. Importing it runs its code.
+
+    Returns:
+        The network, with every tensor in the dtype that it was saved in. It takes and returns tensors in the
+        data's own units.
+
+    Raises:
+        InputError: The checkpoint is missing or damaged, or it needs `trust`.
     """
     path = Path(run_dir).expanduser()
     if not path.is_file():
@@ -44,7 +51,13 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
 
 
 def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Network:
-    """The network in the `content` of the checkpoint at `path`, in eval mode."""
+    """Rebuild a checkpoint's network in eval mode, without advancing torch's generators.
+
+    Args:
+        content: What `read_checkpoint` returned.
+        path: The checkpoint's file, to name in messages.
+        trust: As in `load_model`.
+    """
     config = content["config"]
     check_trusted({"model": config["model"]}, path, trust, fix="pass trust=True")
     with forked_rng():
@@ -69,7 +82,12 @@ def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Netw
 
 
 def read_checkpoint(path: Path, lazy: bool = False) -> Any:
-    """Its content, which is plain data and tensors. Reading it runs no code. `lazy` maps the tensors."""
+    """Read a checkpoint's dict of plain data and CPU tensors. No code in the file is run.
+
+    Args:
+        path: A `.ckpt` file that equidyn wrote.
+        lazy: Memory-map the tensors, so that only those that are used are read.
+    """
     try:
         check_archive(path)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)

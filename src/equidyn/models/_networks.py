@@ -1,4 +1,4 @@
-"""A skeleton between the data's own units: plain tensors in, plain tensors out."""
+"""The networks of the three tasks: a stack of layers, with normalisation of its inputs and outputs."""
 
 from typing import Any
 
@@ -12,7 +12,15 @@ from equidyn.symmetry import FieldType, in_form_for, plain_tensor
 
 
 class Network(nn.Module):
-    """`layers`, with the field types of the whole. `calibrate` takes its scales from training data."""
+    """The base class of a task's network. It takes and returns plain tensors in the data's own units.
+
+    The input is `[batch, in_type.size, (z,) y, x]`, or one example without the batch axis.
+
+    Args:
+        layers: The trainable module, which sees normalised inputs.
+        in_type: The input's fields, with those of all frames stacked.
+        out_type: The output's fields.
+    """
 
     def __init__(self, layers: nn.Module, in_type: FieldType, out_type: FieldType) -> None:
         super().__init__()
@@ -20,14 +28,18 @@ class Network(nn.Module):
 
     @property
     def convolutions(self) -> list[Convolution]:
-        """In order, with both factors of a separable one."""
+        """All convolutions in order, with both factors of a separable one."""
         return [layer for layer in self.layers.modules() if isinstance(layer, Convolution)]
 
     def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
+        """Set the normalisation from a sample of training inputs and targets."""
         raise NotImplementedError
 
     def penalty(self, kind: str) -> Tensor | None:
-        """The mean absolute (`l1`) or squared (`l2`) difference, summed over the relaxed layers, if any."""
+        """The mean absolute (`"l1"`) or squared (`"l2"`) `differences()`, summed over the relaxed layers.
+
+        It is None for a network without any.
+        """
         layers = [layer for layer in self.layers.modules() if isinstance(layer, Layer)]
         differences = [d for layer in layers if (d := layer.differences()) is not None]
         if not differences:
@@ -76,6 +88,7 @@ class _Corrector(Network):
         self.register_buffer("change", torch.ones(()))
 
     def baseline(self, x: Tensor) -> Tensor:
+        """The prediction that the layers correct."""
         raise NotImplementedError
 
     def _predict(self, x: Tensor) -> Tensor:
@@ -92,7 +105,12 @@ class _Corrector(Network):
 
 
 class Forecaster(_Corrector):
-    """From stacked frames, oldest first, the next one. The baseline repeats the last."""
+    """Predicts the next frame as `last frame + change * layers(x / scale)`.
+
+    The input `[batch, frames * channels, (z,) y, x]` has the oldest frame first, and the output is
+    `[batch, channels, (z,) y, x]`. `calibrate` sets `scale` and `change` to the root mean squares of a frame
+    and of the step between frames. The arguments are those of `Network`.
+    """
 
     def baseline(self, x: Tensor) -> Tensor:
         return x if self.in_type.size == self.out_type.size else self._frame(x, -1)
@@ -104,7 +122,16 @@ class Forecaster(_Corrector):
 
 
 class SuperResolver(_Corrector):
-    """From stacked coarse frames, the middle one, `factor` times as fine. The baseline interpolates it."""
+    """Refines the middle frame as `interpolated frame + change * layers(x / scale)`.
+
+    The input is `[batch, frames * channels, (z,) y, x]`, and the output has one frame's channels. `calibrate`
+    sets `scale` and `change` to the root mean squares of the input and of the interpolation's error. The
+    other arguments are those of `Network`.
+
+    Args:
+        factor: How many times as many pixels the output has along each axis.
+        periodic: Whether the interpolation wraps around at the border.
+    """
 
     def __init__(
         self, layers: nn.Module, in_type: FieldType, out_type: FieldType, factor: int, periodic: bool = False
@@ -130,7 +157,11 @@ class SuperResolver(_Corrector):
 
 
 class Classifier(Network):
-    """Class logits: the last layer's scalar fields, averaged over the image."""
+    """Gives `[batch, classes]` logits: `layers((x - mean) / scale)`, averaged over the pixels.
+
+    `calibrate` sets `mean` and `scale` to the inputs' mean and standard deviation. Inputs with vector fields
+    are only divided, by their root mean square. The arguments are those of `Network`.
+    """
 
     mean: Tensor
     scale: Tensor
@@ -141,7 +172,7 @@ class Classifier(Network):
         self.register_buffer("scale", torch.ones(()))
 
     def calibrate(self, inputs: Tensor, targets: Tensor) -> None:
-        if "vector" in self.in_type.fields:  # taking a mean off would not commute with turning them
+        if "vector" in self.in_type.fields:  # taking a mean off would not commute with rotations
             self.scale.copy_(_rms(inputs))
             return
         self.mean.copy_(inputs.double().mean())
@@ -163,7 +194,7 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def outermost_layers(module: nn.Module) -> list[Layer]:
-    """In order, with a separable layer as one."""
+    """The layers in order, with a separable convolution counted as one."""
     if isinstance(module, Layer):
         return [module]
     return [layer for child in module.children() for layer in outermost_layers(child)]

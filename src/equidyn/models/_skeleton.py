@@ -1,4 +1,4 @@
-"""The stacks of layers that all models share."""
+"""The stacks of layers that all models share, with norms, pooling and upsampling that keep equivariance."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.errors import InputError, check_integer
 from equidyn.models._convolution import Layer
 from equidyn.models._functional import resize, wrap
 from equidyn.symmetry import FieldType
@@ -19,12 +19,6 @@ MakeLayer = Callable[[FieldType, FieldType, str], Layer]
 """From the input's type, the output's, and the place: "first", "hidden" or "last"."""
 
 
-def check_units(model: Mapping[str, Any]) -> None:
-    check_choice("model.activation", model["activation"], _ACTIVATIONS)
-    check_choice("model.norm", model["norm"], ("auto", "none", "batch", "instance"))
-    check_number("model.dropout", model["dropout"], zero=True, below=1)
-
-
 def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any]) -> nn.Sequential:
     """Convolutions through `types`. Norm, activation, dropout and pooling follow all but the last."""
     depth = len(types) - 1
@@ -32,7 +26,7 @@ def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any])
         check_integer(f"With model.depth={depth}, an entry of model.pool_after", number, most=depth - 1)
     layers = Stack()
     for number, (in_type, out_type) in enumerate(pairwise(types[:-1]), start=1):
-        _add_unit(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
+        _add_layer(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
         if number in model["pool_after"]:
             layers.add_module(f"pool{number}", CentredPool())
     layers.add_module(f"conv{depth}", make(types[-2], types[-1], "last"))
@@ -42,26 +36,27 @@ def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any])
 def pyramid(
     make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any], factor: int, periodic: bool
 ) -> nn.Sequential:
-    """A lift; for each prime in `factor`, an upsampling and two residual blocks; and a last convolution.
+    """The layers for super-resolution, between a first and a last convolution.
 
-    `types` are the input's, the hidden one and the output's. The `depth - 2` hidden convolutions are dealt
-    over the blocks. The coarser ones, where they cost least, get any that are left over.
+    Each prime in `factor` gets an upsampling and two residual blocks. `types` are the input's, the hidden one
+    and the output's. The `depth - 2` hidden convolutions are spread evenly over the blocks. Any that are left
+    over go to the coarser ones, where they cost least.
 
     The last filter starts at a tenth of the usual size. The residual sums would otherwise make the first
-    guess several times worse than interpolation, and a short run would go to undoing that.
+    prediction several times worse than interpolation, and a short run would be spent undoing that.
     """
     in_type, hidden, out_type = types
     primes = _prime_factors(factor)
-    each, spare = divmod(model["depth"] - 2, 2 * len(primes))
+    per_block, spare = divmod(model["depth"] - 2, 2 * len(primes))
     layers, number = Stack(), 1
     layers.add_module("conv1", make(in_type, hidden, "first"))
     for index in range(2 * len(primes)):
         if index % 2 == 0:
             layers.add_module(f"upsample{index // 2 + 1}", Upsample(primes[index // 2], periodic))
         block = Residual()
-        for _ in range(each + (index < spare)):
+        for _ in range(per_block + (index < spare)):
             number += 1
-            _add_unit(block, number, make(hidden, hidden, "hidden"), model)
+            _add_layer(block, number, make(hidden, hidden, "hidden"), model)
         if len(block):
             layers.add_module(f"block{index + 1}", block)
     last = make(hidden, out_type, "last")
@@ -77,7 +72,8 @@ def _prime_factors(number: int) -> list[int]:
     return [] if prime is None else [prime, *_prime_factors(number // prime)]
 
 
-def _add_unit(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[str, Any]) -> None:
+def _add_layer(layers: nn.Sequential, number: int, layer: Layer, model: Mapping[str, Any]) -> None:
+    """Append a convolution, with the norm, activation and dropout that follow it."""
     layers.add_module(f"conv{number}", layer)
     if model["norm"] == "batch":
         layers.add_module(f"norm{number}", FieldBatchNorm(layer.n_fields))
@@ -92,8 +88,8 @@ class Stack(nn.Sequential):
     """Layers in sequence, whose batch norms stay per field whichever class they are of.
 
     `SyncBatchNorm.convert_sync_batchnorm` replaces each `FieldBatchNorm` with torch's own class, and
-    Lightning puts yet another in its place after training. The stack, which neither touches, gives those
-    the fields as channels. So parameters, buffers and state keys have the same names before and after.
+    Lightning puts yet another in its place after training. The stack reshapes their input so that each
+    field is one channel, which leaves the keys of the state dict as they are.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -106,6 +102,8 @@ class Stack(nn.Sequential):
 
 
 class Residual(Stack):
+    """A stack with a skip connection."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -123,7 +121,7 @@ def _by_field(x: Tensor, fields: int) -> Tensor:
 
 
 class FieldInstanceNorm(nn.Module):
-    """The same with each example's own mean and variance, so that examples stay independent."""
+    """Instance norm with one mean, variance, scale and shift per field. Examples stay independent."""
 
     def __init__(self, fields: int) -> None:
         super().__init__()
@@ -163,7 +161,7 @@ class Upsample(nn.Module):
 
 
 class CentredPool(nn.Module):
-    """Halves an axis by means of 2 pixels, or of 3 if its length is odd. That commutes with turns."""
+    """Stride-2 average pooling that commutes with rotations: over 2 pixels, or 3 if the axis is odd."""
 
     def forward(self, x: Tensor) -> Tensor:
         if min(x.shape[2:]) < 2:

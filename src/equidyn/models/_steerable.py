@@ -1,4 +1,4 @@
-"""Steerable convolution (Weiler and Cesa 2019) and its relaxation (Wang, Walters and Yu 2022)."""
+"""Steerable convolutions, strict and relaxed, and escnn's kernel bases in equidyn's conventions."""
 
 import contextlib
 import io
@@ -17,7 +17,7 @@ from equidyn.objective import forked_randomness
 from equidyn.symmetry import FieldType, Group, named_group
 
 # pandas and Matplotlib are named so that pip moves them to versions that work with NumPy 1.
-INSTALL = (
+_INSTALL = (
     'pip install "numpy<2" pandas matplotlib scipy lie_learn joblib pymanopt autograd'
     " && pip install --no-deps escnn"
 )
@@ -33,11 +33,12 @@ _SPACES: dict[str, Callable[[Any], Any]] = {
 
 
 class SteerableConv(Convolution):
-    """Between each pair of fields, the filter is a combination of escnn's equivariant basis.
+    """Steerable convolution (Weiler and Cesa 2019), which is strictly equivariant. It needs escnn.
 
-    In 3D that basis would take up to 230 MB a layer, so it is kept as two factors with the same span. One
-    side is regular, and its channel h has the elements rho(h) e_c f_b(h^-1 p): the f_b are escnn's basis
-    from a scalar field, and the e_c are the channels of a field on the other side.
+    Between each pair of fields the filter is `sum_b w_b K_b`, where the K_b are escnn's basis of solutions to
+    `K(g p) = rho_out(g) K(p) rho_in(g)^-1`. `weight` is `[out fields, in fields, basis elements]`.
+
+    The arguments are those of `Convolution`. Each side has one kind of field, and in 3D one side is regular.
     """
 
     basis: Tensor
@@ -49,12 +50,12 @@ class SteerableConv(Convolution):
             raise InputError(
                 "A steerable convolution takes one kind of field and gives one. Use model=group."
             )
-        group, kinds, dtype = (
-            in_type.group,
-            (in_type.fields[0], out_type.fields[0]),
-            torch.get_default_dtype(),
-        )
+        group, dtype = in_type.group, torch.get_default_dtype()
+        kinds = in_type.fields[0], out_type.fields[0]
         rho = None
+        # In 3D the full basis would take up to 230 MB a layer, so it is kept as two factors with the same
+        # span. Channel h of the regular side has the elements rho(h) e_c f_b(h^-1 p): the f_b are escnn's
+        # basis from a scalar field, and the e_c are the channels of a field on the other side.
         if group.dim == 3:
             if "regular" not in kinds:
                 raise InputError(
@@ -72,13 +73,13 @@ class SteerableConv(Convolution):
 
     def dense_filter(self) -> Tensor:
         taps = "zyx"[-self.in_type.group.dim :]
-        own = taps if self.weight.ndim > 3 else ""  # a relaxed layer has coefficients for each position
+        at = taps if self.weight.ndim > 3 else ""  # a relaxed layer has coefficients for each position
         if self.rho is None:
-            return torch.einsum(f"oib{own},bpqyx->opiqyx", self.weight, self.basis).reshape(self.filter_shape)
+            return torch.einsum(f"oib{at},bpqyx->opiqyx", self.weight, self.basis).reshape(self.filter_shape)
         channels = "ohiq" if self.out_type.fields[0] == "regular" else "oqih"
         weight = self.weight.unflatten(2, (-1, len(self.basis)))
-        unturned = torch.einsum(f"oicb{own},bhzyx->oichzyx", weight, self.basis[:, :, 0])
-        return torch.einsum(f"oichzyx,hqc->{channels}zyx", unturned, self.rho).reshape(self.filter_shape)
+        unrotated = torch.einsum(f"oicb{at},bhzyx->oichzyx", weight, self.basis[:, :, 0])
+        return torch.einsum(f"oichzyx,hqc->{channels}zyx", unrotated, self.rho).reshape(self.filter_shape)
 
     def start_from(self, strict: Convolution) -> None:
         """`strict` is steerable too: the basis does not span every equivariant filter."""
@@ -87,7 +88,11 @@ class SteerableConv(Convolution):
 
 
 class RelaxedSteerableConv(SteerableConv):
-    """The coefficients may differ per kernel position. They start constant, which gives the strict layer."""
+    """Relaxed steerable convolution (Wang, Walters and Yu 2022): `K(p) = sum_b w_b(p) K_b(p)`.
+
+    `weight` is `[out fields, in fields, basis elements, (z,) y, x]`. It starts constant over the kernel's
+    positions p, which gives `SteerableConv`. The arguments are that layer's.
+    """
 
     def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
         super().__init__(in_type, out_type, kernel_size)
@@ -103,6 +108,7 @@ class RelaxedSteerableConv(SteerableConv):
 
 
 def import_escnn() -> Any:
+    """The `escnn` module. Raises InputError, with the command to install it, if it does not import."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about py3nj, which only SO(3) would use
@@ -110,7 +116,7 @@ def import_escnn() -> Any:
     except (ImportError, ValueError) as error:  # lie_learn raises ValueError under NumPy 2
         raise InputError(
             f"The steerable models need escnn, which does not import ({error}).\n"
-            f"Use model=group, or install escnn, with no need for a Fortran compiler:\n    {INSTALL}"
+            f"Use model=group, or install escnn, with no need for a Fortran compiler:\n    {_INSTALL}"
         ) from None
     return escnn
 
@@ -134,7 +140,7 @@ def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: in
     cache and its tensors shared between models, so they can be measured, copied and converted freely.
     """
     if (group.name, in_field, out_field) == ("full_octahedral", "scalar", "regular"):
-        # escnn takes six times as long to find the same span: the identity's filters, turned and mirrored.
+        # escnn takes six times as long to find the same span, which is the orbit of the identity's filters.
         free = steerable_basis(named_group("octahedral"), in_field, out_field, kernel_size)[:, 0]
         return torch.stack([FieldType(group, ["scalar"]).transform(free, h) for h in range(len(group))], 1)
     check_choice("group for steerable filters", group.name, _SPACES)
@@ -152,10 +158,10 @@ def steerable_basis(group: Group, in_field: str, out_field: str, kernel_size: in
 
     # escnn's y and z axes point against the index, and it may list the elements in another order.
     basis = basis.unflatten(-1, [kernel_size] * group.dim).flip(list(range(-group.dim, -1))).double()
-    theirs = [group.element(torch.tensor(space.basespace_action(g))) for g in space.fibergroup.elements]
+    escnn_order = [group.element(torch.tensor(space.basespace_action(g))) for g in space.fibergroup.elements]
     for axis, field in ((1, out_field), (2, in_field)):
         if field == "regular":
-            basis = basis.index_select(axis, torch.tensor(theirs).argsort())
+            basis = basis.index_select(axis, torch.tensor(escnn_order).argsort())
 
     # escnn samples its basis in float32. Averaging makes the grid's symmetries exact in any dtype.
     exact = _group_average(basis, FieldType(group, [in_field]), FieldType(group, [out_field]))
@@ -170,7 +176,7 @@ def _group_average(filters: Tensor, in_type: FieldType, out_type: FieldType) -> 
     """The mean of rho_out(g) psi(g^-1 p) rho_in(g)^-1 over the grid's g, for a stack of filters psi."""
     total = torch.zeros_like(filters)
     for g in in_type.group.grid_elements:
-        turned = in_type.transform(filters.flatten(0, 1), g).view(filters.shape)
+        rotated = in_type.transform(filters.flatten(0, 1), g).view(filters.shape)
         rho_transposed = out_type.transform(torch.eye(out_type.size, dtype=filters.dtype), g)
-        total += torch.einsum("op,boi...->bpi...", rho_transposed, turned)
+        total += torch.einsum("op,boi...->bpi...", rho_transposed, rotated)
     return total / len(in_type.group.grid_elements)

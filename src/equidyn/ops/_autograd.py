@@ -113,10 +113,10 @@ class _Partials(torch.autograd.Function):
             place: operands[place].dtype for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs
         }
         along = _given(request.wanted, gradients)
-        # The terms are new tensors, so unless a transform is watching, the first can take the sum.
+        # The terms are new tensors, so unless a transform is recording, the first can take the sum.
         add = (
             torch.add
-            if _is_watched((*operands, *gradients)) or _is_legacy_batched(gradients)
+            if _is_recorded((*operands, *gradients)) or _is_legacy_batched(gradients)
             else Tensor.add_
         )
         totals = _second_partials(request.options, operands, along, needed, add)
@@ -193,7 +193,7 @@ class TangentSum(torch.autograd.Function):
         return TangentSum.apply(dtype, *(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
-def _is_watched(tensors: Iterable[Tensor | None]) -> bool:
+def _is_recorded(tensors: Iterable[Tensor | None]) -> bool:
     """Whether reverse mode, forward mode or a transform may be recording what happens to the tensors."""
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return True
@@ -209,7 +209,7 @@ def _apply(request: Request, operands: Operands) -> tuple[Tensor, ...]:
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
         return _library.call(request, operands)
-    if _is_watched(operands):
+    if _is_recorded(operands):
         return _Partials.apply(request, *operands)
     return _Partials.forward(request, *operands)
 

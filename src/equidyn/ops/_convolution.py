@@ -1,4 +1,4 @@
-"""`deform_conv2d` and `deform_conv3d`."""
+"""Deformable convolution in 2D and 3D, as functions and as modules."""
 
 import math
 import operator
@@ -25,25 +25,31 @@ def deform_conv2d(
 ) -> Tensor:
     """Deformable convolution (Dai et al., 2017; with a mask, Zhu et al., 2019), as in torchvision.
 
-        out[o, p] = bias[o] + sum over c, t of weight[o, c, t] * mask[t, p] * input[c](p + t + offset[t, p])
+    ```text
+    out[o, p] = bias[o] + sum over c, t of weight[o, c, t] * mask[t, p] * input[c](p + t + offset[t, p])
+    ```
 
-    `input` is interpolated linearly, with zeros outside. With G offset groups and T = kH * kW taps:
+    `input` is interpolated linearly, with zeros outside. Below, G is the number of offset groups, and
+    T = kH * kW that of taps.
 
     Args:
         input: `(N, C, H, W)`.
         offset: `(N, G * T * 2, H_out, W_out)`: a `(y, x)` pair, in pixels, for each group and tap.
         weight: `(C_out, C / groups, kH, kW)`.
         bias: `(C_out,)`.
-        stride, padding, dilation: one integer, or one for each axis.
+        stride: One integer, or one for each axis.
+        padding: Likewise; the number of zeros on each side.
+        dilation: Likewise; the distance between taps.
         mask: `(N, G * T, H_out, W_out)`.
 
     Returns:
         `(N, C_out, H_out, W_out)`.
 
-    >>> row = torch.tensor([[[[1.0, 3.0, 7.0]]]])
-    >>> half_a_pixel_right = torch.tensor([0.0, 0.5]).view(1, 2, 1, 1).expand(1, 2, 1, 3)
-    >>> deform_conv2d(row, half_a_pixel_right, torch.ones(1, 1, 1, 1))
-    tensor([[[[2.0000, 5.0000, 3.5000]]]])
+    Examples:
+        >>> row = torch.tensor([[[[1.0, 3.0, 7.0]]]])
+        >>> half_a_pixel_right = torch.tensor([0.0, 0.5]).view(1, 2, 1, 1).expand(1, 2, 1, 3)
+        >>> deform_conv2d(row, half_a_pixel_right, torch.ones(1, 1, 1, 1))
+        tensor([[[[2.0000, 5.0000, 3.5000]]]])
     """
     return _deform_conv(2, input, offset, weight, bias, stride, padding, dilation, mask)
 
@@ -66,7 +72,7 @@ def deform_conv3d(
     return _deform_conv(3, input, offset, weight, bias, stride, padding, dilation, mask)
 
 
-def per_axis(op: str, name: str, value: PerAxis, dims: int, least: int) -> tuple[int, ...]:
+def _per_axis(op: str, name: str, value: PerAxis, dims: int, least: int) -> tuple[int, ...]:
     try:
         values = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,) * dims))
     except TypeError:
@@ -96,9 +102,9 @@ def _deform_conv(
     if mask is not None:
         tensors["mask"] = mask
     _dispatch.check_types(op, tensors)
-    stride = per_axis(op, "stride", stride, dims, least=1)
-    padding = per_axis(op, "padding", padding, dims, least=0)
-    dilation = per_axis(op, "dilation", dilation, dims, least=1)
+    stride = _per_axis(op, "stride", stride, dims, least=1)
+    padding = _per_axis(op, "padding", padding, dims, least=0)
+    dilation = _per_axis(op, "dilation", dilation, dims, least=1)
     _check_filter(op, dims, input, weight, bias)
     working = _dispatch.check_dtypes(op, tensors, may_be_float32=("offset", "mask"))
     _check_offset(op, input, weight, offset, mask, _output_size(op, input, weight, stride, padding, dilation))
@@ -197,10 +203,10 @@ class _DeformConv(nn.Module):
                 f"multiples of groups ({groups})."
             )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._dims, least=1)
-        self.stride = per_axis(name, "stride", stride, self._dims, least=1)
-        self.padding = per_axis(name, "padding", padding, self._dims, least=0)
-        self.dilation = per_axis(name, "dilation", dilation, self._dims, least=1)
+        self.kernel_size = _per_axis(name, "kernel_size", kernel_size, self._dims, least=1)
+        self.stride = _per_axis(name, "stride", stride, self._dims, least=1)
+        self.padding = _per_axis(name, "padding", padding, self._dims, least=0)
+        self.dilation = _per_axis(name, "dilation", dilation, self._dims, least=1)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias: nn.Parameter | None
@@ -232,12 +238,17 @@ class DeformConv2d(_DeformConv):
     """`deform_conv2d` with its own weight and bias, called as `layer(input, offset, mask=None)`.
 
     Its arguments and its `state_dict` are those of `torchvision.ops.DeformConv2d`.
+
+    Examples:
+        >>> layer = DeformConv2d(3, 5, kernel_size=3, padding=1)
+        >>> layer(torch.randn(1, 3, 8, 8), offset=torch.zeros(1, 2 * 9, 8, 8)).shape
+        torch.Size([1, 5, 8, 8])
     """
 
     _dims = 2
 
 
 class DeformConv3d(_DeformConv):
-    """`deform_conv3d` with its own weight and bias, called as `layer(input, offset, mask=None)`."""
+    """`deform_conv3d` with its own weight and bias. It is built and called as `DeformConv2d` is."""
 
     _dims = 3

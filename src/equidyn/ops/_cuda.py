@@ -26,7 +26,7 @@ from equidyn.ops._form import (
 )
 
 SCRATCH_BYTES = 256 * 2**20
-_MOST_SAMPLES = 2**30  # of a chunk that scatters, which numbers them in 32 bits
+_MAX_SAMPLES = 2**30  # of a chunk that scatters, which numbers them in 32 bits
 _SORT_BYTES = 32  # for a sample: two keys, two indices, and its share of the table of cells
 
 Launch = Callable[[Any, Any], None]  # (problem, chunk)
@@ -52,7 +52,7 @@ def solve_with(launch: Launch, options: Options, operands: Operands, results: Ma
         return
     with (
         torch.autocast(present(operands[INPUT]).device.type, enabled=False),
-        widened((WEIGHT, BIAS), options, operands, results) as (operands, results),
+        _widened((WEIGHT, BIAS), options, operands, results) as (operands, results),
     ):
         _Solver(launch, options, operands, results).run()
 
@@ -95,7 +95,7 @@ class _Solver:
             per_image += self.weight.numel() * size
         if INPUT in self.results:
             per_point += self.sites * (_SORT_BYTES + (self.taps + 8) * size)
-            most = max(1, _MOST_SAMPLES // self.sites)
+            most = max(1, _MAX_SAMPLES // self.sites)
         # Each chunk of points passes over the whole image, so smaller ones would make the time quadratic.
         budget = max(SCRATCH_BYTES, image)
         points = min(self.points, most, max(1, budget // per_point) if per_point else most)
@@ -148,10 +148,13 @@ class _Solver:
 
 
 @contextmanager
-def widened(
+def _widened(
     places: Collection[int], options: Options, operands: Operands, results: Mapping[int, Tensor]
 ) -> Iterator[tuple[Operands, Mapping[int, Tensor]]]:
-    """Operands and results that have the working dtype at `places`. Results are rounded on leaving."""
+    """Operands and results in the working dtype at `places`, where the kernels cannot use half precision.
+
+    The results are rounded to their own dtype when the block ends.
+    """
     wide_operands = [
         one.to(options.dtype) if one is not None and place in places else one
         for place, one in enumerate(operands)

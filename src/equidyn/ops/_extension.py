@@ -34,7 +34,12 @@ _VECTOR_BITS = {"avx512": 512, "avx2": 256, "baseline": 128}
 
 
 def build_info() -> dict[str, str]:
-    """Which kernels this installation has: the CPU's vector width, the threading, and CUDA."""
+    """Which kernels this installation has.
+
+    Returns:
+        Text under the keys `"cpu"` (the instruction set and its vector width), `"threading"`, and `"cuda"`
+        (its version, or `"not built"`).
+    """
     widest = extension.instruction_sets()[0]
     return {
         "cpu": f"{widest} ({_VECTOR_BITS[widest]}-bit vectors)",

@@ -21,10 +21,11 @@ def intercept() -> Iterator[None]:
     result made in the block are ours too, even if they are taken after it, unless the model uses activation
     checkpointing: then call `backward` in the block. TorchScript is not reached.
 
-    >>> image, grid = torch.ones(1, 1, 2, 2), torch.full((1, 1, 1, 2), torch.inf)
-    >>> with intercept():
-    ...     torch.nn.functional.grid_sample(image, grid, padding_mode="border", align_corners=False)
-    tensor([[[[1.]]]])
+    Examples:
+        >>> image, grid = torch.ones(1, 1, 2, 2), torch.full((1, 1, 1, 2), torch.inf)
+        >>> with intercept():
+        ...     torch.nn.functional.grid_sample(image, grid, padding_mode="border", align_corners=False)
+        tensor([[[[1.]]]])
     """
     with _Rerouting():
         yield

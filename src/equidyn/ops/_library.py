@@ -141,7 +141,7 @@ def _check_operands(operands: Operands, integers: tuple[int, ...]) -> None:
             "equidyn.ops: the tensors need one floating-point dtype and one device. Convert them."
         )
     shapes = tuple(None if one is None else one.shape for one in operands)
-    if not _fit(integers, *shapes):
+    if not _shapes_fit(integers, *shapes):
         found = [tuple(shape) for shape in shapes if shape is not None]
         raise ValueError(
             f"equidyn.ops: tensors of the shapes {found} do not fit together. "
@@ -150,7 +150,7 @@ def _check_operands(operands: Operands, integers: tuple[int, ...]) -> None:
 
 
 @lru_cache(maxsize=256)
-def _fit(
+def _shapes_fit(
     integers: tuple[int, ...],
     cotangent: Shape | None,
     input: Shape,
@@ -197,8 +197,8 @@ def _divides(part: int, whole: int) -> bool:
     return whole % part == 0 if part else whole == 0
 
 
-# The keys that do nothing to our operator below autograd. Any other means that someone wants to see the call.
-_IDLE = (
+# The dispatch keys that do nothing to our operator below autograd. Any other key needs the dispatcher.
+_PASSIVE_KEYS = (
     "CPU",
     "CUDA",
     "AutogradCPU",
@@ -208,8 +208,8 @@ _IDLE = (
     "ADInplaceOrView",
     "BackendSelect",
 )
-_WATCHING = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _IDLE))
-_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_ACTIVE_KEYS = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _PASSIVE_KEYS))
+_PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def _can_skip_dispatcher(operands: Operands) -> bool:
@@ -226,7 +226,7 @@ def _can_skip_dispatcher(operands: Operands) -> bool:
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for operand in operands:
         if operand is not None:
-            if type(operand) not in _ORDINARY:
+            if type(operand) not in _PLAIN_TENSOR_TYPES:
                 return False
             keys |= torch._C._dispatch_keys(operand).raw_repr()
-    return not keys & _WATCHING
+    return not keys & _ACTIVE_KEYS

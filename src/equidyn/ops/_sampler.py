@@ -1,4 +1,4 @@
-"""`grid_sample`."""
+"""Grid sampling in 2D and 3D, and the checks of its arguments."""
 
 import math
 
@@ -35,9 +35,10 @@ def grid_sample(
     Returns:
         `(N, C, H_out, W_out)` or `(N, C, D_out, H_out, W_out)`.
 
-    >>> row = torch.tensor([[[[1.0, 3.0, 7.0]]]])
-    >>> grid_sample(row, torch.tensor([[[[0.5, 0.0]]]]), align_corners=True)
-    tensor([[[[5.]]]])
+    Examples:
+        >>> row = torch.tensor([[[[1.0, 3.0, 7.0]]]])
+        >>> grid_sample(row, torch.tensor([[[[0.5, 0.0]]]]), align_corners=True)
+        tensor([[[[5.]]]])
     """
     tensors = {"input": input, "grid": grid}
     _dispatch.check_types("grid_sample", tensors)

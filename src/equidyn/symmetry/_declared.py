@@ -1,4 +1,7 @@
-"""The ways of declaring how a tensor transforms, and a function between two such declarations."""
+"""The ways to declare how a tensor transforms, and a function between two such declarations.
+
+escnn's field types are one of them. They are read without importing escnn.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,11 +31,12 @@ Declared = FieldType | str | Sequence[str] | Any
 
 
 def is_field_type(thing: Any) -> bool:
-    """escnn's types without a base space do not say which motion an element is, so they do not count."""
+    """Whether `thing` is a `FieldType`, or one of escnn's that has a base space for its group to act on."""
     return isinstance(thing, FieldType) or (is_escnn(thing, "FieldType") and thing.gspace.dimensionality > 0)
 
 
 def check_declared(name: str, declared: Declared) -> None:
+    """Raise InputError unless `declared` is valid as the argument `name`: "in_type" or "out_type"."""
     if isinstance(declared, str):
         check_choice(name, declared, (*KINDS, "invariant") if name == "out_type" else KINDS)
     elif isinstance(declared, Sequence) and not is_field_type(declared):
@@ -45,7 +49,7 @@ def check_declared(name: str, declared: Declared) -> None:
 
 
 def check_given(in_type: Declared, out_type: Declared) -> None:
-    """Either may be None, for the model to supply."""
+    """`check_declared` for both types. Either may be None, for the model to supply."""
     for name, declared in (("in_type", in_type), ("out_type", out_type)):
         if declared is not None:
             check_declared(name, declared)
@@ -74,7 +78,7 @@ def _differ(one: Group, other: Group) -> bool:
 
 
 def default_group(dim: int) -> Group:
-    """The rotations of the grid."""
+    """The rotations of a grid with `dim` axes: `c4` in 2D and `octahedral` in 3D."""
     if dim not in (2, 3):
         raise InputError(
             f"The input has {dim + 2} axes. Expected (batch, channels, y, x) or (batch, channels, z, y, x); "
@@ -84,7 +88,7 @@ def default_group(dim: int) -> Group:
 
 
 def declared_action(declared: Declared, group: Group) -> Action:
-    """`group` serves the declarations that carry none."""
+    """The action on a tensor of this type. `group` is used if the declaration names none."""
     if isinstance(declared, str):
         return Action(group.dim, () if declared == "invariant" else (fields_of(declared, group, None),))
     if is_escnn(declared, "FieldType"):
@@ -97,11 +101,12 @@ def declared_action(declared: Declared, group: Group) -> Action:
 
 
 def plain_tensor(value: Any) -> Any:
+    """The tensor inside an escnn `GeometricTensor`. Anything else is returned as it is."""
     return value.tensor if is_escnn(value, "GeometricTensor") else value
 
 
 def in_form_for(f: Any, x: Tensor) -> Any:
-    """escnn's modules take a tensor together with its type."""
+    """`x` as `f` takes it: a `GeometricTensor` for an escnn module, and otherwise as it is."""
     return f.in_type(x) if is_escnn(f, "EquivariantModule") else x
 
 
@@ -120,10 +125,15 @@ def call_on_copy(f: Callable[[Any], Any], x: Tensor) -> Any:
 
 
 class FieldMap:
-    """A function `f` of plain tensors, with the actions on its input (`source`) and its output (`target`).
+    """A function of plain tensors, with the actions on its input (`source`) and its output (`target`).
 
-    `group` is the one to measure: the one given, or else that of the types, or else the rotations of the
-    grid that the `example` input lies on. `examples` counts those that `f` has been run on.
+    Calling it checks the shapes on both sides. `examples` counts the examples that it has been run on.
+
+    Args:
+        f: The function. An escnn module is given `GeometricTensor`s.
+        types: Its `(in_type, out_type)`.
+        group: The group to measure. None means that of the types, or else the rotations of the grid.
+        example: An input, whose number of axes picks that last group.
     """
 
     def __init__(
@@ -147,9 +157,9 @@ class FieldMap:
         return y
 
     def refuse_trivial_action(self, x: Tensor) -> None:
-        """Raise InputError if no motion changes the input or the output, so that any f would read 0."""
+        """Raise InputError if no rotation changes the input or the output, so that any f would read 0."""
         self.source.check(x)
-        are_scalars = all(run.rho is scalar for run in (*self.source.runs, *self.target.runs))
+        are_scalars = all(block.rho is scalar for block in (*self.source.blocks, *self.target.blocks))
         if are_scalars and not self.source.has_pixels(x) and not self.target.has_pixels(self(x)):
             raise InputError(
                 f"Inputs of shape {tuple(x.shape)} have no pixels, and they and the outputs are declared as "
@@ -175,11 +185,12 @@ def escnn_group(field_type: Any) -> Group:
 
 @lru_cache(maxsize=64)
 def escnn_action(field_type: Any) -> Action:
-    runs = [
-        Fields(_representation(field_type, kind), kind.size, len(list(run)))
-        for kind, run in groupby(field_type.representations)
+    """The action on tensors of an escnn field type, in equidyn's axes."""
+    blocks = [
+        Fields(_representation(field_type, kind), kind.size, len(list(block)))
+        for kind, block in groupby(field_type.representations)
     ]
-    return Action(field_type.gspace.dimensionality, tuple(runs))
+    return Action(field_type.gspace.dimensionality, tuple(blocks))
 
 
 def _representation(field_type: Any, kind: Any) -> Representation:
@@ -197,7 +208,7 @@ def _representation(field_type: Any, kind: Any) -> Representation:
     def rho(matrix: Tensor) -> Tensor:
         if (g := _element(space, matrix)) is None:
             raise Undefined(
-                f"This motion is not in escnn's group {space.fibergroup.name}. Measure one that is."
+                f"This transformation is not in escnn's group {space.fibergroup.name}. Measure one that is."
             )
         return exact_tensor(kind(g).copy())
 
@@ -227,9 +238,12 @@ def _element(space: Any, matrix: Tensor) -> Any:
         candidates = [group.element((mirrored, ((-1) ** mirrored * theirs).numpy()), "MAT")]
     elif is_escnn(group, "SO2"):
         candidates = [group.element(math.atan2(theirs[1, 0], theirs[0, 0]), "radians")]
-    else:  # O(2): a turn in the xy plane, after whichever flip the space has
-        turns = [
+    else:  # O(2): a rotation in the xy plane, after whichever flip the space has
+        rotations = [
             theirs @ exact_tensor(space.basespace_action(group.element((k, 0.0))).copy()).T for k in (0, 1)
         ]
-        candidates = [group.element((k, math.atan2(turn[1, 0], turn[0, 0]))) for k, turn in enumerate(turns)]
+        candidates = [
+            group.element((k, math.atan2(rotation[1, 0], rotation[0, 0])))
+            for k, rotation in enumerate(rotations)
+        ]
     return next((g for g in candidates if torch.allclose(_matrix(space, g), matrix, atol=1e-6)), None)

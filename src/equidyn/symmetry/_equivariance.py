@@ -1,4 +1,4 @@
-"""The check that a function commutes with a group."""
+"""The equivariance error ||f(g x) - g f(x)||: for each example, and as a mean with its standard error."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,21 +18,29 @@ from equidyn.symmetry._declared import Declared, FieldMap, declared_types
 from equidyn.symmetry._fields import Undefined, ball, box, fade_corners
 from equidyn.symmetry._groups import exact_tensor, rotation, signed_permutation
 
-_MOST_ROUNDING = 100  # times that of the output alone: what a deep network can gather
+_MAX_ROUNDING = 100  # what a deep network can accumulate, in units of the output's own rounding error
 
 _BATCH_NORM = signature(functional.batch_norm)
 
 
 @dataclass(frozen=True)
 class EquivarianceGap:
-    """`absolute` is the error, and `stderr` is over inputs. `floor` is the error that the grid alone causes.
-
-    `centred` divides the error by the mean of ||f(x) - m||, where m is each channel's mean over all inputs
-    and pixels, so a constant offset in the data does not change it. Its floor includes the output's rounding.
-    `relative` divides by the mean of ||f(x)||, so an offset shrinks it.
+    """The mean equivariance error over a set of inputs, with three normalisations.
 
     The relative forms are None where f is zero, the centred ones where f is constant, and the standard
     errors where there is a single input.
+
+    Attributes:
+        absolute: The mean of `||f(g x) - g f(x)||`.
+        relative: That divided by the mean of `||f(x)||`. A constant offset in the output shrinks it.
+        stderr: The standard error of `absolute`, over inputs.
+        relative_stderr: The standard error of `relative`.
+        floor: The part of `absolute` that interpolation on the grid alone would cause.
+        floor_relative: The floor of `relative`.
+        centred: `absolute` divided by the mean of `||f(x) - m||`, where m is each channel's mean over all
+            inputs and pixels. An offset does not change it.
+        centred_stderr: The standard error of `centred`.
+        floor_centred: The floor of `centred`, with the output's rounding error included.
     """
 
     absolute: float
@@ -52,15 +60,31 @@ def equivariance_error(
     in_type: Declared = None,
     out_type: Declared = None,
 ) -> EquivarianceGap:
-    """The mean over inputs x and all group elements g (the identity too) of ||f(g x) - g f(x)||.
+    """The mean of `||f(g x) - g f(x)||` over inputs x and all group elements g, the identity included.
 
-    The norm is Euclidean, over one example's channels and pixels. `inputs` is a batch or several.
-    The types default to `f.in_type` and `f.out_type`. `f` is called as it is: put a model in eval mode.
-    If the group has elements that do not map the grid to itself, the corners are masked.
-    TF32 is off meanwhile, since its rounding alone would look like broken symmetry.
+    The norm is Euclidean, over one example's channels and pixels. If the group has elements that do not map
+    the grid to itself, the corners are masked. TF32 is off meanwhile, since its rounding alone would look
+    like broken symmetry. Rows that interact, such as the points of one cloud, count as one input in the
+    standard errors.
 
-    Compare the result's `centred` across data sets: its `relative` shrinks with any offset in the output.
-    Rows that interact, such as the points of one cloud, count as one input in the standard errors.
+    Args:
+        f: A function or module. It is called as it is, so put a model in eval mode.
+        inputs: One batch or several, each `[batch, channels]` or `[batch, channels, (z,) y, x]`.
+        in_type: How the input transforms: a `FieldType`, ours or escnn's; a list of kinds of field; or one
+            kind for all channels, such as `"vector"`. The default is `f.in_type`. If neither type names a
+            group, it is the rotations of the grid.
+        out_type: The same for the output, which may also be `"invariant"`. The default is `f.out_type`.
+
+    Returns:
+        The error. To compare data sets use its `centred`, since an offset in the output shrinks `relative`.
+
+    Examples:
+        Adding the vector (1, 0) breaks the symmetry: the four rotations are off by 0, √2, 2 and √2.
+
+        >>> shift = torch.tensor([1.0, 0.0]).view(2, 1, 1)
+        >>> gap = equivariance_error(lambda v: v + shift, torch.randn(3, 2, 1, 1), "vector", "vector")
+        >>> round(gap.absolute, 3)
+        1.207
     """
     types = declared_types(f, in_type, out_type)
 
@@ -82,10 +106,18 @@ def assert_equivariant(
 ) -> None:
     """Raise AssertionError unless the relative and the centred `equivariance_error` are at most `tol`.
 
-    The centred error may exceed that by twice its floor. Where rounding within `f` could explain more, as
+    The centred error may exceed `tol` by twice its floor. Where rounding within `f` could explain more, as
     with a large offset, `f` is run again in float64 to tell.
 
-    >>> assert_equivariant(lambda v: 2 * v, torch.randn(3, 2, 8, 8), "vector", "vector")
+    Args:
+        f: A function or module, in eval mode.
+        inputs: One batch or several.
+        in_type: How the input transforms, as in `equivariance_error`.
+        out_type: How the output transforms.
+        tol: The largest error that passes.
+
+    Examples:
+        >>> assert_equivariant(lambda v: 2 * v, torch.randn(3, 2, 8, 8), "vector", "vector")
     """
     batches = _batches(inputs)
     gap = equivariance_error(f, batches, in_type, out_type)
@@ -96,7 +128,7 @@ def assert_equivariant(
     if gap.centred is None or gap.floor_centred is None:
         return
     centred, allowed, advice = gap.centred, tol + 2 * gap.floor_centred, ""
-    if allowed < centred < tol + _MOST_ROUNDING * gap.floor_centred:
+    if allowed < centred < tol + _MAX_ROUNDING * gap.floor_centred:
         advice = " That may be rounding: check in float64."
         # A function that cannot run in float64 says so in one of these ways.
         with (
@@ -118,7 +150,7 @@ def _batches(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Moments:
-    """What the spread needs of one batch of outputs, in float64 on the CPU.
+    """The statistics of one batch of outputs that give their spread about the mean; float64, on the CPU.
 
     `means` is `[examples, channels]`, over an example's `pixels`. `deviation` is `[examples]`: the norm that
     is left without those means. `roundoff` is the relative rounding error of the outputs' dtype.
@@ -132,10 +164,15 @@ class Moments:
 
 @dataclass(frozen=True)
 class Gaps:
-    """For each row of a batch: the `error`, the `floor` that the grid causes, and the output's `norm`.
+    """The equivariance errors of one batch. Each tensor is `[rows]`, in float64 on the CPU.
 
-    `moments` are those of the output. Where the corners are masked, `about_mean` holds the same gaps with the
-    input faded to its mean instead of to zero. `is_one_example` says that the rows interact.
+    Attributes:
+        error: `||f(g x) - g f(x)||`.
+        floor: The error that the grid alone causes.
+        norm: `||f(x)||`.
+        moments: The statistics of f(x), for the centred error.
+        about_mean: Where the corners are masked, the same with the input faded to its mean, not to zero.
+        is_one_example: Whether the rows interact, as the points of one cloud do.
     """
 
     error: Tensor
@@ -147,7 +184,7 @@ class Gaps:
 
     @property
     def examples(self) -> int:
-        """The number of independent draws."""
+        """The number of independent examples."""
         return 1 if self.is_one_example else len(self.error)
 
 
@@ -189,12 +226,13 @@ def motion_gaps(f: FieldMap, x: Tensor, matrices: Sequence[Tensor], margin: int,
     return [replace(one, about_mean=other) for one, other in zip(gaps, about_mean, strict=True)]
 
 
-def averaged(motions: Sequence[Gaps]) -> Gaps:
-    about_mean = [gaps.about_mean for gaps in motions if gaps.about_mean]
+def averaged(parts: Sequence[Gaps]) -> Gaps:
+    """Each example's mean error and floor over several transformations of one batch."""
+    about_mean = [gaps.about_mean for gaps in parts if gaps.about_mean]
     return replace(
-        motions[0],
-        error=torch.stack([gaps.error for gaps in motions]).mean(0),
-        floor=torch.stack([gaps.floor for gaps in motions]).mean(0),
+        parts[0],
+        error=torch.stack([gaps.error for gaps in parts]).mean(0),
+        floor=torch.stack([gaps.floor for gaps in parts]).mean(0),
         about_mean=averaged(about_mean) if about_mean else None,
     )
 
@@ -217,7 +255,7 @@ def group_average(f: FieldMap, x: Tensor, floor: bool = False, to_mean: bool = F
         elif g not in group.grid_elements:
             total += _round_trip_gap(f, faded_x, faded_y, matrix, outside)
     if not group.keeps_grid and f.target.has_pixels(y):
-        total *= _checked(y, ball(y, 0))
+        total *= _nonempty(y, ball(y, 0))
     return y + total / len(group)
 
 
@@ -237,12 +275,12 @@ def _round_trip_gap(f: FieldMap, x: Tensor, y: Tensor, matrix: Tensor, outside: 
 
 
 def _faded(f: FieldMap, x: Tensor, to_mean: bool = False) -> Tensor:
-    """Fading to zero turns an offset into a steep rim, which the model then responds to."""
+    """`x` with its corners faded to zero, or to its mean so that an offset does not become a steep rim."""
     f.source.check(x)
     check_real(x)
     if not f.source.has_pixels(x):
         return x
-    _checked(x, ball(x, 0))
+    _nonempty(x, ball(x, 0))
     if not to_mean:
         return fade_corners(x)
     mean = x.mean(tuple(range(2, x.ndim)), keepdim=True)
@@ -250,18 +288,19 @@ def _faded(f: FieldMap, x: Tensor, to_mean: bool = False) -> Tensor:
 
 
 def check_real(x: Tensor) -> None:
+    """Raise InputError unless `x` is of a floating-point type, as interpolation needs."""
     if not x.is_floating_point():
-        raise InputError(f"Inputs in {x.dtype} cannot be turned by small angles. Convert them in input_fn.")
+        raise InputError(f"Inputs in {x.dtype} cannot be rotated by small angles. Convert them in input_fn.")
 
 
 def norms(batch: Tensor, region: Tensor | None = None) -> Tensor:
     """Each example's Euclidean norm, over all its channels and the pixels that `region` marks."""
     if region is not None:
-        batch = batch[:, :, _checked(batch, region)]
+        batch = batch[:, :, _nonempty(batch, region)]
     return as_reals(batch).unsqueeze(-1).flatten(1).norm(dim=1)
 
 
-def _checked(x: Tensor, region: Tensor) -> Tensor:
+def _nonempty(x: Tensor, region: Tensor) -> Tensor:
     if not region.any():
         raise Undefined(
             f"No pixel of a map of shape {tuple(x.shape[2:])} is far enough from the border to be compared. "
@@ -280,7 +319,7 @@ def as_reals(batch: Tensor) -> Tensor:
 
 
 def moments(batch: Tensor, has_pixels: bool, region: Tensor | None = None) -> Moments:
-    """Over the pixels that `region` marks. Without pixels, each entry of an example is a channel."""
+    """The moments over the pixels in `region`. Without pixels, each entry of an example is a channel."""
     values = as_reals(batch if region is None else batch[:, :, region])
     values = values.flatten(2) if has_pixels else values.unsqueeze(-1).flatten(1).unsqueeze(-1)
     means = values.mean(2, keepdim=True)
@@ -290,6 +329,7 @@ def moments(batch: Tensor, has_pixels: bool, region: Tensor | None = None) -> Mo
 
 
 def mean_gap(batches: Sequence[Gaps]) -> EquivarianceGap:
+    """The mean over the examples of all batches. The standard errors of ratios are by the delta method."""
     if not sum(len(gaps.error) for gaps in batches):
         raise InputError("There are no inputs to check equivariance on. Pass at least one example.")
     errors, floors, norms = _joined(batches)
@@ -347,7 +387,7 @@ def _joined(batches: Sequence[Gaps]) -> list[Tensor]:
 
 
 def _stderr(values: Tensor, batches: Sequence[Gaps]) -> float | None:
-    """Of the mean of one value a row. The rows of one example vary together, and so count as one draw."""
+    """The standard error of the mean of one value per row. Rows that interact count as one sample."""
     count = sum(gaps.examples for gaps in batches)
     if count < 2:
         return None
@@ -376,7 +416,7 @@ def rows_interact(f: FieldMap, x: Tensor) -> bool:
 
     def run(inputs: Tensor) -> Tensor:
         devices = [] if x.device.type == "cpu" else [x.device]
-        with torch.random.fork_rng(devices, device_type=x.device.type), _FixedStatistics(statistics):
+        with torch.random.fork_rng(devices, device_type=x.device.type), _FixedBatchStatistics(statistics):
             return f(inputs).detach()
 
     first = run(x)
@@ -392,7 +432,7 @@ def rows_interact(f: FieldMap, x: Tensor) -> bool:
 
 
 def _rotated(f: FieldMap, x: Tensor) -> Tensor | None:
-    """Points by an odd angle if their type allows it; fields by half a turn, which keeps any grid's shape."""
+    """Points by a generic angle if their type allows it; images by 180 degrees, which keeps their shape."""
     dim = f.group.dim
     if f.source.has_pixels(x):
         matrices = [exact_tensor([-1, -1, 1][:dim]).diag()]
@@ -408,7 +448,7 @@ def _rotated(f: FieldMap, x: Tensor) -> Tensor | None:
     return None
 
 
-class _FixedStatistics(TorchFunctionMode):
+class _FixedBatchStatistics(TorchFunctionMode):
     """Batch norms use `statistics`, one entry a call. The first pass fills it; no running mean is updated."""
 
     def __init__(self, statistics: list[tuple[Tensor, Tensor]]) -> None:

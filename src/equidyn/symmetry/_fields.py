@@ -1,4 +1,4 @@
-"""Moving the pixels of a `[batch, channels, (z,) y, x]` tensor about its centre, and masking its corners."""
+"""How a rotation or reflection acts on a tensor of fields: it mixes the channels and moves the pixels."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,12 +22,12 @@ KINDS = ("scalar", "vector", "regular")
 
 
 class Undefined(InputError):
-    """These fields, or this grid, have no such motion. A single layer is then skipped, a model refused."""
+    """A transformation is not defined for these fields or this grid. Probes skip such a single layer."""
 
 
 @dataclass(frozen=True)
 class Fields:
-    """A run of `count` fields of one kind, each with `size` channels. Without a count it fills the tensor."""
+    """`count` adjacent fields of one kind, of `size` channels each. Without a count they fill the tensor."""
 
     rho: Representation
     size: int
@@ -36,32 +36,32 @@ class Fields:
 
 @dataclass(frozen=True)
 class Action:
-    """`(M f)(p) = rho(M) f(M^-1 p)`, about the centre of the grid. With no `runs`, nothing moves."""
+    """`(M f)(p) = rho(M) f(M^-1 p)`, about the centre of the grid. With no `blocks`, nothing moves."""
 
     dim: int
-    runs: tuple[Fields, ...]
+    blocks: tuple[Fields, ...]
 
     def has_pixels(self, x: Tensor) -> bool:
-        """A 1x1 map has none to move, as a `[batch, channels]` tensor has none."""
-        return bool(self.runs) and math.prod(x.shape[2:]) > 1
+        """Whether the action moves pixels of `x`. A 1x1 map counts as a `[batch, channels]` tensor."""
+        return bool(self.blocks) and math.prod(x.shape[2:]) > 1
 
     def apply(self, x: Tensor, matrix: Tensor, outside: str = "zeros") -> Tensor:
         """Apply one matrix, or a stack with one for each example. See `move_pixels`."""
-        if not self.runs:
+        if not self.blocks:
             return x
-        turned = []
+        parts = []
         for rho, part in self._parts(x):
             mixing = rho(matrix) if matrix.ndim == 2 else torch.stack([rho(one) for one in matrix])
             if mixing.ndim == 2 and (permutation := signed_permutation(mixing)):  # exact in any dtype
-                turned.append(part[:, :, permutation[0]] * part.new_tensor(permutation[1])[:, None])
+                parts.append(part[:, :, permutation[0]] * part.new_tensor(permutation[1])[:, None])
             else:
-                turned.append(mixing.to(part).unsqueeze(-3) @ part)
-        x = _joined(turned, x)
+                parts.append(mixing.to(part).unsqueeze(-3) @ part)
+        x = _joined(parts, x)
         return move_pixels(x, matrix, outside) if self.has_pixels(x) else x
 
-    def spin(self, x: Tensor, axis: Tensor) -> Tensor:
-        """The rate at which the channels change, per radian about `axis` (see `rotation`). No pixel moves."""
-        if not self.runs:
+    def channel_derivative(self, x: Tensor, axis: Tensor) -> Tensor:
+        """d/dt rho(rotation(t * axis)) x at t = 0. No pixel moves."""
+        if not self.blocks:
             return torch.zeros_like(x)
         ahead, behind = rotation(_STEP * axis), rotation(-_STEP * axis)
         chord = 2 * math.sin(_STEP)  # in place of 2 steps, which makes this exact for vectors
@@ -70,10 +70,11 @@ class Action:
         )
 
     def check(self, x: Tensor) -> None:
-        if not self.runs:
+        """Raise InputError unless `x` has the channels and the axes of these fields."""
+        if not self.blocks:
             return
-        first, *_ = self.runs
-        size = sum(run.size * (run.count or 1) for run in self.runs)
+        first, *_ = self.blocks
+        size = sum(block.size * (block.count or 1) for block in self.blocks)
         if x.ndim in (2, 2 + self.dim) and (x.shape[1] == size if first.count else x.shape[1] % size == 0):
             return
         channels = str(size) if first.count else f"n * {size}"
@@ -83,11 +84,12 @@ class Action:
         )
 
     def _parts(self, x: Tensor) -> Iterator[tuple[Representation, Tensor]]:
-        """Each run's channels, as `[batch, fields, size, pixels]`."""
+        """Each block's channels, as `[batch, fields, size, pixels]`."""
         self.check(x)
-        widths = [run.size * run.count if run.count else x.shape[1] for run in self.runs]
-        for run, part in zip(self.runs, x.split(widths, dim=1), strict=True):
-            yield run.rho, part.reshape(len(x), part.shape[1] // run.size, run.size, math.prod(x.shape[2:]))
+        widths = [block.size * block.count if block.count else x.shape[1] for block in self.blocks]
+        for block, part in zip(self.blocks, x.split(widths, dim=1), strict=True):
+            fields = part.shape[1] // block.size
+            yield block.rho, part.reshape(len(x), fields, block.size, math.prod(x.shape[2:]))
 
 
 @dataclass(frozen=True, init=False)
@@ -103,8 +105,15 @@ class FieldType:
 
     A `[batch, channels]` tensor has no pixels to move, so scalars there are invariant outputs (logits).
 
-    >>> FieldType("c4", ["vector", "scalar"]).size
-    3
+    Args:
+        group: A name that `equidyn.symmetry.named_group` knows, such as `"c4"`, or a `Group`.
+        fields: The kind of each field.
+
+    Examples:
+        >>> FieldType("c4", ["vector", "scalar"]).size
+        3
+        >>> FieldType("c4", ["regular"]).transform(torch.tensor([[1.0, 2.0, 3.0, 4.0]]), 1)
+        tensor([[4., 1., 2., 3.]])
     """
 
     group: Group
@@ -131,8 +140,9 @@ class FieldType:
 
     @property
     def action(self) -> Action:
-        runs = [fields_of(kind, self.group, len(list(run))) for kind, run in groupby(self.fields)]
-        return Action(self.group.dim, tuple(runs))
+        """The action of any orthogonal matrix for which these fields have one, in the group or not."""
+        blocks = [fields_of(kind, self.group, len(list(block))) for kind, block in groupby(self.fields)]
+        return Action(self.group.dim, tuple(blocks))
 
     def transform(self, x: Tensor, g: int) -> Tensor:
         """Apply element `g` to `x`.
@@ -145,7 +155,7 @@ class FieldType:
 
 @runtime_checkable
 class FilterLayer(Protocol):
-    """A convolution as the measuring layers see it: a dense filter between two field types.
+    """A convolution as the probes see it: a dense filter between two field types.
 
     Its `forward` must get the filter by calling `dense_filter`, since probes put their own in its place.
     A layer whose types only count its channels, and say nothing of symmetry, sets `has_action = False`.
@@ -160,6 +170,7 @@ class FilterLayer(Protocol):
 
 
 def fields_of(kind: str, group: Group, count: int | None) -> Fields:
+    """`count` fields of one kind, or as many as fill a tensor."""
     check_choice("field", kind, KINDS)
     if kind == "regular":
         return Fields(_regular(group), len(group), count)
@@ -167,10 +178,12 @@ def fields_of(kind: str, group: Group, count: int | None) -> Fields:
 
 
 def scalar(matrix: Tensor) -> Tensor:
+    """The trivial representation."""
     return matrix.new_ones(1, 1)
 
 
 def vector(matrix: Tensor) -> Tensor:
+    """The standard representation."""
     return matrix
 
 
@@ -193,17 +206,17 @@ def tabulated(group: Group, table: Tensor) -> Representation:
         if (g := group.find(matrix)) is not None:
             return table[g]
         elements = exact_tensor(group.matrices)
-        turns = elements.det() > 0
-        order = int(turns.sum())
+        is_rotation = elements.det() > 0
+        order = int(is_rotation.sum())
         if group.dim != 2 or matrix.det() < 0 or order < 3:
             raise Undefined(
                 f"Fields of the group {group.name}, other than scalars and vectors, do not say how they "
                 "transform outside it. Measure that group, or one of its subgroups."
             )
-        offsets = _angle(matrix) - _angle(elements[turns])
+        offsets = _angle(matrix) - _angle(elements[is_rotation])
         frequencies = exact_tensor(range(order)) - order // 2
         weights = (offsets[:, None] * frequencies).cos().mean(1)
-        return torch.einsum("g,gij->ij", weights, table[turns])
+        return torch.einsum("g,gij->ij", weights, table[is_rotation])
 
     return rho
 
@@ -244,7 +257,7 @@ def move_pixels(x: Tensor, matrix: Tensor, outside: str) -> Tensor:
 
 
 def fade_corners(x: Tensor) -> Tensor:
-    """`x`, faded to zero at the rim of the largest centred ball, so that no turn moves it off the grid.
+    """`x`, faded to zero at the rim of the largest centred ball, so that rotations keep it on the grid.
 
     The fade takes the outer quarter of the radius, and at least 2 pixels: an edge would interpolate badly.
     """
@@ -254,12 +267,12 @@ def fade_corners(x: Tensor) -> Tensor:
 
 
 def ball(x: Tensor, margin: int) -> Tensor:
-    """Marks the pixels that, however turned, are interpolated from the grid alone; less `margin`."""
+    """The mask of the pixels that no rotation interpolates from outside the grid, shrunk by `margin`."""
     return (positions(x).norm(dim=-1) <= _radius(x) - 1 - margin).to(x.device)
 
 
 def box(x: Tensor, margin: int) -> Tensor:
-    """Marks all pixels but the outer `margin` on each side."""
+    """The mask of all pixels but the outer `margin` on each side."""
     reach = (exact_tensor(x.shape[:1:-1]) - 1) / 2 - margin
     return (positions(x).abs() <= reach).all(-1).to(x.device)
 

@@ -18,7 +18,15 @@ _TOLERANCE = 1e-6  # within which two entries of orthogonal matrices are the sam
 
 @dataclass(frozen=True, repr=False)
 class Group:
-    """Orthogonal matrices on `(x, y)` or `(x, y, z)`. An element is its index; 0 is the identity."""
+    """A finite group of orthogonal matrices that act on `(x, y)` or `(x, y, z)`.
+
+    An element is an index into `matrices`, and 0 is the identity. `named_group` gives the built-in ones.
+
+    Examples:
+        >>> c4 = named_group("c4")
+        >>> len(c4), c4.product(1, 2), c4.inverse(1)
+        (4, 3, 3)
+    """
 
     name: str
     matrices: tuple[Matrix, ...]
@@ -41,9 +49,11 @@ class Group:
 
     @property
     def keeps_grid(self) -> bool:
+        """Whether every element maps the pixel grid to itself, so that none needs interpolation."""
         return len(self.grid_elements) == len(self)
 
     def matrix(self, g: int) -> Tensor:
+        """The `[dim, dim]` matrix of element `g`, in float64 on the CPU."""
         return exact_tensor(self.matrices[g])
 
     def find(self, matrix: Tensor) -> int | None:
@@ -52,7 +62,7 @@ class Group:
         return int(distances.argmin()) if distances.min() < _TOLERANCE else None
 
     def element(self, matrix: Tensor) -> int:
-        """The element that has this matrix."""
+        """The element that has this matrix. Raises InputError if there is none."""
         g = self.find(matrix)
         if g is None:
             raise InputError(f"{matrix.tolist()} is not in the group {self.name}. Pass one of its matrices.")
@@ -63,11 +73,12 @@ class Group:
         return self.element(self.matrix(g) @ self.matrix(h))
 
     def inverse(self, g: int) -> int:
+        """The element that undoes `g`."""
         return self.element(self.matrix(g).T)
 
 
 def exact_tensor(values: object) -> Tensor:
-    """Geometry is worked out in float64 on the CPU, whatever the defaults and the model's device."""
+    """`values` in float64 on the CPU, where all geometry is computed whatever torch's defaults are."""
     return torch.as_tensor(values, dtype=torch.float64, device="cpu")
 
 
@@ -80,7 +91,7 @@ def signed_permutation(matrix: Tensor) -> tuple[list[int], list[int]] | None:
 
 
 def rotation_generators(dim: int) -> Tensor:
-    """`[1, 2, 2]` or `[3, 3, 3]`: the derivatives of turning x towards y, or about x, y and z."""
+    """`[1, 2, 2]` or `[3, 3, 3]`: the derivatives of rotating x towards y, or about x, y and z."""
     planes = [(0, 1)] if dim == 2 else [(1, 2), (2, 0), (0, 1)]
     generators = exact_tensor(0).repeat(len(planes), dim, dim)
     for generator, (start, end) in zip(generators, planes, strict=True):
@@ -89,23 +100,27 @@ def rotation_generators(dim: int) -> Tensor:
 
 
 def rotation(angles: object) -> Tensor:
-    """The matrix of `[angle]` in 2D, or of the angle times a unit axis `[x, y, z]` in 3D; in radians."""
+    """The `[dim, dim]` float64 matrix of a rotation vector, in radians.
+
+    Args:
+        angles: `[angle]` in 2D, from x towards y. In 3D, the angle times the unit axis `[x, y, z]`.
+    """
     vector = exact_tensor(angles)
     angle, generators = vector.norm(), rotation_generators(2 if len(vector) == 1 else 3)
     skew = torch.einsum("k,kij->ij", vector, generators)
     # Rodrigues' formula, by sinc so that it holds at zero.
-    turn = torch.sinc(angle / math.pi) * skew + torch.sinc(angle / math.tau) ** 2 / 2 * skew @ skew
-    return turn + turn.new_ones(len(turn)).diag()
+    matrix = torch.sinc(angle / math.pi) * skew + torch.sinc(angle / math.tau) ** 2 / 2 * skew @ skew
+    return matrix + matrix.new_ones(len(matrix)).diag()
 
 
 def random_rotations(count: int, dim: int, generator: torch.Generator) -> Tensor:
-    """`[count, dim, dim]`, uniform over all rotations. In 2D, one lies in each of `count` arcs."""
+    """`[count, dim, dim]` Haar-distributed rotations. In 2D the angles are stratified over `count` arcs."""
     if dim == 2:
         offsets = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu").tolist()
         return torch.stack([rotation([math.tau * (k + offset) / count]) for k, offset in enumerate(offsets)])
     quaternions = torch.randn(count, 4, generator=generator, dtype=torch.float64, device="cpu")
     axes, sines = quaternions[:, 1:], quaternions[:, 1:].norm(dim=1, keepdim=True)
-    return torch.stack([rotation(turn) for turn in 2 * sines.atan2(quaternions[:, :1]) * axes / sines])
+    return torch.stack([rotation(vector) for vector in 2 * sines.atan2(quaternions[:, :1]) * axes / sines])
 
 
 def as_matrix(matrix: Tensor) -> Matrix:
@@ -121,7 +136,7 @@ def _cyclic(order: int) -> list[Tensor]:
 
 
 def _dihedral(order: int) -> list[Tensor]:
-    return _cyclic(order) + [turn * exact_tensor([-1, 1]) for turn in _cyclic(order)]
+    return _cyclic(order) + [matrix * exact_tensor([-1, 1]) for matrix in _cyclic(order)]
 
 
 def _cube(determinant: int) -> list[Tensor]:
@@ -154,9 +169,15 @@ _ELEMENTS: dict[str, Callable[[], list[Tensor]]] = {
 
 
 def named_group(name: str) -> Group:
-    """In 2D `c4`, `c8` and `c16`, whose element k is k steps from x towards y, and `d4`: `c4`, then four
-    reflections. In 3D the cube's 24 rotations (`octahedral`), those and then its 24 reflections
-    (`full_octahedral`), and the 60 rotations of the icosahedron (`icosahedral`).
+    """One of the built-in groups.
+
+    | name | acts in | elements, in order |
+    |---|---|---|
+    | `c4`, `c8`, `c16` | 2D | element k is k steps of rotation from x towards y |
+    | `d4` | 2D | `c4`, then four reflections |
+    | `octahedral` | 3D | the cube's 24 rotations |
+    | `full_octahedral` | 3D | those, then the cube's 24 reflections |
+    | `icosahedral` | 3D | the icosahedron's 60 rotations |
     """
     check_choice("group", name, _ELEMENTS)
     return _built(name)

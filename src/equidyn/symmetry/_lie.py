@@ -1,4 +1,4 @@
-"""The Lie derivative (Gruver et al. 2023), with generators made of central differences."""
+"""The Lie derivative of a function (Gruver et al. 2023), and the Jacobian-vector products that it needs."""
 
 import math
 import warnings
@@ -17,11 +17,11 @@ from equidyn.symmetry._equivariance import Gaps, check_real, moments, norms
 from equidyn.symmetry._fields import Action, Undefined, box, positions
 from equidyn.symmetry._groups import exact_tensor, rotation_generators
 
-_WIDEST_REACH = 32  # pixels to each side, of the stencil that stands in for the true slope
-_GROWTH = 96  # pixels: a multiple of all the usual strides
+_MAX_STENCIL_RADIUS = 32  # pixels to each side, of the stencil that stands in for the true slope
+_STRIDE_TEST_PIXELS = 96  # by which an input is lengthened; a multiple of all the usual strides
 
 _JVP_FORWARDS = 3  # the work of one forward-mode pass
-_WORST_SPREAD = 0.2  # between differences at two steps; kinks leave a few percent, and jumps over a half
+_MAX_DISAGREEMENT = 0.2  # between differences at two steps; kinks leave a few percent, and jumps over a half
 _CHECK_STEP = 1e-8  # so short that it rarely crosses a kink
 _CHECK_TOLERANCE = 1e-4
 _CHECK_TRIES = 3  # one that crosses a kink is tried again elsewhere; a dropped derivative fails them all
@@ -30,7 +30,7 @@ _HALVINGS = 10  # twice over; each time a continuous change shrinks a thousandfo
 
 
 class Jacobian:
-    """J_f(x) v by forward-mode autograd, or by central differences where that would be wrong.
+    """Jacobian-vector products by forward-mode autograd, or by central differences where that is wrong.
 
     Forward mode fails on some ops, and on others silently drops part of the derivative. So the first product
     that is not zero is checked against differences: at x itself, and more sharply in float64 near it. If
@@ -49,6 +49,7 @@ class Jacobian:
         self._is_checked = self._has_float64 = False
 
     def product(self, x: Tensor, v: Tensor) -> Tensor:
+        """J_f(x) v, shaped like f(x), for a direction `v` that is shaped like `x`."""
         exact = None if self.finite_difference else self._forward_mode(x, v)
         if not self._is_checked and v.any():
             self._is_checked = True
@@ -75,23 +76,23 @@ class Jacobian:
         step = max(_best_step(x.dtype), _best_step(torch.float32))  # long enough to meet jumps
         fine, coarse = self._difference(x, v, step), self._difference(x, v, 4 * step)
         spread, rounding = (fine - coarse).norm(), _rounding(x, v, y, fine, step)
-        settles = spread <= _WORST_SPREAD * fine.norm() + rounding
+        converges = spread <= _MAX_DISAGREEMENT * fine.norm() + rounding
         if self._has_float64:
             is_flat = not fine.any()  # as between the jumps of a threshold, which may be far apart
-            has_jumps = (is_flat or not settles) and self._jumps(x, v, 1 if is_flat else 4 * step)
+            has_jumps = (is_flat or not converges) and self._jumps(x, v, 1 if is_flat else 4 * step)
         else:
-            has_jumps = not settles and exact is None
+            has_jumps = not converges and exact is None
         if has_jumps:
             raise MeasurementError(
                 "Finite differences of the model's output do not settle, so it has no Lie derivative. "
                 "It may round or threshold its values, as under a straight-through estimator. "
                 "Use RotationEquivariance."
             )
-        if settles and exact is not None:
+        if converges and exact is not None:
             allowed = 3 * spread + 1e-3 * fine.norm() + rounding
             # A kink close to x also sets `fine` apart, but not the shorter step that float64 allows.
             if (exact - fine).norm() > allowed and (exact - self._best_difference(x, v)).norm() > allowed:
-                self._give_up("it misses part of the derivative, as after a detach or exactly on a kink")
+                self._fall_back("it misses part of the derivative, as after a detach or exactly on a kink")
 
     def _check_in_float64(self, x: Tensor, v: Tensor) -> None:
         try:
@@ -107,10 +108,13 @@ class Jacobian:
             return
         self._has_float64 = True
         if not agrees:
-            self._give_up("it is not the derivative, as after a detach or in a wrong custom function")
+            self._fall_back("it is not the derivative, as after a detach or in a wrong custom function")
 
     def _agrees(self, x: Tensor, v: Tensor, attempt: int) -> bool:
-        """Near x, and along a mixture of directions, since a dropped part may not show along v alone."""
+        """Whether forward mode matches differences near x.
+
+        The direction is a mixture, since a dropped part of the derivative may not show along v alone.
+        """
         generator = private_generator(attempt, "jacobian check")
         jitter, noise = torch.randn(2, *x.shape, generator=generator, dtype=x.dtype, device="cpu").to(
             x.device
@@ -128,11 +132,11 @@ class Jacobian:
         return bool((exact - difference).norm() <= allowed)
 
     def _jumps(self, x: Tensor, v: Tensor, step: float) -> bool:
-        """Halve an interval along v again and again, keeping the half over which f changes more."""
+        """Whether f is discontinuous along v: bisect, keeping the half over which f changes more."""
         with self._in_float64():
             x, v = x.double(), v.double()
-            reach = step * _unit(x, v)
-            low, high = -reach, reach
+            radius = step * _step_unit(x, v)
+            low, high = -radius, radius
             at_low, at_high = (self.f(x + t * v).detach() for t in (low, high))
             changes = []
             for _ in range(2 * _HALVINGS):
@@ -149,18 +153,18 @@ class Jacobian:
         try:
             with forward_ad.dual_level():
                 y, tangent = forward_ad.unpack_dual(self.f(forward_ad.make_dual(x.clone(), v.clone())))
-        except RuntimeError as error:  # one that has nothing to do with autograd comes again without it
-            self._give_up(_first_line(error))
+        except RuntimeError as error:  # an error that is not autograd's is raised again by the differences
+            self._fall_back(_first_line(error))
             return None
         self.f.examples += (_JVP_FORWARDS - 1) * len(x)
         return torch.zeros_like(y) if tangent is None else tangent.detach()
 
     def _difference(self, x: Tensor, v: Tensor, step: float) -> Tensor:
-        """All rows take one step, since they may interact."""
-        step *= _unit(x, v)
+        """The central difference along v. All rows take the same step, since they may interact."""
+        step *= _step_unit(x, v)
         return (self.f(x + step * v).detach() - self.f(x - step * v).detach()) / (2 * step)
 
-    def _give_up(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         if not self.finite_difference:
             warnings.warn(
                 f"The Lie derivative uses finite differences, since forward-mode autograd fails ({reason}). "
@@ -171,11 +175,18 @@ class Jacobian:
 
 
 def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: float | None) -> Gaps:
-    """The norm of J_f(x)(L x) - L f(x), where L x is the rate at which `motion` changes x.
+    """The norm of `J_f(x)(L x) - L f(x)`, where L x is the rate at which `motion` changes x.
 
     Several generators (three rotations in 3D; a translation along each axis) add in squares, so the result
     does not depend on the choice of axes. The floor is the same norm with L replaced by the error of its
     central differences. Where the grid resolves x and f(x), that is the whole result for an equivariant f.
+
+    Args:
+        jacobian: The Jacobian of the function f.
+        x: A batch of inputs.
+        motion: `"rotation"`, `"translation"` or `"scale"`.
+        margin: The number of further pixels to leave out at the output's border.
+        stride: The input's pixels per output pixel, for translations. None infers it.
     """
     check_real(x)
     f = jacobian.f
@@ -184,11 +195,11 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     if motion == "translation" and region is not None:
         stride = stride or _stride(f, x, y)
     errors, floors = [], []
-    for (rate_x, slip_x), (rate_y, slip_y) in zip(
+    for (rate_x, truncation_x), (rate_y, truncation_y) in zip(
         _rates(f.source, x, motion, 1), _rates(f.target, y, motion, stride or 1), strict=True
     ):
         errors.append(norms(jacobian.product(x, rate_x) - rate_y, region))
-        floors.append(norms(jacobian.product(x, slip_x) - slip_y, region))
+        floors.append(norms(jacobian.product(x, truncation_x) - truncation_y, region))
     error, floor = torch.stack(errors).norm(dim=0), torch.stack(floors).norm(dim=0)
     return Gaps(error, floor, norms(y, region), moments(y, f.target.has_pixels(y), region))
 
@@ -204,16 +215,16 @@ def _rates(action: Action, x: Tensor, motion: str, stride: float) -> Iterator[tu
     p = positions(x) if moves else axes[0]
     if motion == "rotation":
         generators = rotation_generators(action.dim)
-        turns = zip(generators, axes[: len(generators), : len(generators)], strict=True)
-        flows = [(p @ generator.T, action.spin(x, axis)) for generator, axis in turns]
+        pairs = zip(generators, axes[: len(generators), : len(generators)], strict=True)
+        flows = [(p @ generator.T, action.channel_derivative(x, axis)) for generator, axis in pairs]
     else:
         velocities = [p] if motion == "scale" else [axis.expand_as(p) / stride for axis in axes]
         flows = [(velocity, torch.zeros_like(x)) for velocity in velocities]
-    for velocity, spin in flows:
+    for velocity, channel_rate in flows:
         if moves:
-            yield spin - _along(velocity, _slope, x), -_along(velocity, _slope_error, x)
+            yield channel_rate - _along(velocity, _slope, x), -_along(velocity, _slope_error, x)
         else:
-            yield spin, torch.zeros_like(x)
+            yield channel_rate, torch.zeros_like(x)
 
 
 def _along(velocity: Tensor, derivative: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
@@ -238,9 +249,9 @@ def _excess_weights(n: int) -> list[list[float]]:
     rows[0][:4], rows[1][:4] = ([share * w for w in (-1, 3, -3, 1)] for share in (-1 / 3, 1 / 6))
     rows[-1][-4:], rows[-2][-4:] = rows[0][:4], rows[1][:4]
     for i in range(2, n - 2):
-        reach = min(i, n - 1 - i, _WIDEST_REACH)
-        for j in range(1, reach + 1):
-            widest = (-1) ** (j + 1) * math.comb(2 * reach, reach + j) / math.comb(2 * reach, reach) / j
+        radius = min(i, n - 1 - i, _MAX_STENCIL_RADIUS)
+        for j in range(1, radius + 1):
+            widest = (-1) ** (j + 1) * math.comb(2 * radius, radius + j) / math.comb(2 * radius, radius) / j
             excess = (j == 1) / 2 - widest
             rows[i][i + j], rows[i][i - j] = excess, -excess
     return rows
@@ -257,12 +268,12 @@ def _stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
     with suppress(Exception):  # a model of fixed size may object in any way
         for axis in range(2, x.ndim):
             longer = x[:1].index_select(
-                axis, torch.arange(x.shape[axis] + _GROWTH, device=x.device) % x.shape[axis]
+                axis, torch.arange(x.shape[axis] + _STRIDE_TEST_PIXELS, device=x.device) % x.shape[axis]
             )
             growths.add(f(longer).shape[axis] - y.shape[axis])
         (growth,) = growths
-        if growth > 0 and (_GROWTH % growth == 0 or growth % _GROWTH == 0):
-            return _GROWTH / growth
+        if growth > 0 and (_STRIDE_TEST_PIXELS % growth == 0 or growth % _STRIDE_TEST_PIXELS == 0):
+            return _STRIDE_TEST_PIXELS / growth
     raise Undefined(
         f"From {tuple(x.shape[2:])} pixels to {tuple(y.shape[2:])}, it is unclear how the output moves "
         "when the input does. Pass stride, the number of input pixels to one output pixel."
@@ -270,12 +281,12 @@ def _stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
 
 
 def _best_step(dtype: torch.dtype) -> float:
-    """The share of the input by which it can change before rounding starts to matter."""
+    """The relative step of a central difference, just above where rounding starts to matter."""
     return torch.finfo(dtype).eps ** (1 / 3) / 8
 
 
-def _unit(x: Tensor, v: Tensor) -> float:
-    """The multiple of v that steps are a share of.
+def _step_unit(x: Tensor, v: Tensor) -> float:
+    """The multiple of v that relative steps refer to.
 
     Rounding grows with x's norm, but f bends on the scale of x's spread, which an offset makes far smaller.
     """
@@ -291,7 +302,7 @@ def _spread(x: Tensor) -> float:
 def _rounding(x: Tensor, v: Tensor, y: Tensor, product: Tensor, step: float) -> float:
     """How far a difference can be off by the rounding of the output y, and of the input."""
     of_input = x.norm() * product.norm() / v.norm()
-    return _eps(x) * (10 * y.norm() + of_input).item() / (step * _unit(x, v))
+    return _eps(x) * (10 * y.norm() + of_input).item() / (step * _step_unit(x, v))
 
 
 def _eps(x: Tensor) -> float:

@@ -15,13 +15,18 @@ LinearMap = Callable[[Tensor], Tensor]
 
 
 class FilterSplit:
-    """Orthonormal coordinates for one layer's filters, each of which lies wholly in one of the two parts.
+    """Orthonormal coordinates for one layer's filters, split into equivariant and symmetry-breaking ones.
 
     An element g takes a filter psi to rho_out(g) psi(g^-1 p) rho_in(g)^-1. On the grid that only permutes and
     negates entries. So each orbit of entries holds at most one equivariant direction u, and one Householder
-    reflection an orbit swaps u with the orbit's first entry. That takes O(n), whatever the group's size.
+    reflection per orbit swaps u with the orbit's first entry. That takes O(n), whatever the group's size.
 
-    `like` is a filter `[out channels, in channels / groups, (z,) y, x]`, from `source` to `target`.
+    Args:
+        like: A filter `[out channels, in channels / groups, (z,) y, x]`, for its shape, dtype and device.
+        source: The action on the layer's input.
+        target: The action on its output.
+        group: The group, of which the elements that keep the grid are used.
+        groups: The convolution's number of channel groups.
     """
 
     def __init__(self, like: Tensor, source: Action, target: Action, group: Group, groups: int = 1) -> None:
@@ -74,24 +79,24 @@ class _Linear(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(vector: Tensor, times: LinearMap, transposed_times: LinearMap) -> Tensor:
-        return times(vector)
+    def forward(vector: Tensor, matvec: LinearMap, rmatvec: LinearMap) -> Tensor:
+        return matvec(vector)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _, ctx.times, ctx.transposed_times = inputs
+        _, ctx.matvec, ctx.rmatvec = inputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(gradient, ctx.transposed_times, ctx.times), None, None
+        return _Linear.apply(gradient, ctx.rmatvec, ctx.matvec), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        return _Linear.apply(tangent, ctx.times, ctx.transposed_times)
+        return _Linear.apply(tangent, ctx.matvec, ctx.rmatvec)
 
 
 def _orbits(first: Tensor) -> tuple[Tensor, Tensor]:
-    """From the first entry of each entry's orbit: the orbit's number, and a table with one column an orbit.
+    """From the first entry of each entry's orbit: the orbit's number, and a table with one column per orbit.
 
     A column lists its entries in order, and is filled up with the index after the last entry.
     """
