@@ -25,6 +25,7 @@ nav:
           - Make reports and figures: docs/reports.md
       - Extend:
           - Read your own data files: docs/own-data.md
+          - Write a probe: docs/writing-a-probe.md
           - Add a data set or a network: docs/extending.md
   - Probes:
       - Overview: docs/probes.md
@@ -42,7 +43,9 @@ nav:
           - equidyn.plots: docs/reference/plots.md
           - equidyn.ops: docs/reference/ops.md
           - equidyn.study: docs/reference/study.md
+          - Tools for writing probes: docs/reference/probe-tools.md
           - Data sets and layers: docs/reference/extension.md
+          - The command: docs/reference/cli.md
       - Models and data:
           - Models: docs/models.md
           - Data sets: docs/data.md
