@@ -26,7 +26,7 @@ nav:
       - Extend:
           - Read your own data files: docs/own-data.md
           - Write a probe: docs/writing-a-probe.md
-          - Add a data set or a network: docs/extending.md
+          - Add a data set, network or probe: docs/extending.md
   - Probes:
       - Overview: docs/probes.md
       - Standard errors: docs/uncertainty.md
