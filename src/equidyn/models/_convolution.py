@@ -97,6 +97,7 @@ class Convolution(Layer):
         return None if self.bias is None else self.bias_spread @ self.bias
 
     def forward(self, x: Tensor) -> Tensor:
+        """Convolve `[batch, in channels, (z,) y, x]` with `dense_filter()`, and add `dense_bias()`."""
         return convolve(x, self.dense_filter(), self.dense_bias(), self.groups, self.periodic)
 
     def extra_repr(self) -> str:

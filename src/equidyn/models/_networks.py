@@ -54,6 +54,7 @@ class Network(nn.Module):
         }
 
     def forward(self, x: Tensor) -> Tensor:
+        """The prediction for a batch or for one example, in the data's own units."""
         dim = self.in_type.group.dim
         if x.ndim not in (dim + 1, dim + 2) or x.shape[-1 - dim] != self.in_type.size:
             raise InputError(

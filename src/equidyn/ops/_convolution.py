@@ -223,6 +223,7 @@ class _DeformConv(nn.Module):
                 nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Convolve `input` at the taps moved by `offset`. See `deform_conv2d` for the shapes."""
         convolve = deform_conv2d if self._dims == 2 else deform_conv3d
         return convolve(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
 
