@@ -14,9 +14,8 @@ import torch
 from equidyn import Objective
 from equidyn.config.compose import resolve_config
 from equidyn.models import build_network
-from equidyn.training._measuring import plan_probes
-from equidyn.training._peak_memory import PassTracer
-from equidyn.training._probe_sizes import Room
+from equidyn.training._memory import MemoryBudget, PassTracer
+from equidyn.training._probes import plan_probes
 from equidyn.training._tasks import build_task
 
 FRAMES: list[tuple[int, ...]] = [(2, 64, 64), (1, 2, 64, 64)]
@@ -52,11 +51,11 @@ def compare(name: str) -> None:
         section |= {"batch_size": size, "examples": 3 * size}
     task = build_task(build_network(config["model"], config["task"]), config)
     pair = [torch.randn(2, *shape) for shape in shapes]
-    room = Room(PassTracer(task, pair, torch.device("cpu"), torch.float32), 1000)
+    budget = MemoryBudget(PassTracer(task, pair, torch.device("cpu"), torch.float32), 1000)
     dim = task.in_type.group.dim
     halved = [(*shape[:-dim], *(side // 2 for side in shape[-dim:])) for shape in shapes]
     for plan in plan_probes(config["callbacks"], task):
-        estimate = room.estimate(plan)
+        estimate = budget.estimate(plan)
         for sized in (halved, shapes):  # a smaller run first, which loads the libraries' code
             Path("/proc/self/clear_refs").write_text("5")  # resets the peak
             before = resident("VmRSS")

@@ -22,7 +22,7 @@ from equidyn.config import defaults
 from equidyn.models import build_network
 from equidyn.objective._distributed import _for_sending, fingerprint
 from equidyn.symmetry import FieldType, FilterSplit
-from equidyn.training._task import Task
+from equidyn.training._tasks import Task
 
 DEVICE = simulated_device.install()
 MODULE = torch.get_device_module(DEVICE)

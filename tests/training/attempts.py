@@ -129,7 +129,7 @@ def trap(target, action, when=lambda *_: True, patch=setattr):
     patch(owner, name, trapped)
 
 
-STEP = "equidyn.training._task.Task.training_step"
+STEP = "equidyn.training._tasks.Task.training_step"
 
 
 def at_batch(number):

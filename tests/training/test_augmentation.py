@@ -7,7 +7,6 @@ from equidyn import InputError, load_model, load_runs
 from equidyn.cli import main
 from equidyn.data import Splits, smoke_plumes
 from equidyn.runs import read_settings
-from equidyn.training._augmentation import turn_each
 
 
 def quarter_turn(velocity):
@@ -23,7 +22,7 @@ def turned(velocity, times):
 def test_each_frame_of_each_example_moves_and_its_vectors_turn(task):
     forecast = task("task.frames=3")
     batch, elements = [torch.randn(5, 6, 4, 4), torch.randn(5, 2, 2, 4, 4)], torch.tensor([1, 0, 3, 1, 2])
-    inputs, targets = turn_each(batch, elements, forecast.turn)
+    inputs, targets = forecast.transform_each(batch, elements)
     for i, g in enumerate(elements.tolist()):
         assert torch.equal(inputs[i], turned(batch[0][i].view(3, 2, 4, 4), g).flatten(0, 1))
         assert torch.equal(targets[i], turned(batch[1][i], g))
@@ -41,7 +40,7 @@ def test_a_turned_coarse_field_is_the_block_mean_of_the_turned_fine_one(task, gr
     )
     batch = [torch.nn.functional.avg_pool3d(fine[None], 2), fine[None]]
     for g in (7, 29, 46):
-        coarse, target = refine.turn(batch, g)
+        coarse, target = refine.transform(batch, g)
         assert not torch.allclose(coarse, batch[0])
         middle = (..., *[slice(4, 6)] * 3)
         torch.testing.assert_close(coarse[middle], torch.nn.functional.avg_pool3d(target, 2)[middle])
@@ -49,7 +48,7 @@ def test_a_turned_coarse_field_is_the_block_mean_of_the_turned_fine_one(task, gr
 
 def test_labels_stay_as_they_are(task):
     images, labels = torch.randn(2, 1, 4, 4), torch.tensor([3, 7])
-    found = turn_each([images, labels], torch.tensor([2, 0]), task("experiment=mnist").turn)
+    found = task("experiment=mnist").transform_each([images, labels], torch.tensor([2, 0]))
     assert torch.equal(found[0], torch.stack([images[0].flip(1, 2), images[1]]))
     assert torch.equal(found[1], labels)
 

@@ -59,7 +59,7 @@ def test_best_weights_that_are_the_last_get_the_last_values(run):
         ([*NOISE, "callbacks.at_best=1"], "true or false"),
         ([*NOISE, "callbacks.at_best=true", "callbacks.stability.enabled=true"], "needs the optimiser"),
         ([*NOISE, "callbacks.at_best=true", "callbacks.norms.enabled=true"], "steps before"),
-        (["callbacks.at_steps=5"], "a list such as"),
+        (["callbacks.at_steps=5"], "Set it to a list"),
         (["callbacks.at_steps=[-1]"], "An entry of at_steps"),
     ],
 )

@@ -6,9 +6,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from equidyn import InputError, load_runs
 from equidyn.runs import RunFolder
-from equidyn.training._loggers import check_logger, close_mirror, mirror_logger
-from equidyn.training._mirror import histograms
-from equidyn.training._tensorboard import TensorBoardMirror
+from equidyn.training import check
+from equidyn.training._loggers import TensorBoardMirror, build_mirror, histograms
+
+from .attempts import configured
 
 ONE_PROBE = ("callbacks=none", "callbacks.hessian.enabled=true", "callbacks.hessian.k=2")
 
@@ -36,13 +37,13 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     folder = RunFolder(tmp_path, {"model": {"name": "cnn"}}, {})
     folder.append(0, 0, {"sharpness/worst": 5.0})  # as if the killed process had never flushed it
     for steps in ({1: 4.0, 2: -1.0}, {2: 3.0, 3: 2.0}):
-        mirror = mirror_logger({"name": "tensorboard"}, tmp_path)
-        mirror.log_hyperparams({})
+        mirror = build_mirror({"name": "tensorboard", "figures": True}, tmp_path)
+        mirror.open({})
         for step, value in steps.items():
             mirror.log_metrics({"sharpness/worst": value}, step)
             if value > 0:  # the other is after the checkpoint, and is taken back
                 folder.append(step, 0, {"sharpness/worst": value})
-        close_mirror(mirror, succeeded=3 in steps)
+        mirror.close(succeeded=3 in steps)
     found = events(tmp_path)
     assert [(e.step, e.value) for e in found.Scalars("sharpness/worst")] == [(0, 5), (1, 4), (2, 3), (3, 2)]
     assert found.Tags()["images"] == ["figures/overview", "figures/sharpness"]
@@ -63,4 +64,4 @@ def test_spectra_become_histograms_with_the_right_mass():
 @pytest.mark.parametrize("settings", [{"project": "team/project"}, {"project": "p", "timeout": 0}])
 def test_what_wandb_would_refuse_is_refused_before_the_run(settings):
     with pytest.raises(InputError, match=r"logger\.(project|timeout)"):
-        check_logger({"name": "wandb", **settings})
+        check(configured(None, {"logger": {"name": "wandb", **settings}}))

@@ -4,7 +4,7 @@ from equidyn import InputError, load_runs, probes
 from equidyn.config.compose import resolve_config
 from equidyn.models import build_network
 from equidyn.schedules import Schedule
-from equidyn.training._measuring import plan_probes
+from equidyn.training._probes import plan_probes
 from equidyn.training._tasks import build_task
 
 

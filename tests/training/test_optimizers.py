@@ -1,9 +1,14 @@
 import pytest
 import torch
+import yaml
 from torch.optim import lr_scheduler as peers
 
 from equidyn import InputError, load_model, load_runs
-from equidyn.training._optimizers import OptimizerSettings, RateByStep
+from equidyn.config import defaults
+from equidyn.training import check
+from equidyn.training._tasks import RateByStep, build_optimizer, learning_rate
+
+from .attempts import configured
 
 ONLY_TRAIN = ("callbacks=none", "trainer.num_sanity_val_steps=0")
 
@@ -34,8 +39,8 @@ def rates(make_scheduler, steps):
     ],
 )
 def test_schedules_are_torchs(settings, peer):
-    ours = OptimizerSettings(0.3, 0, **settings)
-    found = rates(lambda optimizer: RateByStep(optimizer, lambda step: ours.rate(step, 20, 3)), 20)
+    ours = defaults("optimizer") | {"lr": 0.3, **settings}
+    found = rates(lambda optimizer: RateByStep(optimizer, lambda step: learning_rate(ours, step, 20, 3)), 20)
     assert found == pytest.approx(rates(peer, 20), rel=1e-12)
 
 
@@ -50,14 +55,14 @@ def test_schedules_are_torchs(settings, peer):
 def test_the_first_step_has_its_closed_form(name, momentum, expected):
     weight = torch.tensor(2.0, dtype=torch.float64)
     weight.grad = torch.tensor(3.0, dtype=torch.float64)
-    OptimizerSettings(0.1, 0.5, "constant", name, momentum).build([weight]).step()
+    build_optimizer({"name": name, "lr": 0.1, "weight_decay": 0.5, "momentum": momentum}, [weight]).step()
     assert weight.item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("bad", [{"name": "adm"}, {"momentum": 1}, {"decay": 1.1}, {"warmup_steps": -1}])
 def test_impossible_settings_are_refused(bad):
     with pytest.raises(InputError, match=f"optimizer.{next(iter(bad))}"):
-        OptimizerSettings(0.1, 0, "cosine", **bad)
+        check(configured(None, {f"optimizer.{key}": value for key, value in bad.items()}))
 
 
 @pytest.mark.parametrize(
@@ -68,11 +73,12 @@ def test_impossible_settings_are_refused(bad):
         ("early_stopping.min_delta=0.01", "early_stopping.patience=3"),
     ],
 )
-def test_a_setting_that_needs_another_is_not_ignored_in_silence(task, recwarn, setting, missing):
-    task(setting, missing)
+def test_a_setting_that_needs_another_is_not_ignored_in_silence(recwarn, setting, missing):
+    changes = [{key: yaml.safe_load(value)} for key, value in (one.split("=") for one in (setting, missing))]
+    check(configured(None, changes[0] | changes[1]))
     assert not [warning for warning in recwarn if "early_stopping" in str(warning) or "decay" in str(warning)]
     with pytest.warns(UserWarning, match=missing.partition("=")[0]):
-        task(setting)
+        check(configured(None, changes[0]))
 
 
 def test_the_rate_decays_once_an_epoch_also_under_accumulation(run):

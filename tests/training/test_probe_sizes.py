@@ -11,17 +11,14 @@ import yaml
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from equidyn import Hessian, InputError, Objective, load_runs
-from equidyn import memory as _memory
+from equidyn import Hessian, InputError, Objective, load_runs, memory
 from equidyn.config.compose import resolve_config
 from equidyn.config.yaml_files import choices
 from equidyn.models import build_network
 from equidyn.ops import _library
-from equidyn.training import _sizes, train
-from equidyn.training._measure import find_checkpoints, measure
-from equidyn.training._measuring import plan_probes, total_loss
-from equidyn.training._peak_memory import PassTracer
-from equidyn.training._probe_sizes import Room, fit_probes, misfits
+from equidyn.training import _memory, find_checkpoints, measure, train
+from equidyn.training._memory import MemoryBudget, PassTracer, find_oversized, fit_probes
+from equidyn.training._probes import plan_probes, total_loss
 from equidyn.training._tasks import build_task
 
 from .attempts import STEP, Attempt, at_batch, checkpoint, configured, meta, send, trap
@@ -36,8 +33,8 @@ TIGHT = 3.5 * MIB
 
 
 def limit_memory(size, patch=setattr):
-    patch(_sizes, "_PROCESS_BYTES", 0)
-    patch(_memory, "memory_limit", lambda: size)
+    patch(_memory, "_PROCESS_BYTES", 0)
+    patch(memory, "memory_limit", lambda: size)
 
 
 @pytest.fixture
@@ -45,7 +42,7 @@ def gpu(monkeypatch):
     """Pretend that there is a GPU with so many bytes. Nothing is run on it."""
 
     def gpu(size, kernels=True):
-        monkeypatch.setattr(_memory, "device_memory", lambda device: size)
+        monkeypatch.setattr(memory, "device_memory", lambda device: size)
         solvers = {"cpu": _library.SOLVERS["cpu"]} | ({"cuda": None} if kernels else {})
         monkeypatch.setattr(_library, "SOLVERS", solvers)
 
@@ -165,8 +162,8 @@ def test_following_all_the_advice_makes_every_probe_fit(gpu, arguments, side, si
 def test_only_the_check_in_float64_is_left_out_where_the_probe_fits_without_it(gpu, task):
     small = task("callbacks=none", "callbacks.hessian.enabled=true", "callbacks.examples=2")
     (plan,), examples = plan_probes(small.config["callbacks"], small), frames(512)
-    room = Room(PassTracer(small, pair_of(examples), GPU, torch.float32), len(examples))
-    gpu(1.2 * room.estimate(plan))
+    budget = MemoryBudget(PassTracer(small, pair_of(examples), GPU, torch.float32), len(examples))
+    gpu(1.2 * budget.estimate(plan))
     (kept,), reasons = fit_probes([plan], small, examples, GPU)
     assert not kept.check_derivatives
     assert list(reasons) == ["hessian.check_derivatives"]
@@ -263,9 +260,9 @@ def test_every_model_fits_80_gb_at_the_papers_scale_with_its_default_probes(gpu,
     for name in ["group"] if "jhtdb" in experiment else MODELS:  # it is the largest by far on these sizes
         task = built(with_model(config, name))
         plans = plan_probes(config["callbacks"], task)
-        room = Room(PassTracer(task, pair_of([example] * 2), GPU, torch.float32), 10**6)
-        assert 0 < config["batch_size"] * room.tracer.usage("gradient", total_loss, 1).peak < 72e9, name
-        reasons = misfits(plans, room)
+        budget = MemoryBudget(PassTracer(task, pair_of([example] * 2), GPU, torch.float32), 10**6)
+        assert 0 < config["batch_size"] * budget.tracer.usage("gradient", total_loss, 1).peak < 72e9, name
+        reasons = find_oversized(plans, budget)
         assert set(reasons) <= {"hessian.check_derivatives"}, name
-        assert not reasons or room.estimate(plans[0], plans[1:], with_check=True) < 80e9, name
+        assert not reasons or budget.estimate(plans[0], plans[1:], with_check=True) < 80e9, name
     sized.add(key)

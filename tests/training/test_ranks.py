@@ -1,4 +1,4 @@
-"""A run on several processes. Most are forks, seated by the variables that torchrun or srun would set."""
+"""A run on several processes. Most are forks, with the variables that torchrun or srun would set."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from equidyn import InputError, load_runs
-from equidyn.launch.ranks import Seat, find_seat
+from equidyn.launch.ranks import RankInfo, find_rank
 from equidyn.training import train
 
 from .attempts import STEP, Attempt, assert_same_run, at_batch, checkpoint, configured, meta, send, trap
@@ -33,7 +33,7 @@ def launch(config, traps=(), changes=lambda rank: {}):
             "GLOO_SOCKET_IFNAME": "lo",
         }
 
-    def seat(rank):
+    def set_variables(rank):
         if nodes == 1:
             own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": devices}
         else:
@@ -41,7 +41,7 @@ def launch(config, traps=(), changes=lambda rank: {}):
         os.environ.update({name: str(value) for name, value in (common | own).items()})
         dict(traps).get(rank, lambda: None)()
 
-    attempts = [Attempt(config | changes(r), lambda r=r: seat(r)) for r in range(nodes * devices)]
+    attempts = [Attempt(config | changes(r), lambda r=r: set_variables(r)) for r in range(nodes * devices)]
     return [attempt.wait() for attempt in attempts], [attempt.report for attempt in attempts]
 
 
@@ -131,18 +131,18 @@ def test_a_run_starts_its_other_ranks_itself_and_leaves_none_behind(own_code, tm
     assert not (set(os.environ) - variables) & {"RANK", "WORLD_SIZE", "MASTER_PORT", "GLOO_SOCKET_IFNAME"}
 
 
-def test_seats_follow_srun_and_not_the_batch_script(monkeypatch):
-    def seat(devices, nodes, variables):
+def test_ranks_follow_srun_and_not_the_batch_script(monkeypatch):
+    def rank_of(devices, nodes, variables):
         monkeypatch.setattr(os, "environ", variables)
         try:
-            return find_seat(devices, nodes)
+            return find_rank(devices, nodes)
         finally:
             monkeypatch.undo()
 
-    assert seat(2, 1, {"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}) == Seat(starts_others=True)
-    assert seat(1, 1, srun(4, 2, 1, 1)) == Seat()
-    assert seat(2, 2, srun(4, 2, 1, 1)) == Seat(1, 1, False, "n03", 15707)
-    assert seat(2, 2, srun(2, 2, 1)) == Seat(1, 0, True, "n03", 15707)
+    assert rank_of(2, 1, {"SLURM_NTASKS": "2", "SLURM_PROCID": "0"}) == RankInfo(starts_others=True)
+    assert rank_of(1, 1, srun(4, 2, 1, 1)) == RankInfo()
+    assert rank_of(2, 2, srun(4, 2, 1, 1)) == RankInfo(1, 1, False, "n03", 15707)
+    assert rank_of(2, 2, srun(2, 2, 1)) == RankInfo(1, 0, True, "n03", 15707)
     for devices, nodes, variables in [(2, 2, {}), (4, 1, srun(2, 1)), (4, 1, srun(4, 2))]:
         with pytest.raises(InputError, match=f"srun --nodes={nodes} --ntasks-per-node={devices}"):
-            seat(devices, nodes, variables)
+            rank_of(devices, nodes, variables)

@@ -11,10 +11,10 @@ import time
 import zipfile
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from lightning import Trainer
 from torch.utils.data import DataLoader
 
 from equidyn import InputError, MeasurementError, load_runs
@@ -22,8 +22,8 @@ from equidyn.config.compose import resolve_config
 from equidyn.files import check_archive
 from equidyn.launch import signals as _signals
 from equidyn.runs import differences, is_held, read_settings
-from equidyn.training import _checkpoints, find_checkpoints, measure, train
-from equidyn.training._batches import TrainingBatches
+from equidyn.training import _callbacks, find_checkpoints, measure, train
+from equidyn.training._data import TrainingBatches
 
 from .attempts import (
     STEP,
@@ -114,19 +114,21 @@ def test_a_run_survives_a_kill_in_each_of_its_phases(unbroken, tmp_path):
         lambda: trap("pathlib.Path.replace", KILL, onto("meta.json")),  # while it makes its folder
         lambda: trap("equidyn.probes.GradientNoise.__call__", KILL),  # step 0, before any checkpoint
         lambda: trap("pathlib.Path.replace", KILL, onto("last.ckpt")),  # with best.ckpt ahead of it
-        lambda: trap("equidyn.training._task.Task.validation_step", KILL, validating(7)),
+        lambda: trap("equidyn.training._tasks.Task.validation_step", KILL, validating(7)),
         lambda: trap("pathlib.Path.replace", KILL, onto("metrics.jsonl")),  # while it takes lines back
         lambda: setattr(Path, "write_bytes", half_written),
         lambda: trap("equidyn.probes.HessianSpectrum.__call__", KILL, lambda _, loss: loss.step == 9),
-        lambda: trap("equidyn.training._task.Task.test_step", KILL),
-        lambda: trap("equidyn.training._run._Run.finished", KILL),  # the test has its line already
+        lambda: trap("equidyn.training._tasks.Task.test_step", KILL),
+        lambda: trap(
+            "equidyn.training._record.RunRecord.mark_finished", KILL
+        ),  # the test has its line already
     ]
     for number, set_trap in enumerate(traps):
         attempt = Attempt(configured(tmp_path), set_trap)
         assert attempt.wait() == -signal.SIGKILL, (number, attempt.report)
     assert "test/loss" in (tmp_path / "metrics.jsonl").read_text()
     assert_same_run(train(configured(tmp_path)), unbroken)
-    assert not list(tmp_path.rglob("*.part")) and not (tmp_path / _checkpoints.PREVIOUS).exists()
+    assert not list(tmp_path.rglob("*.part")) and not (tmp_path / ".previous.ckpt").exists()
 
 
 @pytest.mark.parametrize(
@@ -175,9 +177,8 @@ def test_a_run_interrupted_at_every_step_is_the_unbroken_one(changes, unbroken, 
 
 @pytest.mark.parametrize("batch_size", [3, 4])
 def test_the_order_of_the_data_is_that_of_a_plain_loader(batch_size):
-    ours = TrainingBatches(
-        range(12 + batch_size % 2), batch_size, 7, Trainer(accelerator="cpu", logger=False)
-    )
+    alone = SimpleNamespace(rank=0, size=1, device=torch.device("cpu"))
+    ours = TrainingBatches(range(12 + batch_size % 2), batch_size, 7, alone, shuffle=True, start=None)
     plain = DataLoader(ours.dataset, batch_size, shuffle=True, generator=torch.Generator().manual_seed(7))
     for _ in range(3):  # Lightning takes len() batches, and never asks for one more
         assert [b.tolist() for b in islice(ours, len(ours))] == [
@@ -226,7 +227,7 @@ def test_a_damaged_checkpoint_is_set_aside_for_an_earlier_one(killed, unbroken, 
     else:
         os.truncate(last, last.stat().st_size // 2)
     if damage == "both":
-        os.truncate(killed / _checkpoints.PREVIOUS, 0)
+        os.truncate(killed / ".previous.ckpt", 0)
     damaged = last.read_bytes()
     with pytest.warns(UserWarning, match=rf"last\.ckpt is damaged, and was moved to .* from step {step}"):
         train(configured(killed))
@@ -315,7 +316,7 @@ def test_another_run_or_other_data_is_refused_by_name(killed, unbroken, tmp_path
 def test_a_run_of_the_first_release_is_recognised_and_refused_if_unfinished(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "run")
     stored, facts = read_settings(folder)
-    # Its probes had fewer keys. Every other key that it lacks must have its meaning in runs/_sameness.py.
+    # Its probes had fewer keys. Every other key that it lacks must get its value from `upgrade`.
     typed = "model=relaxed_group model.width=8 model.depth=3 data.resolution=12 resume=true"
     config = resolve_config([*typed.split(), f"run_dir={folder}"])
     config |= {section: stored[section] for section in ("callbacks", "trainer")}
@@ -337,7 +338,7 @@ def test_a_run_that_cannot_save_in_time_is_marked_and_a_second_ctrl_c_ends_it(ki
         time.sleep(600)
 
     def prepare():
-        _signals._OVERDUE = _signals._ECHO = 0
+        _signals._SAVE_TIMEOUT = _signals._SAME_CTRL_C = 0
         trap("equidyn.probes.GradientNoise.__call__", slow_probe)
 
     assert Attempt(configured(killed), prepare).wait() == 130
@@ -346,7 +347,7 @@ def test_a_run_that_cannot_save_in_time_is_marked_and_a_second_ctrl_c_ends_it(ki
 
 
 def test_a_run_without_validation_is_saved_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(_checkpoints, "_MOST_UNSAVED", 0)
+    monkeypatch.setattr(_callbacks, "_MAX_UNSAVED", 0)
     config = configured(tmp_path, {"trainer.limit_val_batches": 0})
     assert Attempt(config, lambda: trap(STEP, KILL, at_batch(4))).wait() == -signal.SIGKILL
     assert checkpoint(tmp_path)["global_step"] == 1

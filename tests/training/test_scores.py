@@ -66,7 +66,7 @@ def test_augmentation_decay_and_early_stopping_resume_bit_for_bit(tmp_path):
     for stop in (
         lambda: trap(STEP, send(signal.SIGTERM), at_batch(4)),  # between two training scores
         lambda: trap(STEP, send(signal.SIGTERM), at_batch(7)),  # with its patience half used
-        lambda: trap("equidyn.training._task.Task.test_step", send(signal.SIGKILL)),  # having stopped
+        lambda: trap("equidyn.training._tasks.Task.test_step", send(signal.SIGKILL)),  # having stopped
     ):
         assert Attempt(config, stop).wait() in (128 + signal.SIGTERM, -signal.SIGKILL)
     finish(config)

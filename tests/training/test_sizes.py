@@ -5,11 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from equidyn import InputError
-from equidyn import memory as _memory
+from equidyn import InputError, memory
 from equidyn.config.compose import resolve_config
-from equidyn.training import _sizes, check, train
-from equidyn.training._measuring import plan_probes
+from equidyn.training import _memory, check, train
+from equidyn.training._probes import plan_probes
 
 from .attempts import configured
 
@@ -20,12 +19,12 @@ from .attempts import configured
         ({"model.width": 10**6, "model.depth": 5}, r"model.width=1000000.* needs about [\d,.]+ GiB"),
         ({"model.width": 10**6, "model.depth": 5, "model.match": "width"}, "needs about"),
         ({"model.width": 10**6, "model.depth": 2}, "needs about"),
-        ({"model.width": 10**400}, "needs about"),
-        ({"model.depth": 10**10}, "needs about"),
-        ({"model.kernel_size": 10**6 + 1}, "needs about"),
+        ({"model.width": 10**400}, "the limit is"),
+        ({"model.depth": 10**10}, "the limit is"),
+        ({"model.kernel_size": 10**6 + 1}, "the limit is"),
         ({"model.parameters": 10**13}, "needs about"),
-        ({"task.frames": 10**12}, "needs about"),
-        ({"trainer.devices": 10**6}, "Each device has a process"),
+        ({"task.frames": 10**12}, "the limit is"),
+        ({"trainer.devices": 10**6}, "the limit is"),
         ({"trainer.devices": 0}, "trainer"),
         ({"trainer.num_nodes": 0}, "at least 1"),
         ({"trainer.devices": 2, "trainer.strategy": "ddp_spawn"}, "trainer.strategy"),
@@ -41,6 +40,12 @@ def test_an_impossible_config_is_refused_without_its_data(changes, message, tmp_
         with pytest.raises(InputError, match=message):
             attempt(config)
     assert not list(tmp_path.iterdir())
+
+
+def test_more_processes_than_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2**30)
+    with pytest.raises(InputError, match="Each device has a process"):
+        check(configured(None, {"trainer.devices": 8}))
 
 
 @pytest.mark.parametrize("key", ["trainer.limit_val_batches", "trainer.limit_test_batches"])
@@ -82,10 +87,10 @@ def test_a_batch_is_sized_by_the_tensors_of_its_step(tmp_path, monkeypatch):
     # An activation's input and the gradients on both its sides: 1,024 channels of 4x4 floats each.
     changes = {"model.width": 1024, "model.norm": "none", "model.dropout": 0, "batch_size": 10**6}
     sizes = []
-    monkeypatch.setattr(_sizes, "_PROCESS_BYTES", 0)
-    monkeypatch.setattr(_memory, "memory_limit", lambda: 2 * 2**20)
+    monkeypatch.setattr(_memory, "_PROCESS_BYTES", 0)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2 * 2**20)
     monkeypatch.setattr(
-        _sizes, "check_fits", lambda size, *rest: (sizes.append(size), _memory.check_fits(size, *rest))
+        _memory, "check_fits", lambda size, *rest: (sizes.append(size), memory.check_fits(size, *rest))
     )
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"A training step on 18 examples needs .* Lower batch_size"):
@@ -105,8 +110,8 @@ def test_a_batch_is_sized_by_the_tensors_of_its_step(tmp_path, monkeypatch):
 def test_any_accelerators_memory_is_asked_of_its_backend(backend, monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (1, 5), raising=False)
-    assert _memory.device_memory(torch.device("xpu")) == 5
-    assert _memory.device_memory(torch.device("cpu")) is None
+    assert memory.device_memory(torch.device("xpu")) == 5
+    assert memory.device_memory(torch.device("cpu")) is None
 
 
 class OwnNorm(torch.nn.BatchNorm2d):

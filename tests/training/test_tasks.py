@@ -87,7 +87,7 @@ def test_scales_come_from_training_alone_and_commute_with_the_group(task, overri
     first = scales(train)
     assert first["scale"] != scales(data())["scale"]
     for g in (1, len(built.in_type.group) - 1):
-        torch.testing.assert_close(scales(built.turn(train, g)), first)
+        torch.testing.assert_close(scales(built.transform(train, g)), first)
         expected = built.out_type.transform(built(train[0]), g)
         torch.testing.assert_close(built(built.in_type.transform(train[0], g)), expected)
 

@@ -20,7 +20,7 @@ from equidyn import MeasurementError, load_runs
 from equidyn.cli import main
 from equidyn.config.compose import resolve_config
 from equidyn.runs import RunFolder
-from equidyn.training._loggers import close_mirror, mirror_logger
+from equidyn.training._loggers import build_mirror
 
 STEP = "trainer/global_step"
 KEY = "0" * 40
@@ -152,12 +152,12 @@ def history(attempt, metric):
 def attempt_at(folder, rows, status, **settings):
     """Mirror `{step: sharpness}` as a run would."""
     settings = resolve_config(["logger=wandb"])["logger"] | {"figures": False} | settings
-    mirror = mirror_logger(settings, folder.path)
-    mirror.log_hyperparams({})
+    mirror = build_mirror(settings, folder.path)
+    mirror.open({})
     for step, value in rows.items():
         mirror.log_metrics({"sharpness/worst": value}, step)
     folder.record(status=status)
-    close_mirror(mirror, succeeded=status == "finished")
+    mirror.close(succeeded=status == "finished")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Which of a run's processes this is, and which others it must start."""
+"""The processes of a run: finding this one's rank, starting the others, and ending all if one fails."""
 
 import itertools
 import os
@@ -16,21 +16,55 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning import Trainer
 from lightning.fabric.plugins.environments import SLURMEnvironment
 from lightning.fabric.utilities.data import suggested_max_num_workers
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 
 from equidyn.errors import InputError, MeasurementError
 from equidyn.launch.signals import Interrupted
 
+T = TypeVar("T")
+
 LOOPBACK = "127.0.0.1"
+_TIMEOUT = timedelta(hours=2)  # for a rank that is slow; one that has gone is noticed at once
+_STUCK_TIMEOUT = 30  # seconds that a rank has to notice by itself that another has gone
+_SHUTDOWN_TIMEOUT = 120  # seconds for rank 0 to mark the run and requeue
+_rendezvous_count = itertools.count()
+
+
+class SharedFailure(MeasurementError):
+    """A failure that every rank raises by itself, so that none has to tell the others."""
+
+
+class PeerFailed(SharedFailure):
+    """Another process of the run has failed or gone."""
+
+
+class AlreadyFinished(Exception):
+    """There is nothing left to do for the run whose folder is the argument."""
 
 
 @dataclass(frozen=True)
-class Seat:
-    """`starts_others`: those of its own node. Without a `port`, nobody has been told yet where to meet."""
+class Devices:
+    """What a run trains on: one process for each of the `local` devices, on each of so many `nodes`."""
+
+    local: tuple[torch.device, ...]
+    nodes: int = 1
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes."""
+        return len(self.local) * self.nodes
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """Which of a run's processes this is, and the address of their rendezvous.
+
+    Attributes:
+        starts_others: Whether it has to start the other processes of its own node.
+        port: None if no launcher has named one. Rank 0 then takes any that is free.
+    """
 
     node: int = 0
     local_rank: int = 0
@@ -39,11 +73,11 @@ class Seat:
     port: int | None = None
 
 
-def find_seat(devices: int, nodes: int) -> Seat:
-    """From the variables of torchrun or srun. A run on one device ignores them all."""
+def find_rank(devices: int, nodes: int) -> RankInfo:
+    """This process's rank, from the variables of torchrun or srun. A run on one device ignores them all."""
     env, size = os.environ, devices * nodes
     if size == 1:
-        return Seat()
+        return RankInfo()
     wanted = f"trainer.devices x trainer.num_nodes is {devices} x {nodes}"
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         node, local_rank = divmod(int(env["RANK"]), devices)
@@ -51,12 +85,12 @@ def find_seat(devices: int, nodes: int) -> Seat:
             raise InputError(
                 f"{env['WORLD_SIZE']} processes were launched, and {wanted}. Launch one for each device."
             )
-        return Seat(node, local_rank, False, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+        return RankInfo(node, local_rank, False, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
 
     # SLURM_NTASKS is set in a batch script too, where only one process runs.
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks == nodes == 1:
-        return Seat(starts_others=True)
+        return RankInfo(starts_others=True)
     used = int(env.get("SLURM_STEP_NUM_NODES", 1))
     is_even = env.get("SLURM_STEP_TASKS_PER_NODE", "").count(",") == 0
     if tasks not in (size, nodes) or used != nodes or not is_even:
@@ -67,7 +101,7 @@ def find_seat(devices: int, nodes: int) -> Seat:
     first = LOOPBACK if nodes == 1 else SLURMEnvironment.resolve_root_node_address(env["SLURM_STEP_NODELIST"])
     # Below the ports that Linux hands out, and apart from those of other jobs and steps on the node.
     port = 15000 + (int(env["SLURM_JOB_ID"]) * 101 + int(env.get("SLURM_STEP_ID", 0))) % 15000
-    return Seat(
+    return RankInfo(
         int(env["SLURM_NODEID"]),
         int(env["SLURM_LOCALID"]),
         tasks < size,
@@ -76,102 +110,82 @@ def find_seat(devices: int, nodes: int) -> Seat:
     )
 
 
-T = TypeVar("T")
-
-_TIMEOUT = timedelta(hours=2)  # for a rank that is slow; one that has gone is noticed at once
-_STUCK = 30  # seconds that a rank has to notice by itself that another has gone
-_LAST_WORDS = 120  # seconds for rank 0 to mark the run and requeue
-_meetings = itertools.count()
-
-
-class SharedFailure(MeasurementError):
-    """A failure that every rank raises by itself, so that none has to tell the others."""
-
-
-class Alone(SharedFailure):
-    """Another process of the run has failed or gone."""
-
-
-class Finished(Exception):
-    """There is nothing left to do for the run whose folder is the argument."""
-
-
-def take_seat(trainer: Trainer, node: int, local_rank: int) -> None:
-    """Tell `trainer` which of the run's processes this is."""
-    environment: Any = trainer._accelerator_connector.cluster_environment
-    environment.seat = node, local_rank
-    if isinstance(trainer.strategy, DDPStrategy):
-        trainer.strategy.set_world_ranks()
-    # Lightning has guessed this from SLURM's variables.
-    rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
-
-
 def is_first() -> bool:
     """Whether this process was rank 0 of its latest run."""
     return rank_zero_only.rank == 0  # type: ignore[attr-defined]
 
 
 class Ranks:
-    """A context in which this process is one of the `trainer`'s. With one device it does nothing."""
+    """A context in which this process is one of a run's. With one device it does nothing.
 
-    def __init__(self, trainer: Trainer, config: Mapping[str, Any]) -> None:
-        self._trainer, self._config = trainer, config
-        self._seat = find_seat(trainer.num_devices, trainer.num_nodes)
-        take_seat(trainer, self._seat.node, self._seat.local_rank)
-        self.rank, self.size = trainer.global_rank, trainer.world_size
-        self.on_stuck: Callable[[str], None] = lambda cause: None
+    The first call of `on_rank_zero` starts the other processes, unless a launcher has, and connects them all.
+
+    Args:
+        worker: The module that a started process runs. It finds `config` pickled on its stdin.
+        on_stuck: Called with the cause, from another thread, before a process that hangs is ended.
+    """
+
+    def __init__(
+        self, devices: Devices, worker: str, config: Mapping[str, Any], on_stuck: Callable[[str], None]
+    ) -> None:
+        self.devices, self.info = devices, find_rank(len(devices.local), devices.nodes)
+        self.rank, self.size = self.info.node * len(devices.local) + self.info.local_rank, devices.world_size
+        self.device = devices.local[self.info.local_rank]
+        # Lightning has guessed this from SLURM's variables.
+        rank_zero_only.rank = self.rank  # type: ignore[attr-defined]
+        self._worker, self._config, self._on_stuck = worker, config, on_stuck
         self._store: Any = None
-        self._common: BaseException | None = None
+        self._shared_error: BaseException | None = None
         self._children: list[subprocess.Popen[bytes]] = []
-        self._undo, self._left = ExitStack(), threading.Event()
-        self._undo.callback(self._left.set)  # last, since NCCL can hang while it closes too
+        self._cleanup, self._has_exited = ExitStack(), threading.Event()
+        self._cleanup.callback(self._has_exited.set)  # last, since NCCL can hang while it closes too
 
     def __enter__(self) -> "Ranks":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        self.on_stuck = lambda cause: None  # the run has its final status
-        with self._undo, suppress(dist.DistError):
-            if self._store is None or self._cause() is not None:
+        self._on_stuck = lambda cause: None  # the run has its final status
+        with self._cleanup, suppress(dist.DistError):
+            if self._store is None or self._posted_failure() is not None:
                 self._end_others()
             elif self.rank == 0:
                 self._store.set("over", "")
             else:  # srun may end all tasks as soon as one has left with a status other than 0
-                self._wait(lambda: self._store.check(["over"]), _LAST_WORDS)
+                self._wait(lambda: self._store.check(["over"]), _SHUTDOWN_TIMEOUT)
 
-    def first(self, work: Callable[[], T]) -> T:
-        """What `work` returns or refuses on rank 0, on every rank."""
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Call `work` on rank 0, and return its result, or raise its refusal, on every rank."""
         outcome: list[Any] = [None, None]
         try:
             outcome[0] = work() if self.rank == 0 else None
-        except (InputError, MeasurementError, Finished) as error:
-            if self._store is None and self._seat.port is None:  # no other has been started
+        except (InputError, MeasurementError, AlreadyFinished) as error:
+            if self._store is None and self.info.port is None:  # no other has been started
                 raise
             outcome[1] = error
         if self.size > 1:
             self._connect()
             dist.broadcast_object_list(outcome)
         if outcome[1] is not None:
-            raise self.together(outcome[1])
+            raise self.shared(outcome[1])
         return outcome[0]
 
-    def together(self, error: BaseException) -> BaseException:
+    def shared(self, error: BaseException) -> BaseException:
         """`error`, noted as one that every rank raises now."""
-        self._common = error
+        self._shared_error = error
         return error
 
-    def each(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def largest(self, *values: int) -> list[int]:
+    def all_max(self, *values: int) -> list[int]:
         """Each of `values` at its largest among the ranks."""
         if self.size == 1:
             return list(values)
-        tensor = torch.tensor(values, device=self._trainer.strategy.root_device)
+        tensor = torch.tensor(values, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
@@ -181,27 +195,27 @@ class Ranks:
         try:
             yield
         except BaseException as error:
-            if self._store is None or error is self._common or isinstance(error, SharedFailure):
+            if self._store is None or error is self._shared_error or isinstance(error, SharedFailure):
                 raise
             if isinstance(error, dist.DistError) or (
                 isinstance(error, RuntimeError) and "gloo" in str(error)
             ):
                 cause = (
-                    self._cause() or "Another process of the run has gone, perhaps killed for want of memory."
+                    self._posted_failure()
+                    or "Another process of the run has gone, perhaps killed for want of memory."
                 )
-                self._post(cause)
-                raise Alone(f"{cause} Add resume=true to go on from the last checkpoint.") from error
+                self._post_failure(cause)
+                raise PeerFailed(f"{cause} Add resume=true to go on from the last checkpoint.") from error
             what = "a signal" if isinstance(error, Interrupted) else f"{type(error).__name__}: {error}"
-            self._post(f"Process {self.rank} of the run was stopped by {what.rstrip('.')}.")
+            self._post_failure(f"Process {self.rank} of the run was stopped by {what.rstrip('.')}.")
             raise
 
-    def _post(self, cause: str) -> None:
+    def _post_failure(self, cause: str) -> None:
         with suppress(dist.DistError):
-            self._store.compare_set(
-                "failure", "", cause
-            )  # the first is the cause, and the rest follow from it
+            # Only the first is kept: it is the cause, and the rest follow from it.
+            self._store.compare_set("failure", "", cause)
 
-    def _cause(self) -> str | None:
+    def _posted_failure(self) -> str | None:
         try:
             return self._store.get("failure").decode() if self._store.check(["failure"]) else None
         except dist.DistError:
@@ -210,24 +224,28 @@ class Ranks:
     def _connect(self) -> None:
         if self._store is not None:
             return
-        seat, device = self._seat, self._trainer.strategy.root_device
-        self._share_machine()
+        info, device = self.info, self.device
+        self._configure_node()
         # torchrun's store outlives a run, and even its processes.
-        is_kept = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        is_persistent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         store: Any = None
-        port = seat.port or 0
-        if self.rank == 0 and seat.address == LOOPBACK and not is_kept:
-            with socket.create_server((LOOPBACK, port)) as listener:  # torch would listen to all the world
+        port = info.port or 0
+        if self.rank == 0 and info.address == LOOPBACK and not is_persistent:
+            with socket.create_server((LOOPBACK, port)) as listener:  # torch would bind every interface
                 port, descriptor = listener.getsockname()[1], listener.detach()
             options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": descriptor}
             store = dist.TCPStore(LOOPBACK, port, self.size, True, _TIMEOUT, **options)
-        if seat.starts_others:
+        if info.starts_others:
             self._start_others(port)
         if store is None:
-            url = f"tcp://{f'[{seat.address}]' if ':' in seat.address else seat.address}:{port}"
+            url = f"tcp://{f'[{info.address}]' if ':' in info.address else info.address}:{port}"
             store = next(dist.rendezvous(url, self.rank, self.size, timeout=_TIMEOUT))[0]
-        meeting = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}.{next(_meetings)}" if is_kept else ""
-        self._store = dist.PrefixStore(f"equidyn{meeting}", store)
+        suffix = (
+            f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}.{next(_rendezvous_count)}"
+            if is_persistent
+            else ""
+        )
+        self._store = dist.PrefixStore(f"equidyn{suffix}", store)
         self._store.add("arrived", 1)
         self._wait(self._have_all_arrived, _TIMEOUT.total_seconds())
         if hasattr(module := torch.get_device_module(device), "set_device"):
@@ -236,41 +254,37 @@ class Ranks:
         dist.init_process_group(
             backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT
         )
-        self._undo.callback(dist.destroy_process_group)
+        self._cleanup.callback(dist.destroy_process_group)
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def _share_machine(self) -> None:
+    def _configure_node(self) -> None:
         settings = {}
         if "OMP_NUM_THREADS" not in os.environ:  # with it set, Lightning leaves the number alone too
-            is_own = "SLURM_CPUS_PER_TASK" in os.environ and not self._seat.starts_others
+            is_own = "SLURM_CPUS_PER_TASK" in os.environ and not self.info.starts_others
             cpus = suggested_max_num_workers(1) + 1
-            share = int(os.environ["SLURM_CPUS_PER_TASK"]) if is_own else cpus // self._trainer.num_devices
-            self._undo.callback(torch.set_num_threads, torch.get_num_threads())
+            share = int(os.environ["SLURM_CPUS_PER_TASK"]) if is_own else cpus // len(self.devices.local)
+            self._cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(min(share, torch.get_num_threads()), 1))
             settings["OMP_NUM_THREADS"] = str(torch.get_num_threads())
-        if (
-            "GLOO_SOCKET_IFNAME" not in os.environ
-            and self._trainer.num_nodes == 1
-            and sys.platform == "linux"
-        ):
+        if "GLOO_SOCKET_IFNAME" not in os.environ and self.devices.nodes == 1 and sys.platform == "linux":
             settings["GLOO_SOCKET_IFNAME"] = "lo"
         for name, value in settings.items():
             os.environ[name] = value
-            self._undo.callback(os.environ.pop, name, None)
+            self._cleanup.callback(os.environ.pop, name, None)
 
     def _start_others(self, port: int) -> None:
-        self._undo.callback(self._end_others)
-        for local_rank in range(1, self._trainer.num_devices):
+        self._cleanup.callback(self._end_others)
+        for local_rank in range(1, len(self.devices.local)):
             env = os.environ | {
                 "RANK": str(self.rank + local_rank),
                 "LOCAL_RANK": str(local_rank),
                 "WORLD_SIZE": str(self.size),
-                "MASTER_ADDR": self._seat.address,
+                "MASTER_ADDR": self.info.address,
                 "MASTER_PORT": str(port),
                 "PYTHONPATH": os.pathsep.join(sys.path),  # where the user's own modules are
             }
             # In a session of its own, Ctrl-C reaches it only through us. It ends when its stdin does.
-            command = [sys.executable, "-m", "equidyn.training.worker"]
+            command = [sys.executable, "-m", self._worker]
             child = subprocess.Popen(command, stdin=subprocess.PIPE, env=env, start_new_session=True)
             self._children.append(child)
             assert child.stdin is not None
@@ -284,7 +298,7 @@ class Ranks:
 
     def _have_all_arrived(self) -> bool:
         if statuses := [child.returncode for child in self._children if child.poll() is not None]:
-            raise Alone(f"Another process of the run ended with status {statuses[0]} as it started.")
+            raise PeerFailed(f"Another process of the run ended with status {statuses[0]} as it started.")
         return self._store.add("arrived", 0) == self.size
 
     @staticmethod
@@ -296,11 +310,11 @@ class Ranks:
     def _watch(self) -> None:
         """gloo raises when a peer goes. NCCL only waits, and nothing but an exit gets a rank out of that."""
         cause = None
-        while cause is None and not self._left.wait(1):
+        while cause is None and not self._has_exited.wait(1):
             ended = any(child.poll() is not None for child in list(self._children))
-            cause = self._cause() or ("Another process of the run has gone." if ended else None)
-        if cause is not None and not self._left.wait(_STUCK):
+            cause = self._posted_failure() or ("Another process of the run has gone." if ended else None)
+        if cause is not None and not self._has_exited.wait(_STUCK_TIMEOUT):
             print(f"error: {cause}", file=sys.stderr, flush=True)
             with suppress(OSError):
-                self.on_stuck(cause)
+                self._on_stuck(cause)
             os._exit(1)

@@ -1,34 +1,41 @@
-"""From the config to the examples that are trained on."""
+"""A run's data: the splits that its config names, and each rank's batches of them."""
 
+import math
+import random
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset
 
+from equidyn.config import defaults, upgrade
 from equidyn.config.targets import bind
 from equidyn.data import Splits, fields
 from equidyn.data.files import READER
-from equidyn.errors import InputError, check_integer, check_number
+from equidyn.errors import InputError
+from equidyn.launch.ranks import Ranks
 from equidyn.runs import read_settings
 from equidyn.seeds import private_generator
 
+Position = dict[str, Any]
+"""Where training stands: an epoch's `order`, a `batch` in it, and the global generators before its fetch."""
 
-def check_subset(config: Mapping[str, Any]) -> tuple[float, int]:
-    """The share of the training examples to keep, and the seed that chooses them."""
-    fraction, seed = (
-        config.get("train_fraction", 1.0),
-        config.get("subset_seed", 0),
-    )  # stored configs lack them
-    check_number("train_fraction", fraction)
-    if fraction > 1:
-        raise InputError(f"train_fraction is {fraction}. Set it to a share of at most 1, such as 0.25.")
-    check_integer("subset_seed", seed, least=0)
-    return fraction, seed
+
+def named_splits(splits: Splits) -> dict[str, Any]:
+    """Each data set, under the prefix of its scores."""
+    more = {f"test_{name}": split for name, split in splits.more_tests.items()}
+    return {"train": splits.train, "val": splits.val, "test": splits.test, **more}
+
+
+def test_splits(splits: Splits) -> dict[str, Any]:
+    """Those of `named_splits` that are tested on."""
+    return {name: split for name, split in named_splits(splits).items() if name.startswith("test")}
 
 
 def load_splits(config: Mapping[str, Any], trained_on: Mapping[str, Any] | None = None) -> Splits:
@@ -102,7 +109,8 @@ def _try_loading(config: Mapping[str, Any]) -> tuple[Splits | InputError, str | 
 
 
 def _load(config: Mapping[str, Any]) -> Splits:
-    fraction, seed = check_subset(config)
+    config = defaults() | upgrade(config)
+    fraction, seed = config["train_fraction"], config["subset_seed"]
     splits = bind(config["data"], "data")(Path(config["data_dir"]))
     if not isinstance(splits, Splits):
         raise InputError(
@@ -116,3 +124,80 @@ def _load(config: Mapping[str, Any]) -> Splits:
         raise InputError(f"train_fraction={fraction} leaves none of the {total} training examples. Raise it.")
     kept = torch.randperm(total, generator=private_generator(seed, "training subset"))[:count]
     return replace(splits, train=Subset(splits.train, sorted(kept.tolist())))
+
+
+class TrainingBatches(DataLoader[Any]):
+    """A shuffled loader that can go on from any batch.
+
+    The order has a generator of its own, so every model sees the same batches. n ranks together take the
+    batches that one would take at n times the batch size; an epoch's last is filled up to a multiple of n.
+    To whoever inspects it, this is a plain loader of the whole set.
+
+    Args:
+        start: The `position` of the batch to serve first, with the generators as they were then.
+    """
+
+    def __init__(
+        self, examples: Any, batch_size: int, seed: int, ranks: Ranks, shuffle: bool, start: Position | None
+    ) -> None:
+        self._order = torch.Generator().manual_seed(seed)
+        super().__init__(examples, batch_size, shuffle=shuffle, generator=self._order)
+        self._rank, self._ranks, self._device = ranks.rank, ranks.size, ranks.device
+        self._global_batch_size, self._start = batch_size * ranks.size, start
+        self._current: Position = {}
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.dataset) / self._global_batch_size)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Any:
+        first = 0
+        if self._start is not None:
+            self._order.set_state(self._start["order"])
+            first = self._start["batch"]
+        order = self._order.get_state()
+        indices: Any = islice(self._own_indices(), first, None)
+        batches = iter(DataLoader(self.dataset, batch_sampler=indices, generator=self._order))
+        return self._serve(batches, order, first)
+
+    def position(self) -> Position:
+        """Of the batch that was served last, as tensors and plain data."""
+        name, key, *rest = self._current["numpy"]
+        return self._current | {"numpy": (name, key.tolist(), *rest)}
+
+    def _own_indices(self) -> Iterator[list[int]]:
+        for batch in BatchSampler(self.sampler, self._global_batch_size, drop_last=False):
+            size = math.ceil(len(batch) / self._ranks) * self._ranks
+            yield [batch[i % len(batch)] for i in range(self._rank, size, self._ranks)]
+
+    def _serve(self, batches: Iterator[Any], order: torch.Tensor, first: int) -> Iterator[Any]:
+        # Only now, since Lightning makes iterators that it never uses, and start-up draws random numbers.
+        if self._start is not None:
+            _set_generator_states(self._start, self._device)
+            self._start = None
+        for number in range(first, len(self)):
+            # Before the fetch, in which a data set may draw numbers too.
+            self._current = {"order": order, "batch": number, **_generator_states(self._device)}
+            yield next(batches)
+
+
+def evaluation_batches(examples: Any, batch_size: int, ranks: Ranks) -> DataLoader[Any]:
+    """This rank's shard of `examples`, in their order."""
+    if ranks.size == 1:
+        return DataLoader(examples, batch_size)
+    shard = DistributedSampler[Any](examples, ranks.size, ranks.rank, shuffle=False)
+    return DataLoader(examples, batch_size, sampler=shard)
+
+
+def _generator_states(device: torch.device) -> dict[str, Any]:
+    states = {"torch": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return states
+
+
+def _set_generator_states(states: Mapping[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(states["torch"])
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    if device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)

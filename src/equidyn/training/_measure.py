@@ -16,8 +16,10 @@ from torch import Tensor
 
 from equidyn import provenance
 from equidyn.callbacks import draw_objective
+from equidyn.config import differences, upgrade, validate
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import is_disk_full
+from equidyn.launch.ranks import RankInfo
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
@@ -29,7 +31,6 @@ from equidyn.runs import (
     Measurement,
     RunFolder,
     check_unused,
-    differences,
     fresh_folder,
     holding,
     is_stub,
@@ -38,15 +39,15 @@ from equidyn.runs import (
     remove_stub,
 )
 from equidyn.training._data import load_splits
-from equidyn.training._measuring import Plan, plan_probes
-from equidyn.training._probe_sizes import fit_probes
-from equidyn.training._tasks import Task, build_task
-from equidyn.training._trainer import build_trainer
-from equidyn.training._wandb import ARTIFACT, download_checkpoint
+from equidyn.training._loggers import ARTIFACT, download_checkpoint
+from equidyn.training._memory import fit_probes
+from equidyn.training._probes import ProbePlan, plan_probes
+from equidyn.training._tasks import Task, build_optimizer, build_task
+from equidyn.training._trainer import build_trainer, check_trainer, find_devices
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoints:
     """The checkpoints to measure, one a step; the config that they share; and their run, if they have one."""
 
     files: dict[int, Path]
@@ -55,7 +56,7 @@ class Saved:
     contents: dict[int, Any]
 
 
-def find_checkpoints(path: Path) -> Saved:
+def find_checkpoints(path: Path) -> SavedCheckpoints:
     """A checkpoint file, or all of a run folder's, or a W&B artifact if there is no file of that name."""
     if not path.exists() and ARTIFACT.fullmatch(path.as_posix()) and path.suffix != ".ckpt":
         return _fetch(path.as_posix())
@@ -82,10 +83,10 @@ def find_checkpoints(path: Path) -> Saved:
         config = content["config"]
         files[content["global_step"]], contents[content["global_step"]] = file, content
     assert config is not None
-    return Saved(dict(sorted(files.items())), config, run_dir, contents)
+    return SavedCheckpoints(dict(sorted(files.items())), config, run_dir, contents)
 
 
-def _fetch(artifact: str) -> Saved:
+def _fetch(artifact: str) -> SavedCheckpoints:
     """The download is not kept. The artifact's name, with its version, stands for the file."""
     with tempfile.TemporaryDirectory() as folder:
         file, name = download_checkpoint(artifact, Path(folder))
@@ -96,14 +97,21 @@ def _fetch(artifact: str) -> Saved:
     step, config = content["global_step"], content["config"]
     if not Path(config["data_dir"]).is_dir():  # another machine's, which is not ours to create
         config = config | {"data_dir": "data"}
-    return Saved({step: Path(name)}, config, None, {step: content})
+    return SavedCheckpoints({step: Path(name)}, config, None, {step: content})
 
 
-def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path, int]:
+def measure(saved: SavedCheckpoints, config: Mapping[str, Any], trust: bool) -> tuple[Path, int]:
     """Run `config["callbacks"]` on each checkpoint. Returns the run folder, and the measurement's number.
 
     The results go to a new run in `config["run_dir"]` if that is set, and otherwise to the checkpoints' own.
+
+    Args:
+        saved: From `find_checkpoints`.
+        config: `saved.config`, with the probes to run under `callbacks`.
+        trust: Whether the checkpoint's config may import code from outside equidyn.
     """
+    config = upgrade(config)
+    validate(config)
     if config["run_dir"] is not None:
         _earlier_attempt(Path(config["run_dir"]), saved, config)
     device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
@@ -129,12 +137,13 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
     for reason in left_out.values():
         warnings.warn(reason, stacklevel=1)
 
-    loader, objectives, sets = task.measuring_loader(splits.train, plans[0].turns), [], {}
+    loader = task.measuring_loader(splits.train, augment=plans[0].group_order is not None)
+    objectives, sets = [], {}
     for plan in plans:
         make = partial(_objective, task, plan)
         objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)
         objectives.append(objective)
-        sets[plan.name] = plan.record(indices)
+        sets[plan.name] = plan.describe_set(indices)
 
     facts = provenance.circumstances(device) | {"data": data}
     folder = saved.run_dir if config["run_dir"] is None else None
@@ -157,7 +166,7 @@ def measure(saved: Saved, config: Mapping[str, Any], trust: bool) -> tuple[Path,
             print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
             content = saved.contents[step]
             task.load_state_dict(content["state_dict"])
-            optimizer = task.build_optimizer()
+            optimizer = build_optimizer(config["optimizer"], task.parameters())
             optimizer.load_state_dict(content["optimizer_states"][0])
             for plan, objective in zip(plans, objectives, strict=True):
                 objective.optimizer = optimizer
@@ -194,12 +203,14 @@ def _marking_the_end(measurement: Measurement, own_run: RunFolder | None) -> Ite
 
 def _device(settings: Mapping[str, Any]) -> torch.device:
     """One device, however many the run was trained on."""
-    trainer = build_trainer({**settings, "strategy": "auto", "num_nodes": 1, "profiler": None}, [], "")
-    if trainer.world_size > 1:
+    settings = {**settings, "strategy": "auto", "num_nodes": 1, "profiler": None}
+    check_trainer(settings)
+    if (devices := find_devices(settings)).world_size > 1:
         raise InputError(
             "measure uses one device. Set trainer.devices=1, or name it as in trainer.devices=[2]."
         )
-    return trainer.strategy.root_device
+    build_trainer(settings, devices, RankInfo())  # which makes torch as deterministic as in training
+    return devices.local[0]
 
 
 def _fresh_folder(config: Mapping[str, Any]) -> Path:
@@ -210,7 +221,9 @@ def _fresh_folder(config: Mapping[str, Any]) -> Path:
     return fresh_folder({"experiment": experiment, "model": {"name": model}})
 
 
-def _open_run(folder: Path, saved: Saved, config: Mapping[str, Any], facts: Mapping[str, Any]) -> RunFolder:
+def _open_run(
+    folder: Path, saved: SavedCheckpoints, config: Mapping[str, Any], facts: Mapping[str, Any]
+) -> RunFolder:
     """A run that holds only measurements: a new one, or the one that this command began before."""
     meta = {**facts, "measurements_only": True}
     if _earlier_attempt(folder, saved, config):
@@ -220,7 +233,7 @@ def _open_run(folder: Path, saved: Saved, config: Mapping[str, Any], facts: Mapp
     return RunFolder(folder, _to_store(folder, saved, config), meta)
 
 
-def _earlier_attempt(folder: Path, saved: Saved, config: Mapping[str, Any]) -> bool:
+def _earlier_attempt(folder: Path, saved: SavedCheckpoints, config: Mapping[str, Any]) -> bool:
     """Whether `folder` holds this very measurement, cut short. Any other run there is refused."""
     if (folder / META).is_file():
         stored, meta = read_settings(folder)
@@ -236,20 +249,17 @@ def _earlier_attempt(folder: Path, saved: Saved, config: Mapping[str, Any]) -> b
     return False
 
 
-def _to_store(folder: Path, saved: Saved, config: Mapping[str, Any]) -> dict[str, Any]:
+def _to_store(folder: Path, saved: SavedCheckpoints, config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "run_dir": str(folder), "trainer": saved.config["trainer"]}
 
 
-def _objective(task: Task, plan: Plan, batches: Sequence[Sequence[Tensor]], sizes: list[int]) -> Objective:
-    weights = next(task.parameters())
-
-    def moved(tensor: Tensor) -> Tensor:
-        return tensor.to(weights if torch.is_floating_point(tensor) else weights.device)
-
+def _objective(
+    task: Task, plan: ProbePlan, batches: Sequence[Sequence[Tensor]], sizes: list[int]
+) -> Objective:
     return Objective(
         task,
         plan.loss_fn,
-        [list(map(moved, batch)) for batch in batches],
+        [task.converted(batch) for batch in batches],
         mode=plan.mode,
         sizes=sizes,
         seed=plan.seed,

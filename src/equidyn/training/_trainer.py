@@ -1,82 +1,109 @@
-"""From the config's `trainer` section to a Lightning Trainer."""
+"""The config's `trainer` section: checking it, finding its devices, and building Lightning's Trainer."""
 
 import inspect
+import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.io import CheckpointIO
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from equidyn.data import Splits
-from equidyn.errors import InputError, check_integer, check_number, nearest
+from equidyn.errors import InputError, check_integer, nearest
+from equidyn.launch.ranks import Devices, RankInfo, Ranks
+from equidyn.lightning_internals import disable_signal_handlers
 from equidyn.models import FieldBatchNorm
-from equidyn.training._batches import evaluation_batches
-from equidyn.training._progress import StepProgress
-from equidyn.training._task import named_splits
+from equidyn.training._data import named_splits
 
 # The run folder and its records take the place of these.
 _RESERVED = {"logger", "callbacks", "plugins", "enable_checkpointing", "default_root_dir", "barebones"}
+_DDP = ("ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true")
+_PRECISIONS = ["32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"]
+_PRECISIONS += ["32", "64", "16", "bf16", "transformer-engine", "transformer-engine-float16"]
+_CHOICES = {
+    "gradient_clip_algorithm": ("norm", "value"),
+    "profiler": ("simple", "advanced", "pytorch", "xla"),
+}
 
 
-def build_trainer(
-    settings: Mapping[str, Any], callbacks: list[Callback], label: str, elsewhere: bool = False
-) -> Trainer:
-    """A Trainer without loggers. With `elsewhere`, it is on one CPU whatever devices are asked for."""
+def check_trainer(settings: Mapping[str, Any]) -> None:
+    """Refuse what a Trainer would refuse, or a run cannot use, beyond the ranges in the config's schema."""
     known = inspect.signature(Trainer).parameters.keys() - _RESERVED
     for key in settings.keys() - known:
         raise InputError(
             f"Unknown key 'trainer.{key}'.{nearest(key, known)} "
             f"The keys are the arguments of Lightning's Trainer, except {', '.join(sorted(_RESERVED))}."
         )
-    limits = [key for key in ("max_steps", "max_epochs") if settings[key] not in (-1, None)]
-    if not limits:
+    if settings["max_steps"] in (-1, None) and settings["max_epochs"] in (-1, None):
         raise InputError("Training has no end. Set trainer.max_steps or trainer.max_epochs.")
-    for key in (*limits, "log_every_n_steps", "accumulate_grad_batches"):
-        check_integer(f"trainer.{key}", settings.get(key, 1))
-    check_integer("trainer.num_sanity_val_steps", settings["num_sanity_val_steps"], least=-1)
-    for key in ("val_check_interval", "limit_train_batches"):
-        if not isinstance(amount := settings.get(key, 1), int | float) or not amount > 0:
-            raise InputError(
-                f"trainer.{key} is {amount!r}. Give a number of batches, or a share of an epoch."
-            )
-    for key in ("limit_val_batches", "limit_test_batches", "overfit_batches", "gradient_clip_val"):
-        if settings.get(key) is not None:
-            check_number(f"trainer.{key}", settings[key], zero=True)
-    for key, least in (("check_val_every_n_epoch", 1), ("num_nodes", 1), ("min_steps", 0), ("min_epochs", 0)):
-        if settings.get(key) is not None:
-            check_integer(f"trainer.{key}", settings[key], least)
-    if settings["enable_progress_bar"]:
-        callbacks = [*callbacks, StepProgress(label)]
-    settings = {**settings, "use_distributed_sampler": False}  # a run's loaders shard themselves
+    if _strategy(settings) not in ("auto", "single_device", *_DDP):
+        raise InputError(f"A run cannot use trainer.strategy={settings['strategy']}. Leave it out, for DDP.")
+    for key, value in settings.items():
+        if fix := _fix(key, value, settings):
+            raise InputError(f"Lightning refuses trainer.{key}={value}. {fix}")
+    for key in ("fast_dev_run", "reload_dataloaders_every_n_epochs"):
+        if not isinstance(count := settings.get(key, 0), bool):
+            check_integer(f"trainer.{key}", count, least=0)
+    with _lightnings_refusals():
+        Timer(settings.get("max_time"))
+
+
+def _fix(key: str, value: Any, settings: Mapping[str, Any]) -> str | None:
+    """How to mend this setting, if Lightning would refuse it."""
+    if value is None and key in ("max_steps", "num_nodes", "overfit_batches"):
+        return "Give a number, or leave it out."
+    if key == "accelerator" and value not in (names := ["auto", "gpu", *AcceleratorRegistry]):
+        return f"Choose from: {', '.join(names)}."
+    if key == "precision" and value is not None and str(value) not in _PRECISIONS:
+        return f"Choose from: {', '.join(_PRECISIONS)}."
+    if key in _CHOICES and isinstance(value, str | int) and str(value).lower() not in _CHOICES[key]:
+        return f"Choose from: {', '.join(_CHOICES[key])}."
+    is_amount = key.endswith(("_batches", "_interval")) and isinstance(value, int | float)
+    if is_amount and (value < 0 or (value > 1 and value % 1)):
+        return "Give a whole number of batches, or a share from 0 to 1."
+    if key == "val_check_interval" and isinstance(value, float) and not settings["check_val_every_n_epoch"]:
+        return "Give a whole number of batches, or set trainer.check_val_every_n_epoch."
+    return None
+
+
+def find_devices(settings: Mapping[str, Any], elsewhere: bool = False) -> Devices:
+    """The devices that a Trainer would choose. `elsewhere`, any but the CPU is stood in for by "meta"."""
+    name, wanted, nodes = settings["accelerator"], settings["devices"], settings.get("num_nodes", 1)
+    if isinstance(wanted, int) and wanted != -1:
+        check_integer("trainer.devices", wanted)
     if elsewhere:
-        if isinstance(settings["devices"], int) and settings["devices"] != -1:
-            check_integer("trainer.devices", settings["devices"])
-        settings |= {"accelerator": "cpu", "devices": 1}
-    trainer = _construct(settings, callbacks)
-    strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy):
-        if type(strategy) is not DDPStrategy or not isinstance(strategy.launcher, _SubprocessScriptLauncher):
-            raise InputError(
-                f"A run cannot use trainer.strategy={settings['strategy']}. Leave it out, for DDP."
-            )
-        # Without this DDP regroups the gradients after a process's first step. That changes the order in
-        # which three or more ranks are summed, so a resumed run would round differently.
-        if trainer.world_size > 2:
-            strategy._ddp_kwargs["find_unused_parameters"] = True
-    # Lightning's own SIGTERM handler exits with status 0, saves nothing, and under DDP can hang.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    return trainer
+        count = len(wanted) if isinstance(wanted, list) else wanted if isinstance(wanted, int) else 1
+        return Devices((torch.device("cpu" if name == "cpu" else "meta"),) * max(count, 1), nodes)
+    candidates = {"auto": ("tpu", "mps", "cuda", "cpu"), "gpu": ("mps", "cuda")}.get(name, (name,))
+    available = (
+        kind for one in candidates if (kind := AcceleratorRegistry[one]["accelerator"]).is_available()
+    )
+    if (accelerator := next(available, None)) is None:
+        raise InputError(f"Lightning finds no device for trainer.accelerator={name}. Set it to auto or cpu.")
+    if wanted == "auto":  # Lightning takes one in a notebook
+        wanted = 1 if hasattr(sys, "ps1") or sys.flags.interactive else accelerator.auto_device_count()
+    with _lightnings_refusals():
+        local = tuple(accelerator.get_parallel_devices(accelerator.parse_devices(wanted)))
+    return (
+        Devices((torch.device("cpu"),)) if _strategy(settings) == "single_device" else Devices(local, nodes)
+    )
 
 
-def check_synchronised_norms(trainer: Trainer, network: nn.Module) -> None:
+def check_synchronised_norms(settings: Mapping[str, Any], devices: Devices, network: nn.Module) -> None:
     """With several devices, `sync_batchnorm` replaces every subclass of batch norm with torch's own class."""
     norms = {name: module for name, module in network.named_modules() if isinstance(module, _BatchNorm)}
-    if not norms or isinstance(trainer.strategy, SingleDeviceStrategy):
+    is_ddp = devices.world_size > 1 or _strategy(settings) in _DDP
+    if not (settings.get("sync_batchnorm") and norms and is_ddp):
         return
     for name, norm in norms.items():
         if type(norm).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward, FieldBatchNorm.forward):
@@ -84,52 +111,89 @@ def check_synchronised_norms(trainer: Trainer, network: nn.Module) -> None:
                 f"trainer.sync_batchnorm=true would replace {name}, and lose the forward method of "
                 f"{type(norm).__name__}. Make the batch norm a child of that module, and not its base class."
             )
-    if trainer.strategy.root_device.type == "cpu":
+    if devices.local[0].type == "cpu":
         raise InputError(
             "torch cannot synchronise batch norm between CPUs. Set trainer.sync_batchnorm=false."
         )
 
 
-def check_batches(trainer: Trainer, epoch_batches: int) -> None:
-    """Lightning would refuse these only once training has begun."""
-    limit = trainer.limit_train_batches
-    batches = min(limit, epoch_batches) if isinstance(limit, int) else int(limit * epoch_batches)
-    if not batches:
+def check_precision(settings: Mapping[str, Any], network: nn.Module) -> None:
+    """Lightning's true half precisions cast every tensor to a real dtype, which drops imaginary parts."""
+    complex_names = [
+        name
+        for name, tensor in (*network.named_parameters(), *network.named_buffers())
+        if tensor.is_complex()
+    ]
+    if complex_names and settings.get("precision") in ("16-true", "bf16-true"):
         raise InputError(
-            f"trainer.limit_train_batches={limit} leaves none of {epoch_batches} batches. Raise it."
-        )
-    interval = trainer.val_check_interval
-    if trainer.check_val_every_n_epoch is not None and interval is not None and interval > batches:
-        raise InputError(
-            f"trainer.val_check_interval={interval} exceeds an epoch's {batches} batches. "
-            "Lower it, or set trainer.check_val_every_n_epoch=null."
+            f"trainer.precision={settings['precision']} would drop the imaginary part of {complex_names[0]}. "
+            "Use 32-true or 64-true."
         )
 
 
-def check_shares(trainer: Trainer, splits: Splits, batch_size: int) -> None:
-    """Lightning would refuse a share that leaves no batch only when it gets there: for tests, at the end."""
+def build_trainer(
+    settings: Mapping[str, Any],
+    devices: Devices,
+    rank: RankInfo,
+    callbacks: Sequence[Callback] = (),
+    loggers: Sequence[Logger] = (),
+    io: CheckpointIO | None = None,
+) -> Trainer:
+    """The Trainer of one process. It starts no other, handles no signal, and writes nothing by itself.
+
+    Building it also sets torch's global flags, as `trainer.deterministic` and `trainer.benchmark` say.
+    """
+    strategy = _strategy(settings)
+    if devices.world_size > 2:
+        # Without this DDP regroups the gradients after a process's first step. That changes the order in
+        # which three or more ranks are summed, so a resumed run would round differently.
+        strategy = "ddp_find_unused_parameters_true"
+    elif devices.world_size == 2 and strategy == "auto":  # which in a notebook would fork
+        strategy = "ddp"
+    with _lightnings_refusals():
+        trainer = Trainer(
+            # A run's loaders shard themselves.
+            **{**settings, "strategy": strategy, "use_distributed_sampler": False},
+            callbacks=list(callbacks),
+            logger=False,
+            plugins=[_Environment(rank), *([io] if io else [])],
+            default_root_dir=os.devnull,  # under SLURM, it would resume from any hpc_ckpt file there
+        )
+    trainer.loggers = list(loggers)  # as an argument, `fast_dev_run` would drop them
+    disable_signal_handlers(trainer)
+    return trainer
+
+
+def check_batch_limits(trainer: Trainer, splits: Splits, batch_size: int, ranks: Ranks) -> None:
+    """Lightning would refuse these only when it gets to a split: for the test, once training is over."""
     for name, examples in named_splits(splits).items():
-        if name == "train" or not len(examples):
-            continue
-        key = "limit_val_batches" if name == "val" else "limit_test_batches"
-        share, batches = getattr(trainer, key), len(evaluation_batches(examples, batch_size, trainer))
-        if 0 < share * batches < 1:
+        key = f"limit_{name.partition('_')[0]}_batches"
+        limit, batches = getattr(trainer, key), math.ceil(len(examples) / (batch_size * ranks.size))
+        if name == "train":
+            kept = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+            if not kept:
+                raise InputError(f"trainer.{key}={limit} leaves none of {batches} batches. Raise it.")
+            interval = trainer.val_check_interval
+            if trainer.check_val_every_n_epoch is not None and interval is not None and interval > kept:
+                raise InputError(
+                    f"trainer.val_check_interval={interval} exceeds an epoch's {kept} batches. "
+                    "Lower it, or set trainer.check_val_every_n_epoch=null."
+                )
+        elif 0 < limit * batches < 1:
             raise InputError(
-                f"trainer.{key}={share} leaves none of the {name} split's {batches} batches. "
+                f"trainer.{key}={limit} leaves none of the {name} split's {batches} batches. "
                 "Raise it, or set it to 0 for none."
             )
 
 
-def _construct(settings: Mapping[str, Any], callbacks: list[Callback]) -> Trainer:
+def _strategy(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("strategy", "auto")).lower()
+
+
+@contextmanager
+def _lightnings_refusals() -> Iterator[None]:
     try:
-        # Under SLURM, Lightning would resume from any hpc_ckpt file in its root folder; so it has none.
-        return Trainer(
-            **settings,
-            callbacks=callbacks,
-            logger=False,
-            plugins=[_Environment()],
-            default_root_dir=os.devnull,
-        )
+        yield
     except Exception as error:  # Lightning has many types for a setting that it refuses
         raise InputError(f"Lightning refuses the trainer.* settings: {error}") from None
 
@@ -137,17 +201,19 @@ def _construct(settings: Mapping[str, Any], callbacks: list[Callback]) -> Traine
 class _Environment(LightningEnvironment):
     """Keeps Lightning from taking over when it sees SLURM's variables, and from starting processes."""
 
-    seat = (0, 0)
+    def __init__(self, rank: RankInfo) -> None:
+        super().__init__()
+        self._info = rank
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def node_rank(self) -> int:
-        return self.seat[0]
+        return self._info.node
 
     def local_rank(self) -> int:
-        return self.seat[1]
+        return self._info.local_rank
 
     def teardown(self) -> None:
         """The base class would delete WORLD_SIZE, which is the launcher's."""

@@ -8,6 +8,7 @@ import warnings
 
 from equidyn.errors import InputError, MeasurementError
 from equidyn.launch.process import keep_freed_memory, quiet_lightning
+from equidyn.training import train
 
 
 def _end_with_parent() -> None:
@@ -18,8 +19,6 @@ def _end_with_parent() -> None:
 def _main() -> int:
     config = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    from equidyn.training import train
-
     keep_freed_memory()
     quiet_lightning()
     warnings.simplefilter("ignore")  # the first process gives the same warnings

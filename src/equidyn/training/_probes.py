@@ -1,26 +1,29 @@
-"""From the config's `callbacks` section to a plan for each probe, during training or after it."""
+"""From the config's `callbacks` section to a plan for each probe, and the callback that carries it out."""
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from lightning import Trainer
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from equidyn.callbacks import ProbeCallback, publish
 from equidyn.config.targets import bind
-from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.errors import InputError, check_integer, check_number
 from equidyn.objective import LossFn
-from equidyn.probes import BatchSharpness, Metrics, Probe, Stability, SymmetrySplit
+from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
 from equidyn.schedules import DEFAULT_BUDGET, RULES, Schedule
-from equidyn.training._augmentation import Batch
-from equidyn.training._task import Task
+from equidyn.training._callbacks import EarlyStopping
+from equidyn.training._tasks import Batch, Task
 
 # What a probe's section may hold besides its arguments.
 _OWN_KEYS = ("enabled", "share", "budget", *RULES, "at_best", "examples", "batch_size")
 
 
 def total_loss(task: Task, batch: Batch) -> Tensor:
+    """The loss that is trained: the task's, plus the penalty."""
     return task.penalised_scores(batch)["loss"]
 
 
@@ -38,7 +41,7 @@ _LOSSES = {"total": total_loss, "task": _task_loss, "penalty": _penalty_loss}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbePlan:
     """One section of `callbacks`, checked. `long_budget` replaces the schedule's in a long run."""
 
     name: str
@@ -52,17 +55,17 @@ class Plan:
     long_budget: float | None
     at_best: bool
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
-    turns: int | None  # if the examples are turned, the order of the group; the same in all plans of a run
+    group_order: int | None  # if the examples are augmented; the same in all plans of a run
     check_derivatives: bool = True  # false where the objective's check in float64 cannot fit
 
-    def record(self, indices: list[list[int]] | None) -> dict[str, Any]:
-        """The measuring set for meta.json: each batch's examples, and the elements that turn them."""
-        if self.turns is None or indices is None:
+    def describe_set(self, indices: list[list[int]] | None) -> dict[str, Any]:
+        """The measuring set for meta.json: each batch's examples, and the group elements applied to them."""
+        if self.group_order is None or indices is None:
             return {"mode": self.mode, "indices": indices}
         return {
             "mode": self.mode,
-            "indices": [[index // self.turns for index in batch] for batch in indices],
-            "elements": [[index % self.turns for index in batch] for batch in indices],
+            "indices": [[index // self.group_order for index in batch] for batch in indices],
+            "elements": [[index % self.group_order for index in batch] for batch in indices],
         }
 
     def named(self, metrics: Metrics) -> Metrics:
@@ -79,20 +82,13 @@ class Plan:
         return {f"{self.name}/{name}": value for name, value in metrics.items()}
 
 
-def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list[Plan]:
+def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list[ProbePlan]:
     """A plan for each probe that is enabled. `ranks` is the number of devices that train."""
-    check_choice("callbacks.loss", settings["loss"], _LOSSES)
-    check_choice("callbacks.mode", settings["mode"], ("train", "eval"))
-    check_integer("callbacks.seed", settings["seed"], least=0)
     if settings["loss"] == "penalty" and task.penalty() is None:
         raise InputError("callbacks.loss=penalty needs a relaxed model; this one has no penalty. Use total.")
-    if (
-        (augment := settings.get("augment")) is not None
-        and augment is not False
-        and augment is not task.augment
-    ):
+    if settings["augment"] and not task.augment:
         raise InputError(
-            f"callbacks.augment is {augment!r}. Set it to false, or to null to measure as the run trains."
+            "callbacks.augment is True. Set it to false, or to null to measure as the run trains."
         )
     probes = {}
     for name, section in settings.items():
@@ -125,8 +121,7 @@ def _build_probe(name: str, section: Mapping[str, Any], task: Task) -> Probe | N
     except InputError as error:
         raise InputError(f"In callbacks.{name}: {error}") from None
     try:
-        if isinstance(probe, SymmetrySplit):
-            probe.check(task)
+        ProbeInfo(probe).check_model(task)
     except InputError as error:
         if enabled != "if_possible":
             raise InputError(f"In callbacks.{name}: {error}") from None
@@ -143,29 +138,31 @@ def _plan(
     share: float,
     owners: dict[str, str],
     ranks: int,
-) -> Plan:
+) -> ProbePlan:
     section, trained = settings[name], task.config["batch_size"]
     examples, batch_size = (section.get(key, settings[key]) for key in ("examples", "batch_size"))
     check_integer("examples", examples)
-    if isinstance(probe, BatchSharpness):  # it is defined at the optimiser's batch
-        stepped = trained * ranks * task.config["trainer"].get("accumulate_grad_batches", 1)
-        probe, examples = replace(probe, batch_size=stepped), max(examples, 4 * stepped)
-    if getattr(probe, "of_training_batches", False) and batch_size is None:
+    stepped = trained * ranks * task.config["trainer"].get("accumulate_grad_batches", 1)
+    if (adapted := ProbeInfo(probe).at_optimizer_batch(stepped)) is not None:
+        probe, examples = adapted, max(examples, 4 * stepped)
+    if ProbeInfo(probe).of_training_batches and batch_size is None:
         batch_size, examples = trained, max(examples, 4 * trained)
-    coupled = uses_batch_statistics(task, settings["mode"])
-    if coupled and task.config["trainer"].get("sync_batchnorm"):  # the statistics are of all ranks' batches
+    uses_batch_norm = uses_batch_statistics(task, settings["mode"])
+    if uses_batch_norm and task.config["trainer"].get(
+        "sync_batchnorm"
+    ):  # the statistics are of all ranks' batches
         trained *= ranks
-    return Plan(
+    return ProbePlan(
         name,
         probe,
         _LOSSES[settings["loss"]],
-        *_set_size(name, probe, examples, batch_size, trained, coupled),
+        *_set_size(name, probe, examples, batch_size, trained, uses_batch_norm),
         settings["mode"],
         settings["seed"],
         *_schedule(section, settings, share),
-        _at_best(section.get("at_best", settings.get("at_best")), probe, task),
+        _at_best(section.get("at_best", settings["at_best"]), probe, task),
         owners,
-        len(task.in_type.group) if task.augment and settings.get("augment") is not False else None,
+        len(task.in_type.group) if task.augment and settings["augment"] is not False else None,
     )
 
 
@@ -177,20 +174,19 @@ def _schedule(
     rules = own or {rule: settings.get(rule) for rule in RULES}
     if own or "budget" in section:
         return Schedule(**rules, budget=section.get("budget")), None
-    if (budget := settings.get("budget")) == "auto":
+    if (budget := settings["budget"]) == "auto":
         return Schedule(**rules), share * DEFAULT_BUDGET
-    Schedule(budget=budget)
     return Schedule(**rules, budget=budget and share * budget), None
 
 
 def _at_best(wanted: object, probe: Probe, task: Task) -> bool:
     if not isinstance(wanted, bool | None):
         raise InputError(f"at_best is {wanted!r}. Set it to true or false.")
-    if wanted and task.stopping is None:
+    if wanted and task.config["early_stopping"]["patience"] is None:
         raise InputError(
             "at_best measures the weights that early stopping keeps. Set early_stopping.patience."
         )
-    if wanted and (isinstance(probe, Stability) or hasattr(probe, "observe")):
+    if wanted and (ProbeInfo(probe).needs_optimizer or ProbeInfo(probe).observes):
         raise InputError(
             "This probe needs the optimiser or the steps before, and only the best weights are kept. "
             "Set its at_best to false."
@@ -199,23 +195,80 @@ def _at_best(wanted: object, probe: Probe, task: Task) -> bool:
 
 
 def _set_size(
-    name: str, probe: Probe, examples: int, batch_size: int | None, trained: int, coupled: bool
+    name: str, probe: Probe, examples: int, batch_size: int | None, trained: int, uses_batch_norm: bool
 ) -> tuple[int, int]:
-    """A probe's examples and batch size. `coupled` says that the loss uses batch statistics."""
-    fewest_batches = getattr(probe, "fewest_batches", 1)
-    if batch_size is None and coupled:  # the batch size is part of the function that is trained
+    """A probe's examples and batch size."""
+    fewest_batches = ProbeInfo(probe).fewest_batches
+    if batch_size is None and uses_batch_norm:  # the batch size is part of the function that is trained
         batch_size, examples = trained, max(examples, fewest_batches * trained)
     elif batch_size is None:  # enough batches for a standard error
         batch_size = max(min(trained, examples // max(4, fewest_batches)), 1)
     check_integer("batch_size", batch_size)
     if examples <= (fewest_batches - 1) * batch_size:
         raise InputError(
-            f"Gradient noise compares batches. Make examples at least {fewest_batches} times batch_size."
+            f"This probe compares batches. Make examples at least {fewest_batches} times batch_size."
         )
-    if coupled and batch_size != trained:
+    if uses_batch_norm and batch_size != trained:
         warnings.warn(
             f"callbacks.{name} measures batch norm on batches of {batch_size}, and training uses "
             f"{trained}, so it measures another function than is trained.",
             stacklevel=1,
         )
     return examples, batch_size
+
+
+class SectionCallback(ProbeCallback):
+    """Carries out one plan during training. With `at_best`, it measures the weights that `stopping` keeps."""
+
+    measures_final_weights = False
+
+    def __init__(self, plan: ProbePlan, stopping: EarlyStopping | None) -> None:
+        super().__init__(
+            [plan.probe],
+            plan.loss_fn,
+            **plan.schedule.given(),
+            examples=plan.examples,
+            batch_size=plan.batch_size,
+            mode=plan.mode,
+            seed=plan.seed,
+            check_derivatives=plan.check_derivatives,
+        )
+        self.plan, self.long_run_budget, self._stopping = plan, plan.long_budget, stopping
+        self._is_best_due = plan.at_best
+        self._latest: Metrics = {}  # what this process measured last, as the probe named it
+
+    @property
+    def state_key(self) -> str:
+        """Two sections may hold probes of one class."""
+        return f"callbacks.{self.plan.name}"
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"owners": dict(self.plan.owners), "owes_best": self._is_best_due}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.plan.owners.update(state_dict.get("owners", {}))
+        self._is_best_due = state_dict.get("owes_best", False)
+
+    def measuring_set(self) -> dict[str, Any]:
+        """The drawn examples, for meta.json."""
+        return self.plan.describe_set(self.state_dict()["indices"])
+
+    def measuring_loader(self, trainer: Any) -> Any:
+        augment = self.plan.group_order is not None
+        return trainer.lightning_module.measuring_loader(trainer.train_dataloader.dataset, augment)
+
+    def name_metrics(self, metrics: Metrics) -> Metrics:
+        self._latest = metrics
+        return self.plan.named(metrics)
+
+    def after_last_measurement(self, trainer: Trainer) -> None:
+        """Like the test's scores, the best weights' metrics are logged at the last step."""
+        if self._is_best_due and self._stopping and (step := self._stopping.best_step) is not None:
+            metrics: Metrics | None = self._latest
+            if not (metrics and step == trainer.global_step == self.last_measured):
+                with self._stopping.best_weights(trainer.lightning_module):
+                    metrics = self.measure_now(step)
+            named = self.plan.named(metrics or {})
+            publish(trainer, {k if k.startswith("failed/") else f"best/{k}": v for k, v in named.items()})
+        self._is_best_due = False
