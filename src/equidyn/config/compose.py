@@ -73,31 +73,6 @@ def resolve_config(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -
     return Composer(own_folders).resolve(dict(map(split_override, overrides)))
 
 
-def config_to_train(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:
-    """Like `resolve_config`, but `run_dir=... resume=true` alone goes on with the config stored there."""
-    typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
-    named = typed_path("run_dir", typed.get("run_dir", "null"))
-    if named is None or read_value("resume", typed.get("resume", "false")) is not True:
-        return composer.resolve(typed)
-    from equidyn.runs import META, is_incidental
-
-    if not all(map(is_incidental, typed)):
-        return composer.resolve(typed)
-    if not ((folder := Path(named)) / META).is_file():  # or a mistyped path would train the default run
-        raise InputError(
-            f"{folder} holds no run to resume: it has no {META}. "
-            "Check the path, or add experiment=... to start a run there."
-        )
-    return stored_with(folder, typed, composer)
-
-
-def stored_with(folder: Path, typed: dict[str, str], composer: "Composer") -> dict[str, Any]:
-    """The config of the run in `folder`, with the `typed` keys, which must change no result."""
-    from equidyn.runs import read_settings
-
-    return composer.resolve_stored(read_settings(folder)[0], folder / "config.yaml", typed)
-
-
 class Composer:
     """Resolves any number of configs. Hydra, which is slow, composes each choice of files once."""
 
