@@ -6,7 +6,6 @@ from importlib.util import find_spec
 import pytest
 
 from equidyn.cli import main
-from equidyn.cli._commands import describe_repeat
 from equidyn.config.compose import resolve_config
 from equidyn.models import _steerable as _escnn
 from equidyn.runs import metric_differences
@@ -140,7 +139,8 @@ def test_a_repeated_run_gives_the_stored_metrics_and_a_changed_record_shows(run,
     (stored / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     found = {name: size for name, size in metric_differences(stored, tmp_path / "again").items() if size}
     assert found == {"test/rmse": pytest.approx(0.2), "test/dropped": math.inf}
-    said = describe_repeat(stored, tmp_path / "again")
+    assert main(["train", "--repeat", str(stored), f"run_dir={tmp_path / 'once more'}"]) == 0
+    said = capsys.readouterr().out
     assert "test/rmse: 0.2" in said and "Only the repeat has 1 more, such as test/mae" in said
 
 

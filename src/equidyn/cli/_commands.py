@@ -19,29 +19,17 @@ from equidyn.errors import InputError, MeasurementError, check_choice, nearest
 from equidyn.launch.process import keep_freed_memory, quiet_lightning
 
 _DATA_FILES = ("data.path", "data.labels")
-MEASURE_KEYS = (
-    "ckpt_path",
-    "batch_size",
-    "callbacks",
-    "data_dir",
-    *_DATA_FILES,
-    "run_dir",
-    "trainer.accelerator",
-    "trainer.devices",
-    "trust",
-)
+_PATH_KEYS = ("data_dir", *_DATA_FILES, "run_dir")
+_DEVICE_KEYS = ("trainer.accelerator", "trainer.devices")
+MEASURE_KEYS = ("ckpt_path", "batch_size", "callbacks", *_PATH_KEYS, *_DEVICE_KEYS, "trust")
 
 
 def train(overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
     """Train one run, or resume it, and print its final metrics."""
     typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
     folder = typed_path("run_dir", typed.get("run_dir", "null"))
-    if (
-        folder
-        and read_value("resume", typed.get("resume", "false")) is True
-        and all(map(is_incidental, typed))
-    ):
-        # Nothing typed describes a run, so the stored config does.
+    resumes = folder and read_value("resume", typed.get("resume", "false")) is True
+    if folder and resumes and all(map(is_incidental, typed)):  # then the stored config describes the run
         _require_run(Path(folder), "resume", "Check the path, or add experiment=... to start a run there.")
         config = _stored_config(Path(folder), typed, composer)
     else:
@@ -106,10 +94,10 @@ def repeat(stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], 
     if isinstance(threads := meta.get("hardware", {}).get("threads"), int) and 0 < threads <= 1024:
         torch.set_num_threads(threads)
     if run_dir := _train(config):
-        print(f"\n{describe_repeat(stored, run_dir)}\n\nRun: {run_dir}")
+        print(f"\n{_describe_repeat(stored, run_dir)}\n\nRun: {run_dir}")
 
 
-def describe_repeat(stored: Path, repeated: Path) -> str:
+def _describe_repeat(stored: Path, repeated: Path) -> str:
     """Which metrics of two runs differ, and what changed in their versions, hardware or data."""
     from equidyn.plots import Comparison, headlines
     from equidyn.runs import load_runs, metric_differences, read_metrics, read_settings
@@ -191,19 +179,18 @@ class _MeasureArguments:
                     section["enabled"] = fresh["callbacks"].get(name, {"enabled": False}).get("enabled", True)
         if "callbacks" in self._typed and isinstance(hessian := callbacks.get("hessian"), dict):
             hessian["bottom"] = hessian["bottom"] or fresh["callbacks"]["hessian"]["bottom"]
-        for key in self._typed:
-            if key.startswith("callbacks."):
-                _copy_entry(key, fresh, config)
+        for key in [key for key in self._typed if key.startswith("callbacks.")]:
+            _copy_entry(key, fresh, config)
 
         check_trusted(config, self.path, self.trust, typed=self._typed)
-        config["run_dir"] = fresh["run_dir"]
+        for key in ("run_dir", *_DEVICE_KEYS):  # typed or the default, never the run's
+            _copy_entry(key, fresh, config)
         if "data_dir" in self._typed:
             config["data_dir"] = fresh["data_dir"]
         for key, path in self._files.items():
             if config["data"].get(name := key.removeprefix("data.")) is None:
                 raise InputError(f"The run of {self.path} has no {key}. Say where its data is with data_dir.")
             config["data"][name] = path
-        config["trainer"] |= {key: fresh["trainer"][key] for key in ("accelerator", "devices")}
         validate(config)
         return config
 

@@ -194,11 +194,8 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
                 new_names[identity] = _unused_name(label, identity, taken, folder)
             name = new_names[identity]
             taken[name] = identity
-        placed = {
-            "run_dir": str(folder / name),
-            "resume": True,
-            "sweep": config["sweep"] or folder.resolve().name,
-        }
+        sweep = config["sweep"] or folder.resolve().name
+        placed = {"run_dir": str(folder / name), "resume": True, "sweep": sweep}
         jobs[name] = Job(config | placed, stored[name].slurm_id if name in stored else None)
 
     if len(jobs) < len(runs):

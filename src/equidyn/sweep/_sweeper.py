@@ -79,17 +79,15 @@ def sweep(arguments: Sequence[str], own_folders: Sequence[Path], dry_run: bool) 
 
 def read_launcher(overrides: Mapping[str, str]) -> Launcher:
     """The launcher that `hydra/launcher` and `hydra.launcher.*` describe, by the names of Hydra's plugins."""
-    name = overrides.get("hydra/launcher", "local")
-    check_choice("hydra/launcher", name, (*LocalLauncher.NAMES, SlurmLauncher.NAME))
-    known = SlurmLauncher.KEYS if name == SlurmLauncher.NAME else LocalLauncher.KEYS
+    name, slurm = overrides.get("hydra/launcher", "local"), SlurmLauncher.NAME
+    check_choice("hydra/launcher", name, (*LocalLauncher.NAMES, slurm))
+    known = SlurmLauncher.KEYS if name == slurm else LocalLauncher.KEYS
     counts = {*LocalLauncher.KEYS, *SlurmLauncher.COUNTS}
     settings: dict[str, Any] = {}
     for key in overrides.keys() - {"hydra/launcher"}:
         setting, text = key.removeprefix("hydra.launcher."), overrides[key]
         if setting.partition(".")[0] in set(SlurmLauncher.KEYS) - set(known):
-            raise InputError(
-                f"{key} is a setting of SLURM. Add hydra/launcher={SlurmLauncher.NAME}, or leave it out."
-            )
+            raise InputError(f"{key} is a setting of SLURM. Add hydra/launcher={slurm}, or leave it out.")
         if setting not in known and not setting.startswith("additional_parameters."):
             hint = nearest(key, ["hydra/launcher", *(f"hydra.launcher.{other}" for other in known)])
             raise InputError(f"Unknown key {key!r}.{hint} This launcher has: {', '.join(known)}.")
@@ -103,7 +101,7 @@ def read_launcher(overrides: Mapping[str, str]) -> Launcher:
     for key in settings.keys() & counts:
         check_integer(f"hydra.launcher.{key}", settings[key])
     check_counts(settings, "hydra.launcher.")
-    if name == SlurmLauncher.NAME:
+    if name == slurm:
         return SlurmLauncher(settings)
     n_jobs = settings.get("n_jobs", 1 if name == "basic" else None)
     return LocalLauncher(n_jobs, threads=settings.get("cpus_per_task", 1))
