@@ -38,7 +38,9 @@ def test_a_subclass_is_divisible_until_it_overrides_the_call_and_unless_it_says_
 
     found = [ProbeInfo(kind()).divisible for kind in (Inherits, Overrides, SaysSo, Declines)]
     assert found == [True, False, True, False]
-    assert ProbeInfo(divisible(lambda objective: {})).divisible
+    assert (
+        ProbeInfo(divisible(lambda objective: {})).divisible and ProbeInfo(divisible(Overrides)()).divisible
+    )
 
 
 def test_observe_is_protected_unless_it_is_marked_read_only(objective):

@@ -214,7 +214,7 @@ def fingerprint(value: object) -> int:
 
 
 def _parts(value: object, depth: int) -> Iterator[bytes | Tensor]:
-    if is_lazy(value):
+    if isinstance(value, Tensor) and is_lazy(value):
         yield b"lazy"
     elif isinstance(value, Tensor):
         yield f"{value.shape} {value.dtype}".encode()

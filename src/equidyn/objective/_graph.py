@@ -98,14 +98,15 @@ def nodes_of(tensors: Iterable[Tensor]) -> set[Any]:
     return nodes_from(tensor.grad_fn for tensor in tensors)
 
 
-def nodes_from(roots: Iterable[Any]) -> set[Any]:
-    """These autograd nodes, and all that they depend on."""
+def nodes_from(roots: Iterable[Any], follow: Callable[[Any], bool] | None = None) -> set[Any]:
+    """These autograd nodes and all that they depend on, or only through nodes for which `follow` is true."""
     pending, seen = list(roots), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
+            if follow is None or follow(node):
+                pending += [parent for parent, _ in node.next_functions]
     return seen
 
 

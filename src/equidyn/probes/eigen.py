@@ -19,7 +19,7 @@ class WarmStarted:
     """The base of a probe that starts each solve from the eigenvectors of its last measurement.
 
     They only save matrix-vector products. If they are stale, or another model's, the answer is still right.
-    A subclass that has its own `__init__` and is no dataclass must call `super().__init__()`.
+    A subclass with arguments is a `@dataclass(frozen=True)`, or calls `super().__init__()`.
     """
 
     _starts: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)

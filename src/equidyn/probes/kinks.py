@@ -2,10 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-from equidyn.objective import Objective
+from equidyn.objective import Objective, nodes_from
 
 _KINK = re.compile(r"(Abs|L1Loss|Relu|Clamp(Min|Max)?|Maximum|Minimum|Multi(label)?MarginLoss)Backward")
 _LINEAR = re.compile(
@@ -18,9 +17,8 @@ _USES_DATA = re.compile(r"(Mul|Dot|(Add|B|Addb|Baddb)?[Mm][mv]|Linear|Convolutio
 def warn_about_kinks(objective: Objective) -> None:
     """Warn if a term of the loss is an absolute value or a hinge. An L1 penalty on weights does not count."""
     with objective.measuring():
-        loss = objective.loss_with_graph(0)
-        kinks = filter(_is_kink, _descend(loss.grad_fn, only_linear=True))
-        found = any(_USES_DATA.match(n.name()) for kink in kinks for n in _descend(kink, only_linear=False))
+        terms = nodes_from([objective.loss_with_graph(0).grad_fn], follow=_is_linear)
+        found = any(_USES_DATA.match(node.name()) for node in nodes_from(filter(_is_kink, terms)))
     if found:
         warnings.warn(
             "The loss has kinks, as an L1 or hinge loss does, and derivatives see no curvature there. These "
@@ -28,17 +26,6 @@ def warn_about_kinks(objective: Objective) -> None:
             "(MSE or Huber), or measure Sharpness, which needs no second derivative.",
             stacklevel=1,
         )
-
-
-def _descend(root: Any, only_linear: bool) -> Iterator[Any]:
-    pending, seen = [root], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            yield node
-            if not only_linear or _is_linear(node):
-                pending += [parent for parent, _ in node.next_functions]
 
 
 def _is_linear(node: Any) -> bool:

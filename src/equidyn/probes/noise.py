@@ -69,9 +69,8 @@ def _scale_metrics(
         trace_stderr = log_stderr(trace, jackknife(left_out[1]), freedom)
         if grad_sq > 2 * grad_sq_stderr:
             scale = trace / grad_sq
-            scale_stderr = log_stderr(
-                scale, jackknife((left_out[1] - scale * grad_sq_shifts) / grad_sq), freedom
-            )
+            linearised = (left_out[1] - scale * grad_sq_shifts) / grad_sq
+            scale_stderr = log_stderr(scale, jackknife(linearised), freedom)
         elif grad_sq_stderr > 0:
             lower_bound = trace / (max(grad_sq, 0) + 2 * grad_sq_stderr)
     elif grad_sq > 0:

@@ -33,9 +33,8 @@ def divisible(call: F) -> F:
     """Marks a probe, or a probe's `__call__`, as one whose work the ranks of a distributed run may share.
 
     It must take its numbers from what the objective and the curvature matrices return. A hook, say, would
-    see only the batches of its own rank. The mark belongs to the method, so a subclass that overrides
-    `__call__` does not inherit it. The attribute `divisible = True` on a probe does the same for all its
-    subclasses.
+    see only the batches of its own rank. On `__call__`, the mark is not inherited by a subclass that
+    overrides that method. On a class it is, like the attribute `divisible = True`.
 
     Examples:
         >>> @divisible
@@ -44,7 +43,7 @@ def divisible(call: F) -> F:
         >>> ProbeInfo(worst_batch).divisible
         True
     """
-    vars(call)["divisible"] = True
+    call.divisible = True  # type: ignore[attr-defined]
     return call
 
 
@@ -53,13 +52,13 @@ def read_only(observe: F) -> F:
 
     It then runs outside `objective.measuring()`, which would copy the weights at every step.
     """
-    vars(observe)["read_only"] = True
+    observe.read_only = True  # type: ignore[attr-defined]
     return observe
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """What a probe holds at its peak. `equidyn train` turns it into bytes, and leaves out what cannot fit.
+    """What a probe holds at its peak. `equidyn train` converts it to bytes, and leaves out what cannot fit.
 
     Attributes:
         costliest_pass: Over one batch: `"forward"` without a graph, `"loss"` with one, a `"gradient"`, or a

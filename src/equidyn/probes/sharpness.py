@@ -200,11 +200,10 @@ class BatchSharpness:
         weights = [sum(objective.weights[i] for i in own) for own, value in found if value is not None]
         refuse_infinite(torch.tensor(values, dtype=torch.float64, device="cpu"))
         shares = [weight / sum(weights) for weight in weights]
+        freedom = degrees_of_freedom(shares or [1])
         return {
             "sharpness/batch": sum(s * v for s, v in zip(shares, values, strict=True)) if values else None,
-            "sharpness/batch_stderr": normal_stderr(
-                standard_error(shares, values), degrees_of_freedom(shares or [1])
-            ),
+            "sharpness/batch_stderr": normal_stderr(standard_error(shares, values), freedom),
             "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
         }
 

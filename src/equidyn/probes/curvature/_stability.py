@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,10 +61,8 @@ class Stability(WarmStarted):
         threshold, scale, decay = _scaling(objective, _known_optimizer(objective.optimizer))
         names = ("eig", "eig_residual", "eig_stderr", "ratio", "converged")
         metrics: Metrics = {f"stability/{name}": None for name in names}
-        metrics |= {
-            "stability/threshold": threshold if threshold < math.inf else None,
-            "stability/matvecs": 0,
-        }
+        metrics["stability/threshold"] = threshold if threshold < math.inf else None
+        metrics["stability/matvecs"] = 0
         if not scale.any():
             return metrics
         warn_about_kinks(objective)
@@ -107,10 +104,7 @@ class _Preconditioned:
     def __init__(self, hessian: Hessian, scale: Tensor, decay: Tensor) -> None:
         self._hessian, self._scale, self._decay = hessian, scale[:, None], decay[:, None]
         self.shape, self.dtype, self.device = hessian.shape, hessian.dtype, hessian.device
-        self.weights, self.divide = hessian.weights, hessian.divide
-
-    def measuring(self) -> AbstractContextManager[None]:
-        return self._hessian.measuring()
+        self.weights, self.divide, self.measuring = hessian.weights, hessian.divide, hessian.measuring
 
     def batch_products(self, index: int, vectors: Tensor) -> Tensor:
         scaled = self._scale * vectors
@@ -184,10 +178,8 @@ def _preconditioner(optimizer: optim.Optimizer, group: _ParamGroup, parameter: T
     if not state or not (steps := float(state["step"])):
         return None
     if isinstance(optimizer, optim.RMSprop):
-        variance = as_real(state["square_avg"]) - (
-            as_real(state["grad_avg"]) ** 2 if group["centered"] else 0
-        )
-        return variance.clamp(min=0).sqrt() + group["eps"]
+        squared_mean = as_real(state["grad_avg"]) ** 2 if group["centered"] else 0
+        return (as_real(state["square_avg"]) - squared_mean).clamp(min=0).sqrt() + group["eps"]
     first, second = (1 - float(beta) ** steps for beta in group["betas"])
     squares = as_real(state["max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"])
     return first * ((squares / second).sqrt() + group["eps"])

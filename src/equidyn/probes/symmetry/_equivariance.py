@@ -398,6 +398,5 @@ class LieDerivative(InputProbe):
             return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}
 
         metrics = self.measure_gaps(objective, estimators)
-        return metrics | {
-            "equivariance/lie_finite_difference": int(any(j.finite_difference for j in jacobians))
-        }
+        metrics["equivariance/lie_finite_difference"] = int(any(j.finite_difference for j in jacobians))
+        return metrics

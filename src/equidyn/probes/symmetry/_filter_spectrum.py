@@ -43,5 +43,6 @@ class FilterSpectrum(HessianSpectrum):
 
     @property
     def metric_prefix(self) -> str:
+        """What the metrics' names start with, such as `filter`."""
         start = "filter_scaled" if self.scaled else "filter"
         return self.name or f"{start}_{super().metric_prefix}".replace("_hessian", "", 1)
