@@ -1,4 +1,4 @@
-"""The Hessian, the Gauss-Newton matrix and the gradient covariance, known by their products with vectors."""
+"""The Hessian, the Gauss-Newton matrix and the gradient covariance, as matrix-free operators."""
 
 import copy
 import warnings

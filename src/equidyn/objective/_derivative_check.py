@@ -384,7 +384,8 @@ def _compare(
         if not value.requires_grad:
             return value, torch.zeros_like(point)
         with refusing_missing_derivatives():  # where the loss itself holds a derivative
-            return value.detach(), flatten(torch.autograd.grad(value, variables, materialize_grads=True))
+            parts = torch.autograd.grad(value, variables, materialize_grads=True)
+        return value.detach().clone(), flatten(parts)  # the value may be a view of a weight, which moves
 
     def hessian_product() -> Tensor:
         product, value = torch.zeros_like(point), evaluate(0)

@@ -26,7 +26,7 @@ Builder = Callable[[Callable[[], Tensor], Sequence[Tensor]], tuple[BatchProduct,
 
 
 def build_hessian(forward: Callable[[], Tensor], parameters: Sequence[Tensor]) -> tuple[BatchProduct, int]:
-    """The `Builder` of the Hessian. Each product with it is one backward pass (Pearlmutter 1994)."""
+    """The `Builder` of the Hessian. Each Hessian-vector product is one backward pass (Pearlmutter 1994)."""
     gradient = RetainedGradient([forward()], parameters)
     parts = gradient.parts
     return lambda vector: pull_back(parts, parameters, vector), retained_bytes(gradient)

@@ -4,7 +4,6 @@ To write one, see `equidyn.probes.protocol`, `equidyn.probes.uncertainty` and `e
 """
 
 from equidyn.probes.curvature import BatchSpectra, HessianSpectrum, HessianTrace, SpectralDensity, Stability
-from equidyn.probes.curvature import MatrixProbe as OfMatrix  # noqa: F401
 from equidyn.probes.noise import GradientNoise, HessianNoise, NoiseSpectrum
 from equidyn.probes.norms import LayerNorms
 from equidyn.probes.protocol import Metrics, Probe
@@ -17,7 +16,6 @@ from equidyn.probes.symmetry import (
     RotationEquivariance,
     SymmetrySplit,
 )
-from equidyn.probes.symmetry import InputProbe as OnInputs  # noqa: F401
 
 __all__ = [
     "BatchSharpness",
