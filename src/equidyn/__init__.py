@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from equidyn import ops, plots, probes
+    from equidyn import ops, plots, probes, study
     from equidyn.callbacks import ProbeCallback
     from equidyn.curvature import GaussNewton, GradientCovariance, Hessian
     from equidyn.errors import InputError, MeasurementError
@@ -36,6 +36,7 @@ __all__ = [
     "ops",
     "plots",
     "probes",
+    "study",
     "top_eigenpairs",
 ]
 
