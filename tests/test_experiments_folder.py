@@ -1,15 +1,15 @@
 """What is stored in experiments/ is what its sweeps and notebooks make."""
 
 import re
+import shutil
 import warnings
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import nbformat
 import pytest
-from jupyter_client import KernelManager
-from nbclient import NotebookClient
 
-from equidyn import load_runs
+from equidyn import load_runs, study
 from equidyn.cli import main
 from equidyn.config.identity import completed
 from equidyn.runs import is_incidental, read_settings
@@ -18,7 +18,7 @@ from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SWEEPS = sorted(EXPERIMENTS.glob("*/sweep.yaml"))
-NOTEBOOKS = sorted(EXPERIMENTS.glob("**/*.ipynb"))
+NOTEBOOKS = sorted([*EXPERIMENTS.glob("*.ipynb"), *EXPERIMENTS.glob("*/*.ipynb")])
 
 
 def identity(config):
@@ -88,37 +88,96 @@ def test_a_stored_run_repeats_within_the_stated_tolerance(data_dir, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def kernel():
-    """One for all notebooks, which so import the libraries once."""
-    manager = KernelManager()
-    manager.start_kernel()
-    yield manager
-    manager.shutdown_kernel(now=True)
+def draw_study():
+    spec = spec_from_file_location("draw_study", EXPERIMENTS.parent / "scripts" / "draw_study.py")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.parent.name)
-def test_a_notebook_makes_the_stored_files_and_its_note_shows_them(path, kernel, tmp_path):
-    for results in EXPERIMENTS.glob("*/results"):
-        (tmp_path / results.parent.name).mkdir()
-        (tmp_path / results.parent.name / "results").symlink_to(results)
-    (folder := tmp_path / path.parent.relative_to(EXPERIMENTS)).mkdir(exist_ok=True)
-    notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd {str(folder)!r}"))
-    client = NotebookClient(notebook, km=kernel)
-    client.execute()
-    client.kc.stop_channels()
+@pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda path: path.parent.name)
+def test_the_stored_figures_and_tables_are_what_the_notebook_draws(draw_study, notebook):
+    assert not any(cell.get("outputs") for cell in nbformat.read(notebook, as_version=4).cells)
+    drawn, folder = draw_study.run_notebook(notebook), notebook.parent
+    stale = {path.name: why for path, made in drawn.items() if (why := draw_study.why_stale(made, path))}
+    assert not stale, "Redraw them with: python scripts/draw_study.py"
 
-    def made(root):
-        return sorted(
-            f.relative_to(root).as_posix() for kind in ("figures", "tables") for f in root.glob(f"{kind}/*")
+    files = [*folder.glob("figures/*"), *folder.glob("tables/*")]
+    assert {file.with_suffix("") for file in files} == set(drawn) != set()
+    page = (folder / "README.md").read_text("utf-8")
+    assert all(f"(figures/{file.name})" in page for file in folder.glob("figures/*.png"))
+    assert all(file.read_text("utf-8") in page for file in folder.glob("tables/*.md"))
+
+
+@pytest.fixture(scope="module")
+def turbulence():
+    return load_runs(EXPERIMENTS / "generalisation/results/turbulence")
+
+
+@pytest.fixture
+def copied(tmp_path):
+    """The path of a copy of a stored figure, without a suffix."""
+    shutil.copytree(EXPERIMENTS / "generalisation/figures", tmp_path / "figures")
+    return tmp_path / "figures/12_turbulence_validation"
+
+
+def with_one_value_scaled(runs, metric, factor):
+    row = runs.query("metric == @metric and model == 'group'").index[-1]
+    return runs.assign(value=runs["value"].mask(runs.index == row, runs["value"] * factor))
+
+
+def test_one_changed_value_makes_a_figure_and_a_table_stale_but_rounding_does_not(
+    draw_study, turbulence, copied
+):
+    changed = study.figure("turbulence_validation", with_one_value_scaled(turbulence, "val/mae", 1.001))
+    assert re.fullmatch(r"it differs in panel \d, .*", draw_study.why_stale(changed, copied))
+    rounded = turbulence.assign(value=turbulence["value"] * (1 + 1e-7))
+    assert draw_study.why_stale(study.figure("turbulence_validation", rounded), copied) is None
+    table = study.table("turbulence", with_one_value_scaled(turbulence, "test/mae", 1.1))
+    assert draw_study.why_stale(table, EXPERIMENTS / "generalisation/tables/turbulence") == "its text differs"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda axes: axes.set_ylabel("RMSE"),
+        lambda axes: axes.set_yscale("log"),
+        lambda axes: axes.set_xlim(0, 100),
+        lambda axes: axes.lines[0].set_color("red"),
+        lambda axes: axes.lines[0].set_visible(False),
+        lambda axes: axes.collections[-1].remove(),
+        lambda axes: axes.figure.legends[0].get_texts()[0].set_text("group"),
+    ],
+    ids=["label", "scale", "limits", "colour", "hidden line", "band", "legend"],
+)
+def test_a_change_in_the_drawing_makes_a_figure_stale(draw_study, turbulence, copied, change):
+    figure = study.figure("turbulence_validation", turbulence)
+    change(figure.axes[0])
+    assert draw_study.why_stale(figure, copied).startswith("it differs in")
+
+
+@pytest.mark.parametrize("suffix", [".png", ".pdf"])
+def test_a_replaced_image_is_stale(draw_study, turbulence, copied, suffix):
+    figure = study.figure("turbulence_validation", turbulence)
+    shutil.copy(copied.with_name(f"11_turbulence_training{suffix}"), copied.with_suffix(suffix))
+    assert draw_study.why_stale(figure, copied) == f"its {suffix} file is not the one that was drawn"
+
+
+def test_the_script_redraws_what_is_stale_and_updates_the_tables_in_the_page(draw_study, tmp_path, capsys):
+    def draw(value):
+        code = f"""
+import numpy as np, pandas as pd
+from equidyn import study
+study.save(study.smoke({{"flow": np.ones((1, 2, 4, 4))}}, [0]), "figures/flow")
+study.save(pd.DataFrame({{"score": [{value}]}}), "tables/score")
+"""
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)]), tmp_path / "a.ipynb"
         )
+        draw_study.main([], tmp_path)
+        return re.findall(r"Redrew (\S+):", capsys.readouterr().out)
 
-    assert made(folder) == made(path.parent) != []
-    note = (path.parent / "README.md").read_text("utf-8")
-    assert set(re.findall(r"figures/\w+\.png", note)) >= {
-        name for name in made(folder) if name.endswith(".png")
-    }
-    for table in folder.glob("tables/*.md"):
-        assert table.read_text("utf-8") == (path.parent / "tables" / table.name).read_text("utf-8")
-        assert table.read_text("utf-8") in note
+    assert draw(1) == ["figures/flow", "tables/score"]
+    assert (tmp_path / "figures/flow.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "README.md").write_text(f"# Scores\n\n{(tmp_path / 'tables/score.md').read_text()}")
+    assert draw(2) == ["tables/score"]
+    assert (tmp_path / "README.md").read_text().startswith("# Scores\n\n| score |\n| --- |\n| 2 |\n")

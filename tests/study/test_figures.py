@@ -142,3 +142,25 @@ def test_the_architecture_is_that_of_the_model(network, depth):
     assert names[1] == f"PlainConv 3³ ({9 * 5 * 27 + 5:,})"
     assert (sides[0], sides[2], sides[-1]) == (4, 8, 16)
     assert sum(text.get_text() == "+" for text in axes.texts) == depth - 2
+
+
+def test_the_study_is_also_found_under_plots():
+    import equidyn.plots.study
+    from equidyn.plots.study import figure
+
+    assert figure is study.figure
+    assert equidyn.plots.study.__all__ == study.__all__
+    assert all(getattr(equidyn.plots.study, name) is getattr(study, name) for name in study.__all__)
+
+
+@pytest.mark.parametrize("examples", [40, 300])
+def test_a_batch_is_full_if_it_holds_as_many_examples_as_the_run_recorded(examples):
+    runs = load_runs(list(EXPERIMENTS.glob("symmetry_breaking/results/*/cnn,level=0,[ab]*,seed=0")))
+    runs = runs.assign(train_examples=examples)
+
+    def count_lines(batch_size):
+        resized = runs.assign(batch_size=runs["batch_size"].where(runs["augment"], batch_size))
+        return len(study.figure("breaking_noise", resized).axes[0].lines)
+
+    assert count_lines(examples) == 2  # the augmented network, and the full-batch control
+    assert count_lines(examples - 1) == 1

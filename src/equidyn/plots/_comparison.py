@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from equidyn.config import is_incidental
 from equidyn.errors import InputError
 from equidyn.plots._curves import RunMetrics
 
@@ -81,11 +82,10 @@ MODEL_ORDER = (
     *("relaxed_translation", "scale_group", "relaxed_scale_group"),
 )
 
-# Columns that are not settings, or that change no value.
+# Columns that are not settings, or that change no value. So do most of the config's incidental keys.
 _NOT_A_SETTING = re.compile(
-    r"run|step|epoch|metric|value|measurement|status|diverged|train_examples|seed|run_dir|data_dir"
-    rf"|resume|trust|sweep|logger\..*|checkpoint_every_n_steps|trainer\.(enable_.*|profiler)"
-    rf"|{CHANGES_NO_VALUE.pattern}"
+    r"run|step|epoch|metric|value|measurement|status|diverged|train_examples|seed"
+    rf"|trainer\.(enable_.*|profiler)|{CHANGES_NO_VALUE.pattern}"
 )
 # Keys that a label needs only if no other key tells the runs apart.
 _IMPLIED = ("model", "model.name", "model._target_", "model.layer._target_", "fingerprint", "processes")
@@ -121,7 +121,8 @@ def describe_runs(series: Mapping[str, Settings]) -> pd.DataFrame:
 
 def differing_settings(rows: list[Settings]) -> list[str]:
     """Every setting that differs among `rows`, also those that a label leaves out."""
-    return [key for key in _settings(rows) if _differs(rows, key)]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return [key for key in keys if _is_setting(key) and _differs(rows, key)]
 
 
 def format_setting(value: object) -> str:
@@ -171,8 +172,11 @@ def _distinguishing_keys(rows: list[Settings], settings: list[str]) -> list[str]
     return keys
 
 
-def _settings(rows: list[Settings]) -> list[str]:
-    return [key for key in dict.fromkeys(k for row in rows for k in row) if not _NOT_A_SETTING.fullmatch(key)]
+def _is_setting(key: str) -> bool:
+    """A run may resume on other devices or with its data elsewhere, but those still tell two runs apart."""
+    if _NOT_A_SETTING.fullmatch(key):
+        return False
+    return key.startswith(("trainer.", "data.")) or not is_incidental(key)
 
 
 def _owner(row: Settings, key: str) -> Hashable:

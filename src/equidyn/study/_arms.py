@@ -40,7 +40,6 @@ _VARIED = re.compile(
     r"|fingerprint|experiment"
 )
 _ADVICE = "Load one sweep's folder, such as runs/study, or select rows."
-_SMOKE_EXAMPLES = 116  # for training, at any resolution
 
 
 @dataclass(frozen=True)
@@ -219,8 +218,14 @@ def _arm_of(settings: dict[str, Any]) -> Arm | None:
         int(settings.get("data.level") or 0),
         float(settings["train_fraction"]),
         float(settings["model.alpha"]) if settings["model"].startswith("relaxed") else None,
-        task == "smoke" and settings["batch_size"] >= _SMOKE_EXAMPLES,
+        task == "smoke" and _is_full_batch(settings),
     )
+
+
+def _is_full_batch(settings: dict[str, Any]) -> bool:
+    """Whether a batch would hold the whole training set. A run on a fraction of it is not a control."""
+    examples = settings.get("train_examples") or math.inf
+    return bool(round(settings["batch_size"] * settings["train_fraction"]) >= examples)
 
 
 def _sizes(arm: Arm, settings: dict[str, Any]) -> str:
