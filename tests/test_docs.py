@@ -3,6 +3,8 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -21,8 +23,18 @@ PAGES = [
     ROOT / "experiments/README.md",
     *ROOT.glob("experiments/*/README.md"),
 ]
-PACKAGES = ["equidyn", "equidyn.ops", "equidyn.plots", "equidyn.probes", "equidyn.study"]
-EXTENSION_POINTS = ["equidyn.data.Splits", "equidyn.data.fields", "equidyn.models.Convolution"]
+MODULES = ["equidyn", "equidyn.ops", "equidyn.plots", "equidyn.probes", "equidyn.study"]
+MODULES += [
+    f"equidyn.probes.{name}" for name in ("protocol", "uncertainty", "eigen", "filter_space", "kinks")
+]
+OTHER_PUBLIC_NAMES = [
+    "equidyn.cli.main",
+    "equidyn.data.Splits",
+    "equidyn.data.fields",
+    "equidyn.models.Convolution",
+    "equidyn.probes.curvature.MatrixProbe",
+    "equidyn.probes.symmetry.InputProbe",
+]
 
 
 def examples(page, language="python"):
@@ -77,14 +89,22 @@ def test_every_page_is_in_the_navigation():
     assert {ROOT / name for name in listed} == set(PAGES)
 
 
+def exported(module):
+    """Its `__all__`, or else the functions and classes that it defines."""
+    own = [
+        name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__
+    ]
+    return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
+
+
 @pytest.fixture(scope="module")
 def public():
     """Each public name and its object, with the public methods and properties that our classes define."""
-    paths = [f"{package}.{name}" for package in PACKAGES for name in import_module(package).__all__]
+    paths = [f"{package}.{name}" for package in MODULES for name in exported(import_module(package))]
     found = {}
-    for path in [*paths, *EXTENSION_POINTS]:
+    for path in [*paths, *OTHER_PUBLIC_NAMES]:
         package, name = path.rsplit(".", 1)
-        if path not in PACKAGES:
+        if path not in MODULES:
             found[path] = getattr(import_module(package), name)
     for path, value in list(found.items()):
         ours = [base for base in getattr(value, "__mro__", []) if base.__module__.startswith("equidyn.")]
@@ -95,6 +115,21 @@ def public():
             if (inspect.isroutine(member) or isinstance(member, property)) and not overrides_a_hook:
                 found[f"{path}.{name}"] = getattr(value, name)
     return found
+
+
+def test_every_public_name_has_a_docstring_and_is_in_the_reference(public, tmp_path):
+    subprocess.run([sys.executable, ROOT / "scripts/build_docs.py", "--out", tmp_path], check=True)
+    html = "".join(page.read_text("utf-8") for page in tmp_path.glob("docs/reference/*.html"))
+    # The source is read as the site reads it, since at run time a type alias or a dataclass has a stock text.
+    source = griffe.load("equidyn", search_paths=[ROOT / "src"])
+    assert [path for path in public if not source[path.removeprefix("equidyn.")].has_docstring] == []
+    assert [path for path in public if f'id="{path}"' not in html] == []
+    assert "<blockquote>" not in html, "a >>> example lies outside an Examples: section"
+
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'<(script|link|img)[^>]*(src|href)="(https?:)?//', page.read_text("utf-8")), (
+            page
+        )
 
 
 def test_docstrings_describe_only_arguments_that_exist(public):
