@@ -7,7 +7,7 @@ import pytest
 
 from equidyn import InputError
 from equidyn.data import check_settings, smoke_plumes, turbulence
-from equidyn.data._cache import made_once
+from equidyn.data._cache import write_once
 from equidyn.memory import memory_limit
 
 FORK = multiprocessing.get_context("fork")
@@ -34,7 +34,7 @@ def slow_job(path, barrier):
         scratch.write_text("whole")
 
     barrier.wait(60)
-    assert made_once(path, write).read_text() == "whole"
+    assert write_once(path, write).read_text() == "whole"
 
 
 def test_of_several_jobs_one_writes_and_all_read_the_whole_file(tmp_path):
@@ -51,7 +51,7 @@ def test_jobs_that_wait_for_one_that_is_killed_mid_write_take_over(tmp_path):
         writing.set()
         time.sleep(60)
 
-    doomed = start(lambda: made_once(path, hang))
+    doomed = start(lambda: write_once(path, hang))
     assert writing.wait(60)
     waiting = [start(partial(slow_job, path, barrier)) for _ in range(2)]
     barrier.wait(60)
@@ -69,13 +69,13 @@ def test_a_full_disk_is_explained_and_leaves_no_file(tmp_path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with pytest.raises(InputError, match=r"Cannot write .*set.npz: No space left"):
-        made_once(tmp_path / "set.npz", fill)
+        write_once(tmp_path / "set.npz", fill)
     assert {path.suffix for path in tmp_path.iterdir()} <= {".lock"}
 
 
 def test_a_full_cache_is_read_without_writing(tmp_path):
     (tmp_path / "set.npz").touch()
-    made_once(tmp_path / "set.npz", pytest.fail)
+    write_once(tmp_path / "set.npz", pytest.fail)
     assert [path.name for path in tmp_path.iterdir()] == ["set.npz"]
 
 

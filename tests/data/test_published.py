@@ -85,7 +85,7 @@ def test_files_that_are_already_in_our_convention_stay_as_they_are(tmp_path, plu
     assert splits.facts["equivariance_error"] == 0
 
     torch.save(torch.randn(50, 2, 64, 64), folder / "data_3.pt")
-    with pytest.raises(InputError, match=r"data_3.pt in .* is no turned plume"):
+    with pytest.raises(InputError, match=r"data_3.pt in .* is no rotated plume"):
         level_2(tmp_path)
     torch.save(plume[1][:20].clone(), folder / "data_3.pt")
     with pytest.raises(InputError, match=r"data_3.pt has the shape \(20, 2, 64, 64\).*50 or more"):

@@ -1,4 +1,4 @@
-"""The one way in which files come to be in `data_dir`, safe for any number of jobs at once."""
+"""Writing simulations and downloads into `data_dir` once, safely for any number of jobs at a time."""
 
 import glob
 import http.client
@@ -19,7 +19,7 @@ from equidyn.errors import InputError
 from equidyn.files import replacing
 
 
-def made_once(path: Path, write: Callable[[Path], object]) -> Path:
+def write_once(path: Path, write: Callable[[Path], object]) -> Path:
     """`path`, which `write` fills by way of a scratch file if it is absent.
 
     One process writes while the others wait. The system frees the lock of one that dies, and the next
@@ -55,7 +55,7 @@ def cached_velocity(path: Path, shape: tuple[int, ...], simulate: Callable[[], M
         with scratch.open("wb") as file:  # first, so that a folder that cannot be written costs no simulation
             np.savez(file, **simulate())
 
-    made_once(path, write)
+    write_once(path, write)
     try:
         with zipfile.ZipFile(path) as archive, archive.open("velocity.npy") as member:  # checks the CRC
             array = np.lib.format.read_array(member, allow_pickle=False)
@@ -82,4 +82,4 @@ def download(url: str, path: Path, check: Callable[[Path], None], fix: str) -> P
         except (OSError, http.client.HTTPException, ValueError) as error:
             raise InputError(f"{path} is missing, and downloading {url} failed: {error}.\n{fix}") from None
 
-    return made_once(path, fetch)
+    return write_once(path, fetch)

@@ -64,10 +64,17 @@ _SOURCES = {
 def idx_images(
     data_dir: Path, fallback: str | None = "mnist", mirror: str | None = None, val_fraction: float = 0.05
 ) -> Load:
-    """The IDX files in `data_dir`, as images in [0, 1]. The end of the training file is for validation.
+    """Images to classify, from the four IDX files of MNIST or of a set in its format.
 
-    If `data_dir` itself has none, the set named `fallback` is read from its own folder below it, after a
-    download (from `mirror`, if given) of the files that are absent there.
+    Args:
+        data_dir: The folder with the files, gzipped or not.
+        fallback: `mnist`, `fashion_mnist` or None. If `data_dir` itself has no IDX files, this set is read
+            from a folder below it, and downloaded where it is absent.
+        mirror: A URL to download from.
+        val_fraction: The share of the training file, at its end, that is for validation.
+
+    Rerotations:
+        Images `[1, y, x]` in [0, 1], and their class indices.
     """
     _check(fallback, val_fraction)
     return lambda: _load(data_dir, fallback, mirror, val_fraction)
@@ -82,9 +89,13 @@ def rotated_images(
     seed: int = 0,
     upright_training: bool = False,
 ) -> Load:
-    """`idx_images`, each turned once and for all by its own angle, drawn uniformly from the circle.
+    """`idx_images`, each rotated by a fixed angle of its own, drawn uniformly from the circle.
 
-    With `upright_training` only the test images are turned.
+    Arguments that are not listed, and the shapes, are those of `idx_images`.
+
+    Args:
+        seed: Chooses the angles.
+        upright_training: Whether to rotate only the test images.
     """
     _check(fallback, val_fraction)
     check_integer("data.seed", seed, least=0)
@@ -107,13 +118,13 @@ def _load(
     train_seed: int | None = None,
     test_seed: int | None = None,
 ) -> Splits:
-    """A file's images are turned if it has a seed."""
+    """A file's images are rotated if it has a seed."""
     folder = data_dir
     if fallback is not None and not any(_find(data_dir, name) for name in _NAMES):
         warnings.warn(
             f"{data_dir} itself has no IDX files, so this run uses data.fallback={fallback}.", stacklevel=1
         )
-        folder = _complete(data_dir, _SOURCES[fallback], mirror)
+        folder = _download_missing(data_dir, _SOURCES[fallback], mirror)
     paths = []
     for name in _NAMES:
         if (path := _find(folder, name)) is None:
@@ -132,9 +143,9 @@ def _load(
             f"data.val_fraction={val_fraction} of {len(images)} images leaves a split empty. Change it."
         )
     if train_seed is not None:
-        images = _turned(images, private_generator(train_seed, "training angles"))
+        images = _rotated(images, private_generator(train_seed, "training angles"))
     if test_seed is not None:
-        test_images = _turned(test_images, private_generator(test_seed, "test angles"))
+        test_images = _rotated(test_images, private_generator(test_seed, "test angles"))
     return Splits(
         TensorDataset(images[:cut], labels[:cut]),
         TensorDataset(images[cut:], labels[cut:]),
@@ -143,12 +154,12 @@ def _load(
     )
 
 
-def _turned(images: Tensor, generator: torch.Generator) -> Tensor:
-    """By cubic interpolation, whose blur, and so whose hint of the angle, is slight."""
+def _rotated(images: Tensor, generator: torch.Generator) -> Tensor:
+    """By cubic interpolation, which blurs too little to give the angle away."""
     angles = 2 * math.pi * torch.rand(len(images), generator=generator, dtype=torch.float64, device="cpu")
-    turns = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], 1).view(-1, 2, 2)
+    rotations = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], 1).view(-1, 2, 2)
     action = FieldType("c4", ["scalar"]).action
-    return torch.cat([*map(action.apply, images.split(1024), turns.split(1024))]).clamp(0, 1)
+    return torch.cat([*map(action.apply, images.split(1024), rotations.split(1024))]).clamp(0, 1)
 
 
 def _find(folder: Path, name: str) -> Path | None:
@@ -157,7 +168,7 @@ def _find(folder: Path, name: str) -> Path | None:
     return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
 
 
-def _complete(data_dir: Path, source: _Source, mirror: str | None) -> Path:
+def _download_missing(data_dir: Path, source: _Source, mirror: str | None) -> Path:
     folder = data_dir / source.folder
     for name, md5 in zip(_NAMES, source.md5s, strict=True):
         if _find(folder, name) is None:
@@ -177,7 +188,7 @@ def _check_md5(md5: str, path: Path) -> None:
 
 
 def _read_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
-    images, labels = read_idx(images_path, 3), read_idx(labels_path, 1)
+    images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)
     if len(images) != len(labels) or not images.numel():
         raise InputError(
             f"{images_path} has {len(images)} images and {labels_path} has {len(labels)} labels. "
@@ -186,7 +197,7 @@ def _read_pair(images_path: Path, labels_path: Path) -> tuple[Tensor, Tensor]:
     return images[:, None] / 255, labels.long()
 
 
-def read_idx(path: Path, ndim: int) -> Tensor:
+def _read_idx(path: Path, ndim: int) -> Tensor:
     """The unsigned bytes of an IDX file with `ndim` axes. Its content says whether it is gzipped."""
 
     def damaged(cause: object) -> InputError:

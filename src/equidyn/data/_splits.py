@@ -1,4 +1,4 @@
-"""What a data set hands to training."""
+"""What a data set is: a function that returns `Splits`, and whose settings can be checked before it runs."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -22,12 +22,25 @@ _SAMPLE_VALUES = 2**24
 
 @dataclass(frozen=True)
 class Splits:
-    """Sets of `(input, target)` pairs, and `facts` about them for the run's meta.json.
+    """The training, validation and test sets of a data set.
 
-    Each set is a map-style `Dataset`, and may read its examples lazily. An input is
+    Each is a map-style `Dataset` of `(input, target)` pairs, and may read its examples lazily. An input is
     `[frames * channels, (z,) y, x]`, oldest frame first. A target is a class index, the next frames
     `[steps, channels, (z,) y, x]`, or the middle frame on a finer grid `[channels, (z,) y, x]`.
-    Scores on `more_tests[name]` are logged as `test_<name>/*`.
+
+    Attributes:
+        train: The training set.
+        val: The validation set.
+        test: The test set.
+        facts: What to record about the data in the run's meta.json.
+        more_tests: Further test sets by name, whose scores are logged as `test_<name>/*`.
+
+    Examples:
+        >>> inputs, targets = torch.zeros(10, 2, 8, 8), torch.zeros(10, 1, 2, 8, 8)
+        >>> parts = slice(6), slice(6, 8), slice(8, 10)
+        >>> splits = Splits(*(TensorDataset(inputs[part], targets[part]) for part in parts))
+        >>> len(splits.train), len(splits.fingerprint())
+        (6, 64)
     """
 
     train: Examples
@@ -84,7 +97,10 @@ _PLANS: dict[Callable[..., Splits], Callable[..., Load]] = {}
 
 
 def staged(plan: Callable[Settings, Load]) -> Callable[Settings, Splits]:
-    """The data set of `plan`, which checks its arguments and returns the function that does the work."""
+    """Make a data set of `plan`, which checks its arguments and returns the function that loads the data.
+
+    Calling the result runs both stages. `check_settings` runs the first, so a sweep can fail before its jobs.
+    """
 
     @wraps(plan)
     def load(*arguments: Settings.args, **settings: Settings.kwargs) -> Splits:
@@ -95,6 +111,14 @@ def staged(plan: Callable[Settings, Load]) -> Callable[Settings, Splits]:
 
 
 def check_settings(data: partial[Any], data_dir: Path) -> None:
-    """Refuse what `data(data_dir)` would refuse before it makes or reads data. Users' functions pass."""
+    """Check a data set's arguments without simulating, downloading or reading anything.
+
+    Args:
+        data: A data set function with its keyword arguments bound. Users' own functions are not checked.
+        data_dir: The folder that it would be called with.
+
+    Raises:
+        InputError: If `data(data_dir)` would refuse an argument.
+    """
     if plan := _PLANS.get(data.func):
         plan(data_dir, **data.keywords)

@@ -1,4 +1,4 @@
-"""Forced turbulence in a periodic cube, for super-resolution."""
+"""Forced turbulence in a periodic cube of side 2 pi, for super-resolution, and its pseudo-spectral solver."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from tqdm import trange
 from equidyn.data._cache import cached_velocity
 from equidyn.data._splits import Load, Splits, staged
 from equidyn.data._windows import (
-    Refinements,
+    SuperResolutionWindows,
     check_fractions,
     check_grid,
     check_patches,
-    check_refinement,
-    three_ranges,
+    check_super_resolution,
+    split_ranges,
 )
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.memory import check_fits
@@ -43,10 +43,28 @@ def turbulence(
     factor: int = 4,
     periodic: bool = False,
 ) -> Load:
-    """`length` frames of `resolution`^3 velocities, split in time.
+    """Simulated 3D turbulence to super-resolve, split in time.
 
-    Training patches lie `stride` cells apart, and the others side by side. With `patch=None` an example is
-    the whole cube.
+    The incompressible Navier-Stokes equations are forced at large scales, with the power shared among the
+    components x, y and z as `(1 - anisotropy) : (1 - anisotropy) : (1 + 2 * anisotropy)`.
+
+    Args:
+        data_dir: Where the simulation is cached.
+        resolution: The cells along a side; even.
+        length: The number of frames, which are 0.3 time units apart.
+        anisotropy: From 0, which is isotropic, to below 1.
+        seed: Chooses the initial flow.
+        patch: The side of an example in cells, or None for the whole cube.
+        stride: The cells between training patches. Other patches lie side by side.
+        val_fraction: The share of the frames for validation.
+        test_fraction: The share of the frames for testing.
+        frames: The input frames of an example; odd.
+        factor: Inputs are means over blocks of this side.
+        periodic: Whether the network wraps around, which needs `patch=None`.
+
+    Returns:
+        Velocities: coarse inputs `[frames * 3, z, y, x]`, and as targets the middle frame `[3, z, y, x]` on
+        the fine grid.
     """
     check_integer("data.resolution", resolution, least=8)
     if resolution % 2:
@@ -55,10 +73,10 @@ def turbulence(
     check_integer("data.seed", seed, least=0)
     check_number("data.anisotropy", anisotropy, zero=True, below=1)
     check_fractions(val_fraction, test_fraction)
-    check_refinement(frames, factor)
+    check_super_resolution(frames, factor)
     check_patches(patch, stride, periodic)
     check_grid((resolution,) * 3, patch, factor)
-    train, val, test = three_ranges(length, val_fraction, test_fraction)
+    train, val, test = split_ranges(length, val_fraction, test_fraction)
     if min(len(train), len(val), len(test)) < frames:
         raise InputError(
             f"data.length={length} splits into {len(train)}, {len(val)} and {len(test)} frames, and an "
@@ -79,9 +97,9 @@ def turbulence(
         )
         variances = torch.stack([velocity[t].double().square().mean((1, 2, 3)) for t in train]).mean(0)
         return Splits(
-            Refinements([(velocity, train)], frames, factor, patch, stride),
-            Refinements([(velocity, val)], frames, factor, patch),
-            Refinements([(velocity, test)], frames, factor, patch),
+            SuperResolutionWindows([(velocity, train)], frames, factor, patch, stride),
+            SuperResolutionWindows([(velocity, val)], frames, factor, patch),
+            SuperResolutionWindows([(velocity, test)], frames, factor, patch),
             {"energy_shares": (variances / variances.sum()).tolist()},
         )
 
@@ -108,8 +126,8 @@ class NavierStokes:
     """du/dt = P(u x curl u + f) + viscosity * laplace u, where P removes the divergence.
 
     Velocities are `[(x, y, z), z, y, x]` on a grid of `size`^3 points, and a state is their real Fourier
-    transform, normalised to amplitudes. It keeps the modes |k| < size / 2. Products are taken on a grid 3/2
-    times as fine, so none is aliased, and the stored grid has no empty band of wavenumbers.
+    transform, normalised to amplitudes. It keeps the modes |k| < size / 2. The nonlinear term is dealiased
+    by the 3/2 rule, so the stored grid has no empty band of wavenumbers.
 
     The force feeds the modes 0 < |k| < 2.5 in proportion to their velocity, at the rate that gives
     component i exactly the power `powers[i]`. Time steps are fourth-order Runge-Kutta steps, with viscosity
@@ -218,7 +236,7 @@ def random_start(flow: NavierStokes, seed: int) -> Tensor:
 
 
 def simulate_turbulence(resolution: int, length: int, anisotropy: float, seed: int) -> Tensor:
-    """Velocities `[frame, (x, y, z), z, y, x]`, `INTERVAL` apart, once the flow has forgotten its start."""
+    """Velocities `[frame, (x, y, z), z, y, x]`, `INTERVAL` apart, after the spin-up."""
     flow = forced_flow(resolution, anisotropy)
     state = random_start(flow, seed)
     frames = flow.k.new_empty(length, 3, *[resolution] * 3)

@@ -63,7 +63,7 @@ class _Windows(Dataset[tuple[Tensor, Tensor]]):
                 yield series[time : time + 1, :, row : row + rows]
 
 
-class Forecasts(_Windows):
+class ForecastWindows(_Windows):
     """`frames` stacked frames, and the `steps` frames after them. `spans` give the times of the targets."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Forecasts(_Windows):
         return clip[: self._frames].flatten(0, 1), clip[self._frames :]
 
 
-class Refinements(_Windows):
+class SuperResolutionWindows(_Windows):
     """The means over blocks of `factor` cells a side of `frames` stacked frames, and the middle frame itself.
 
     Inputs too stay within their span, since a coarse frame gives away much of the fine one.
@@ -112,7 +112,7 @@ def check_fractions(val_fraction: float, test_fraction: float) -> None:
     check_number("data.val_fraction + data.test_fraction", val_fraction + test_fraction, below=1)
 
 
-def three_ranges(count: int, val_fraction: float, test_fraction: float) -> tuple[range, range, range]:
+def split_ranges(count: int, val_fraction: float, test_fraction: float) -> tuple[range, range, range]:
     """`range(count)` in order: training, validation, test."""
     test = count - round(test_fraction * count)
     val = max(0, test - round(val_fraction * count))
@@ -128,7 +128,7 @@ def check_patches(patch: int | None, stride: int | None, periodic: bool) -> None
         check_integer("data.stride", stride)
 
 
-def check_refinement(frames: int, factor: int) -> None:
+def check_super_resolution(frames: int, factor: int) -> None:
     check_integer("task.frames", frames)
     check_integer("task.factor", factor, least=2)
     if frames % 2 == 0:

@@ -50,19 +50,36 @@ def test_the_cells_of_a_cell_array_are_frames(save, flow, frames_of):
     cells = np.empty(8, object)
     cells[:] = list(flow)
     save("a.mat", {"u": cells})
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="error"):
         assert_array_equal(frames_of("a.mat", key="u/*"), flow)
-    assert len(caught) == (save is save_73)  # (2, 4, 5) fits both ways: one warning, not one a frame
 
 
 @pytest.mark.parametrize("axes", [None, "tcyx"])
 def test_an_order_that_fits_only_as_h5py_shows_it_is_read_with_a_warning(axes, flow, frames_of):
     save_73("a.mat", {"u": flow.T})
-    with pytest.warns(UserWarning, match="is read with x=5, y=4, c=2, t=8"):
+    with pytest.warns(UserWarning, match="is read with t=8, c=2, y=4, x=5"):
         assert_array_equal(frames_of("a.mat", axes=axes), flow)
 
 
-def test_an_order_that_fits_both_ways_is_matlabs_with_a_warning(flow, frames_of):
-    save_73("a.mat", {"p": flow[:, 0].transpose(1, 2, 0)})
-    with pytest.warns(UserWarning, match="is read with y=4, x=5, t=8"):
-        assert_array_equal(frames_of("a.mat", ["scalar"], axes="yxt"), flow[:, :1])
+@pytest.mark.parametrize(("axes", "other"), [(None, "xyt"), ("tyx", "xyt"), ("txy", "yxt")])
+def test_an_order_that_fits_both_ways_is_read_as_version_1_read_it_with_a_warning(
+    axes, other, flow, frames_of
+):
+    save_73("a.mat", {"p": flow[:, 0].T})
+    with pytest.warns(UserWarning, match=f"is read with t=8, .* as in data.axes={other}"):
+        frames = frames_of("a.mat", ["scalar"], axes=axes)
+    assert_array_equal(frames, frames_of("a.mat", ["scalar"], axes=axes, reader=1))
+    assert_array_equal(frames, flow[:, :1].swapaxes(2, 3) if axes == "txy" else flow[:, :1])
+
+
+def test_frames_that_fit_both_ways_get_one_warning_in_all(flow, frames_of):
+    save_73("a.mat", {f"u{t}": frame.T for t, frame in enumerate(flow)})
+    with pytest.warns(UserWarning, match="HDF5 tools") as caught:
+        assert_array_equal(frames_of("a.mat", key="u*"), flow)
+    assert len(caught) == 1
+
+
+def test_a_scalar_follows_the_vector_that_fits_only_in_matlabs_order(save, flow, frames_of):
+    save("a.mat", {"u": flow, "p": flow[:, 0]})
+    frames = frames_of("a.mat", ["vector", "scalar"], key=["u", "p"], axes="tcyx")
+    assert_array_equal(frames, flow[:, [0, 1, 0]])

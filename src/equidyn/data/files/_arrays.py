@@ -1,11 +1,11 @@
-"""An array in a file, and what the file says about it.
+"""A lazily read array in a file, and choosing among a file's arrays by `data.key`.
 
 An array keeps no file open, so any number of them work, in any process.
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from equidyn.data.files._finding import natural, reading
+from equidyn.data.files._finding import natural_key, reading
 from equidyn.errors import InputError, nearest
 
 Index = tuple[int | slice, ...]
+Fetch = Callable[[Index], NDArray[Any]]
 
 
 class Unreadable(Exception):
@@ -33,12 +34,16 @@ class Axis:
         letter: One of n, t, c, z, y and x, or "" if the file does not tell which.
         points: Its coordinates, if the file has them and they are numbers.
         labels: Its coordinates, if they are text, such as the names of channels.
+        units: The `units` and `calendar` attributes of its coordinates.
+        size: Its length in the file, if that may exceed an array's own; else 0.
     """
 
     name: str = ""
     letter: str = ""
     points: NDArray[np.float64] | None = None
     labels: tuple[str, ...] = ()
+    units: tuple[str, str] = ("", "")
+    size: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,23 +55,27 @@ class Array:
         fetch: Gives the decoded values at an index, with NaN for missing ones.
         name: What messages call it.
         axes: One for each axis, or none if the file names none.
+        attributes: Its CF attributes.
+        time: The scalar time coordinate that it is a snapshot at, as an axis of one point.
         is_coordinate: Whether the file says that it describes the grid of other arrays.
         identity: The same for all names of one array, where a format has links.
         is_linked: Whether the way to it leads through a soft or external link.
         broken_link: Where it leads, if it is a link to nothing.
-        is_transposed: Whether its axes are the reverse of the HDF5 data set's, as in MATLAB 7.3.
+        is_matlab73: Whether it is a MATLAB 7.3 variable, which HDF5 tools show with reversed axes.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
-    fetch: Callable[[Index], NDArray[Any]]
+    fetch: Fetch
     name: str = ""
     axes: tuple[Axis, ...] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    time: Axis | None = None
     is_coordinate: bool = False
     identity: Hashable = None
     is_linked: bool = False
     broken_link: str = ""
-    is_transposed: bool = False
+    is_matlab73: bool = False
 
     @property
     def is_real(self) -> bool:
@@ -99,16 +108,12 @@ class Array:
 
     def transposed(self) -> "Array":
         """With the axes in reverse order."""
-        fetch = _Transposed(self.fetch)
-        return replace(self, shape=self.shape[::-1], fetch=fetch, axes=self.axes[::-1], is_transposed=True)
+        fetch = partial(_fetch_transposed, self.fetch)
+        return replace(self, shape=self.shape[::-1], fetch=fetch, axes=self.axes[::-1])
 
 
-@dataclass(frozen=True)
-class _Transposed:
-    fetch: Callable[[Index], NDArray[Any]]
-
-    def __call__(self, index: Index) -> NDArray[Any]:
-        return self.fetch(index[::-1]).T
+def _fetch_transposed(fetch: Fetch, index: Index) -> NDArray[Any]:
+    return fetch(index[::-1]).T
 
 
 Arrays = dict[str, Array]
@@ -127,7 +132,7 @@ def choose(
     columns = []
     for key in keys:
         _check_links(arrays, key)
-        pattern, names = _pattern(key), sorted(arrays, key=partial(natural, signed=signed))
+        pattern, names = _pattern(key), sorted(arrays, key=partial(natural_key, signed=signed))
         hits = [hit for name in names if (hit := pattern.fullmatch(name))]
         if not hits:
             raise InputError(

@@ -1,20 +1,22 @@
-"""Which axis of a user's array is which.
+"""Which axis of a user's array is which, and which channels are a vector's components.
 
 An order is a string of letters: n for simulations or examples, t for time, c for channels, and z, y, x.
 `_` stands for an axis of length 1 that has no part in the task, such as the one level of a 2D field.
 """
 
-import re
 import warnings
 from collections.abc import Sequence
-from itertools import permutations, product
+from itertools import accumulate, combinations, permutations, product
 
 import torch
 from torch import Tensor
 
 from equidyn.data._windows import Series
 from equidyn.data.files._arrays import Array
+from equidyn.data.files._conventions import direction_families
 from equidyn.errors import InputError
+
+_DIRECTIONS = ("x y z", "u v w", "east north up", "zonal meridional vertical")
 
 
 def space_of(dimensions: int) -> str:
@@ -33,12 +35,10 @@ def check_order(axes: object, dimensions: int) -> None:
         )
 
 
-def given_order(array: Array, axes: str, channels: int, dimensions: int) -> str:
+def given_order(array: Array, axes: str, dimensions: int) -> str:
     """The order of `array` by `data.axes`, with a warning if its file says otherwise."""
     if len(axes) != len(array.shape):
         raise InputError(f"{array.name} has the shape {array.shape}. Give data.axes one letter an axis.")
-    if array.is_transposed:
-        return _matlab_order(array, axes, channels)
     named = _named_letters(array, dimensions)
     if any(
         own not in ("", "_", given) and {own, given} != {"n", "t"}
@@ -52,19 +52,13 @@ def given_order(array: Array, axes: str, channels: int, dimensions: int) -> str:
     return axes
 
 
-def evident_order(array: Array, channels: int, dimensions: int) -> str:
+def infer_order(array: Array, channels: int, dimensions: int) -> str:
     """The one order that fits the names of the axes and this many `channels`.
 
     Axes without a known name are in a usual order: n, t, then space, with c on either side of it.
     """
     shape, named = array.shape, _named_letters(array, dimensions)
     orders = _usual_orders(shape, named, channels, dimensions)
-    if array.is_transposed:
-        backwards = [order[::-1] for order in _usual_orders(shape[::-1], named, channels, dimensions)]
-        if len(backwards) == 1 and backwards != orders:
-            order = orders[0] if len(orders) == 1 else backwards[0]
-            _warn_of_matlab(array, order)
-            return order
     described = f"{array.name} has the shape {shape}" + (f" along {_names(array)}" if any(named) else "")
     if len(orders) > 1:
         raise InputError(f"{described}, which is ambiguous. Set data.axes={' or data.axes='.join(orders)}.")
@@ -133,53 +127,43 @@ def _usual_orders(shape: tuple[int, ...], named: Sequence[str], channels: int, d
     return orders
 
 
-def _matlab_order(array: Array, axes: str, channels: int) -> str:
-    """`axes` as MATLAB shows the array, unless the channels prove that it is as h5py shows it."""
-    fitting = [
-        order for order in (axes, axes[::-1]) if "c" in order and array.shape[order.index("c")] == channels
-    ]
-    order = fitting[0] if fitting else axes
-    if fitting != [axes]:
-        _warn_of_matlab(array, order)
-    return order
+def names_its_space(array: Array, order: str, dimensions: int) -> bool:
+    """Whether the file names the spatial axes of `array`, and `order` agrees."""
+    named = _named_letters(array, dimensions)
+    return all(named[order.index(letter)] == letter for letter in space_of(dimensions))
 
 
-def _warn_of_matlab(array: Array, order: str) -> None:
-    sizes = ", ".join(f"{letter}={size}" for letter, size in zip(order, array.shape, strict=True))
-    warnings.warn(
-        f"{array.name} is read with {sizes}. If that is wrong, give data.axes in the order of MATLAB's "
-        f"size(), which is {array.shape}: HDF5 tools show it in reverse.",
-        stacklevel=1,
-    )
+def channels_by_name(names: Sequence[str], chosen: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """The channels `chosen` for fields of `sizes`, corrected where their `names` show a vector's components.
 
-
-_COMPONENT = re.compile(r"([uvw])\d*|(?:.*[^a-z]|[a-z])?([xyz])")  # such as u10, Vx and velocity_y
-
-
-def check_components(array: Array, order: str, sizes: Sequence[int]) -> None:
-    """Refuse fields of `sizes` channels if the file lists the components of a vector out of order."""
-    labels = array.axes[order.index("c")].labels if array.axes and "c" in order else ()
-    if len(labels) != sum(sizes):
-        return
-    hits = [_COMPONENT.fullmatch(label.lower()) for label in labels]
-    directions = [-1 if hit is None else "uvwxyz".index(hit[1] or hit[2]) % 3 for hit in hits]
-    channels: list[int] = []
-    for size in sizes:
-        own = range(len(channels), len(channels) + size)
-        is_vector = sorted(directions[i] for i in own) == list(range(size))
-        channels += sorted(own, key=directions.__getitem__) if is_vector else own
-    if channels != sorted(channels):
-        raise InputError(
-            f"{array.name} has the channels {', '.join(labels)}, and a vector's must begin with x. "
-            f"Set 'data.channels=[{','.join(map(str, channels))}]'."
-        )
+    >>> channels_by_name(["p", "v10", "u10"], range(3), [2, 1])
+    [2, 1, 0]
+    """
+    families = [list(family.values()) for family in direction_families(names, _DIRECTIONS)]
+    ends = list(accumulate(sizes))
+    fields = [list(chosen[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+    vectors = {i: field for i, field in enumerate(fields) if len(field) > 1}
+    right = {
+        i: field
+        for i, field in vectors.items()
+        if any(field == [c for c in f if c in field] for f in families)
+    }
+    for i in sorted(vectors.keys() - right.keys()):
+        free = [[c for c in family if all(c not in field for field in right.values())] for family in families]
+        options = [list(option) for family in free for option in combinations(family, sizes[i])]
+        if options := [option for option in options if {*option} & {*chosen}]:
+            right[i] = max(options, key=lambda option: len({*option} & {*fields[i]}))
+    if all(right[i] == fields[i] for i in right):
+        return list(chosen)
+    rest = (c for c in chosen if all(c not in field for field in right.values()))
+    return [c for i, field in enumerate(fields) for c in right.get(i) or [next(rest, c) for c in field]]
 
 
 def warn_if_misoriented(series: Series, name: str, fields: Sequence[str]) -> None:
     """Warn of a vector field that is nearly free of divergence only once its components are rearranged.
 
-    No shape tells `[x, y]` from `[y, x]`, and the wrong choice makes every equivariant network turn the
-    vectors the wrong way.
+    No shape tells `[x, y]` from `[y, x]`, and the wrong choice makes every equivariant network rotate
+    the vectors the wrong way.
     """
     frames, _, *space = series.shape
     if min(space) < 6:
@@ -187,11 +171,8 @@ def warn_if_misoriented(series: Series, name: str, fields: Sequence[str]) -> Non
     dimensions, middle = len(space), [slice(max(0, size // 2 - 32), size // 2 + 32) for size in space]
     frame = series[(slice(frames // 2, frames // 2 + 1), slice(None), *middle)][0].double()
     inner = (slice(None),) * 2 + (slice(1, -1),) * dimensions
-    for kind, field in zip(
-        fields, frame.split([dimensions if k == "vector" else 1 for k in fields]), strict=True
-    ):
-        if kind != "vector":
-            continue
+    parts = frame.split([dimensions if kind == "vector" else 1 for kind in fields])
+    for field in (part for part in parts if len(part) > 1):
         if _is_misoriented(torch.stack([torch.stack(torch.gradient(part)[::-1]) for part in field])[inner]):
             warnings.warn(
                 f"A vector field in {name} has a far smaller divergence with its components swapped or "

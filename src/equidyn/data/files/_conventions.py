@@ -1,21 +1,30 @@
-"""What the attributes of netCDF, HDF5 and Zarr arrays say, by the CF conventions (cfconventions.org).
+"""What a file says of its arrays: by the CF conventions, or by the layout of a known benchmark.
 
-xarray decodes the values. It is told here of the fill values that it would not know by itself.
+CF attributes (cfconventions.org) name the axes and give coordinates, packing and fill values in netCDF, HDF5
+and Zarr files. xarray decodes the values. Two collections of simulations have layouts of their own:
+
+- The Well: github.com/PolymathicAI/the_well, docs/data_format.md.
+- PDEBench: github.com/pdebench/PDEBench, by the writers in pdebench/data_gen.
 """
 
+import math
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from equidyn.data.files._arrays import Array, Arrays, Axis, Index, Unreadable
+from equidyn.data.files._arrays import Array, Arrays, Axis, Fetch, Index, Unreadable
 
 PACKING = ("scale_factor", "add_offset")
+_MEANING = ("axis", "units", "calendar", "standard_name")
+CF_ATTRIBUTES = (*PACKING, *_MEANING, "_Unsigned", "_FillValue", "missing_value", "coordinates", "bounds")
 
 # What netCDF writes where no value was given. Bytes are left out, since any of their values may be data.
 NETCDF_FILLS = {
@@ -38,6 +47,7 @@ _WORDS = {
     "x": "x nx xc xt width lon longitude rlon east",
 }
 _LETTERS = {word: letter for letter, words in _WORDS.items() for word in words.split()}
+_SPATIAL_PREFIX = re.compile(r"(?!xy|xz|yx|yz|zy|year|yr|zon|latent)n?([xyz]|lon|lat)")
 
 
 def text(value: object) -> str:
@@ -63,12 +73,15 @@ def named_axis(name: str, attributes: Mapping[str, Any] | None = None, points: A
         letter = _letter(name) or _letter(text(attributes.get("standard_name", "")))
         if not letter and units.startswith("degree"):
             letter = _letter(units)
-    if points is not None and points.ndim == 1 and points.dtype.kind in "OSUT":
-        return Axis(name, letter, labels=tuple(map(text, points)))
-    if points is None or points.ndim != 1 or points.dtype.kind not in "fiu":
+    if points is not None and points.ndim == 2 and points.dtype == "S1":  # netCDF-3 has no strings
+        points = np.array([row.tobytes().strip(b"\0 ") for row in points])
+    if points is None or points.ndim != 1:
         return Axis(name, letter)
-    coordinates = decoded(Array(points.shape, points.dtype, points.__getitem__), attributes)
-    return Axis(name, letter, coordinates.fetch((slice(None),)).astype(np.float64))
+    if points.dtype.kind not in "fiu":
+        return Axis(name, letter, labels=tuple(map(text, points)) if points.dtype.kind in "OSUT" else ())
+    values = decoded(Array(points.shape, points.dtype, points.__getitem__), attributes).fetch((slice(None),))
+    units, calendar = (text(attributes.get(key, "")) for key in ("units", "calendar"))
+    return Axis(name, letter, values.astype(np.float64), units=(units, calendar))
 
 
 def _letter(name: str) -> str:
@@ -79,9 +92,131 @@ def _letter(name: str) -> str:
     return letters.pop() if len(letters) == 1 else ""
 
 
-def coordinates_named_by(attributes: Mapping[str, Any]) -> list[str]:
-    """The variables that, by these attributes of another, describe its grid."""
-    return [name for key in ("coordinates", "bounds") for name in text(attributes.get(key, "")).split()]
+def with_coordinates(arrays: Arrays) -> Arrays:
+    """`arrays`, with what the file's other variables say of each: auxiliary and scalar coordinates.
+
+    Arrays that are shorter than one of their dimensions become unreadable.
+    """
+
+    def siblings(key: str, names: Iterable[str]) -> list[str]:
+        return [other for name in names if (other := key[: key.rfind("/") + 1] + name) in arrays]
+
+    def named_by(key: str, attribute: str) -> list[str]:
+        return siblings(key, text(arrays[key].attributes.get(attribute, "")).split())
+
+    @cache
+    def coordinate(key: str) -> tuple[str | None, Axis]:
+        return _auxiliary_coordinate(key.rpartition("/")[2], arrays[key])
+
+    grid = {other for key in arrays for name in ("coordinates", "bounds") for other in named_by(key, name)}
+    described = {}
+    for key, array in arrays.items():
+        if array.is_coordinate or key in grid or len(array.shape) < 2:
+            described[key] = replace(array, is_coordinate=array.is_coordinate or key in grid)
+            continue
+        keys = named_by(key, "coordinates")
+        keys += [other for other in siblings(key, ("time", "t")) if math.prod(arrays[other].shape) == 1]
+        # A weather forecast has several times, of which the one that it is valid at has this standard name.
+        keys.sort(key=lambda other: text(arrays[other].attributes.get("standard_name")) != "time")
+        axes, time = list(array.axes), None
+        for dimension, auxiliary in map(coordinate, keys):
+            if dimension is None and auxiliary.letter == "t" and auxiliary.points is not None:
+                time = time or auxiliary
+            axes = [_merged(axis, auxiliary) if axis.name == dimension else axis for axis in axes]
+        for axis, size in zip(axes, array.shape, strict=False):
+            if size < axis.size:
+                cause = f"is missing a part: only {size} of the {axis.size} records along {axis.name} were"
+                array = replace(array, fetch=partial(refuse, f"{cause} written. Add the rest."))
+        described[key] = replace(array, axes=_with_spatial_letters(axes), time=time)
+    return described
+
+
+def refuse(cause: str, index: Index) -> NDArray[Any]:
+    """The `fetch` of an array that cannot be read."""
+    raise Unreadable(cause)
+
+
+def _auxiliary_coordinate(name: str, array: Array) -> tuple[str | None, Axis]:
+    """The one dimension along which a coordinate varies, or None for a scalar; and its values as an axis."""
+    attributes = {key: value for key, value in array.attributes.items() if key in _MEANING}
+    dimensions, rank = [axis.name for axis in array.axes], len(array.shape)
+    if array.broken_link or (not array.is_real and not dimensions):
+        return None, Axis()
+    with suppress(Unreadable):
+        if array.dtype == "S1" and rank == 2:
+            return dimensions[0], named_axis(name, attributes, array.fetch((slice(None),) * 2))
+        if array.is_real and math.prod(array.shape) == 1:
+            return None, named_axis(name, attributes, np.ravel(array.fetch((slice(None),) * rank)))
+        # The lines through one corner tell a mesh, as from meshgrid, from a curvilinear grid.
+        lines = {
+            dimension: array.fetch(tuple(slice(None) if j == i else 0 for j in range(rank)))
+            for i, dimension in enumerate(dimensions if all(array.shape) else ())
+        }
+        varying = [dimension for dimension, line in lines.items() if dimension and (line != line[0]).any()]
+        if len(varying) == 1:
+            return varying[0], named_axis(name, attributes, lines[varying[0]])
+    return None, Axis()
+
+
+def _merged(axis: Axis, auxiliary: Axis) -> Axis:
+    """`axis`, completed by an auxiliary coordinate. Its own coordinates win, unless they are mere indices."""
+    if auxiliary.labels:
+        return replace(axis, labels=axis.labels or auxiliary.labels)
+    if not auxiliary.letter or axis.letter not in ("", auxiliary.letter):
+        return axis
+    points = axis.points
+    is_index = points is None or (not any(axis.units) and points[0] in (0, 1) and all(np.diff(points) == 1))
+    return replace(auxiliary if is_index else axis, name=axis.name, letter=auxiliary.letter, size=axis.size)
+
+
+def _with_spatial_letters(axes: Sequence[Axis]) -> tuple[Axis, ...]:
+    """Recognise spatial axes whose names tell their direction only as a set: xF and yC, posx and posy."""
+    names, letters = [axis.name.lower() for axis in axes], [axis.letter for axis in axes]
+    guesses = ["" if (hit := _SPATIAL_PREFIX.match(name)) is None else _LETTERS[hit[1]] for name in names]
+    for family in direction_families(names, ("x y z", "x1 x2 x3", "x0 x1 x2")):
+        for direction, i in family.items() if 0 in family else ():
+            guesses[i] = "xyz"[direction]
+    taken = {letter for letter in letters if letters.count(letter) == 1} - {""}
+    for i, guess in enumerate(guesses):
+        if guess and taken.isdisjoint({guess, letters[i]}):
+            letters[i] = guess
+    if len({*letters} & {*"xyz"}) < 2:
+        return tuple(axes)
+    return tuple(replace(axis, letter=letter) for axis, letter in zip(axes, letters, strict=True))
+
+
+def direction_families(names: Sequence[str], spellings: Iterable[str]) -> list[dict[int, int]]:
+    """The sets of `names` that differ only in a direction, each as {direction: index in `names`}.
+
+    Each of `spellings` lists the words for the directions 0, 1 and 2.
+
+    >>> direction_families(["p", "vel_y", "vel_x"], ["x y z"])
+    [{0: 2, 1: 1}]
+    """
+    families: dict[tuple[str, str, str], dict[int, int]] = {}
+    for spelling in spellings:
+        for (direction, word), (i, name) in product(enumerate(spelling.split()), enumerate(names)):
+            for hit in re.finditer(word, name := name.lower()):
+                families.setdefault((name[: hit.start()], spelling, name[hit.end() :]), {})[direction] = i
+    return [family for family in families.values() if len(family) > 1]
+
+
+def times_of(axes: Sequence[Axis]) -> NDArray[np.float64]:
+    """The points of time `axes` in a row: as stored if they share their units, and else in days.
+
+    Raises:
+        ValueError, TypeError: If the units are not all dates, or all durations.
+    """
+    if len({axis.units for axis in axes}) == 1:
+        return np.concatenate([np.ravel(axis.points) for axis in axes])  # type: ignore[arg-type]
+    import xarray
+
+    dates = []
+    for axis in axes:  # xarray gives each file that it writes an origin and a unit of its own
+        attributes = {"units": axis.units[0], "calendar": axis.units[1] or "standard"}
+        variable = xarray.Variable("point", axis.points, attributes)
+        dates += list(xarray.decode_cf(xarray.Dataset({"t": variable}), decode_timedelta=True)["t"].values)
+    return np.array([np.timedelta64(date - dates[0]) / np.timedelta64(1, "D") for date in dates])
 
 
 def declared_fills(attributes: Mapping[str, Any]) -> list[Any]:
@@ -97,6 +232,7 @@ def netcdf_fills(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> list[fl
 
 def decoded(array: Array, attributes: Mapping[str, Any], fills: Iterable[Any] = ()) -> Array:
     """`array` with its signedness, scale and offset applied, and NaN for its declared and other `fills`."""
+    array = replace(array, attributes=attributes)
     if array.dtype is None or array.dtype.kind not in "fiu":
         return array
     dtype = array.dtype.newbyteorder("=")
@@ -112,8 +248,8 @@ def decoded(array: Array, attributes: Mapping[str, Any], fills: Iterable[Any] = 
         encoding["missing_value"] = np.array(missing, meant)
     if not encoding:
         return array
-    is_packed = any(key in encoding for key in PACKING)
-    return replace(array, dtype=np.dtype("f8") if is_packed else meant, fetch=_Decoder(array.fetch, encoding))
+    dtype = np.dtype("f8") if any(key in encoding for key in PACKING) else meant
+    return replace(array, dtype=dtype, fetch=partial(_fetch_decoded, array.fetch, encoding))
 
 
 def _is_unsigned(attributes: Mapping[str, Any]) -> bool:
@@ -135,19 +271,13 @@ def _as_stored(fills: Iterable[Any], dtype: np.dtype[Any], meant: np.dtype[Any])
     return values
 
 
-@dataclass(frozen=True)
-class _Decoder:
-    fetch: Callable[[Index], NDArray[Any]]
-    encoding: dict[str, Any]
+def _fetch_decoded(fetch: Fetch, encoding: dict[str, Any], index: Index) -> NDArray[Any]:
+    import xarray
 
-    def __call__(self, index: Index) -> NDArray[Any]:
-        import xarray
-
-        stored = np.asarray(self.fetch(index))
-        variable = xarray.Variable([f"axis_{i}" for i in range(stored.ndim)], stored, self.encoding)
-        with warnings.catch_warnings(action="ignore", category=xarray.SerializationWarning):  # several fills
-            dataset = xarray.decode_cf(xarray.Dataset({"array": variable}), decode_times=False)
-            return dataset.variables["array"].values
+    stored = np.asarray(fetch(index))
+    variable = xarray.Variable([f"axis_{i}" for i in range(stored.ndim)], stored, encoding)
+    with warnings.catch_warnings(action="ignore", category=xarray.SerializationWarning):  # several fills
+        return xarray.decode_cf(xarray.Dataset({"array": variable}), decode_times=False)["array"].values
 
 
 _WELL_FIELD = re.compile(r"t([012])_fields/[^/]+")
@@ -166,7 +296,7 @@ def with_benchmark_axes(file: Any, arrays: Arrays) -> Arrays:
     }
 
 
-def evident_keys(arrays: Arrays, inputs: Sequence[str]) -> list[str] | None:
+def default_keys(arrays: Arrays, inputs: Sequence[str]) -> list[str] | None:
     """The keys of the fields `inputs` in a benchmark's file, if it has just one field of each such kind."""
     named = [key for key, array in arrays.items() if any(axis.letter == "t" for axis in array.axes)]
     if any(_SEED.fullmatch(key) for key in named):
@@ -197,7 +327,8 @@ def _well(file: Any, arrays: Arrays) -> Arrays:
         letters = [*"xyz"[: len(names)]]
     if (grid := text(file.attrs.get("grid_type", "cartesian"))) != "cartesian":
         warnings.warn(
-            f"{file.filename} has a {grid} grid, so turning the arrays does not turn the flow.", stacklevel=1
+            f"{file.filename} has a {grid} grid, so rotating the arrays does not rotate the flow.",
+            stacklevel=1,
         )
 
     def axis(name: str, letter: str) -> Axis:
@@ -217,26 +348,16 @@ def _well(file: Any, arrays: Arrays) -> Arrays:
         axes += [one for one, is_there in zip(space, varies, strict=True) if is_there]
         axes += [Axis("component", "c")] if rank else []
         if rank == 1 and letters != sorted(letters):
-            array = replace(array, fetch=_Components(array.fetch, np.argsort(letters)))
+            array = replace(array, fetch=partial(_fetch_reordered, array.fetch, np.argsort(letters)))
         if rank == 2:
-            array = replace(array, fetch=_refuse_tensor)
+            cause = "is a tensor field, which rotates unlike scalars and vectors. Leave it out of data.key."
+            array = replace(array, fetch=partial(refuse, cause))
         found[key] = replace(array, axes=tuple(axes)) if len(axes) == len(array.shape) else array
     return found
 
 
-@dataclass(frozen=True)
-class _Components:
-    """Puts the last axis in the order `order`."""
-
-    fetch: Callable[[Index], NDArray[Any]]
-    order: NDArray[Any]
-
-    def __call__(self, index: Index) -> NDArray[Any]:
-        return self.fetch((*index[:-1], slice(None)))[..., self.order[index[-1]]]
-
-
-def _refuse_tensor(index: Index) -> NDArray[Any]:
-    raise Unreadable("is a tensor field, which turns unlike scalars and vectors. Leave it out of data.key.")
+def _fetch_reordered(fetch: Fetch, components: NDArray[Any], index: Index) -> NDArray[Any]:
+    return fetch((*index[:-1], slice(None)))[..., components[index[-1]]]
 
 
 def _pdebench_order(key: str, arrays: Arrays) -> str | None:
@@ -251,9 +372,8 @@ def _pdebench_order(key: str, arrays: Arrays) -> str | None:
     if len(space) > 1 and shape[-len(space) :] == sizes:
         return {1: "n" + space, 2: "nt" + space}.get(len(shape) - len(space))
     if _is_incompressible(arrays):
-        return {("velocity", 5): "ntxyc", ("particles", 5): "ntxyc", ("force", 4): "nxyc"}.get(
-            (key, len(shape))
-        )
+        order = {"velocity": "ntxyc", "particles": "ntxyc", "force": "nxyc"}.get(key, "")
+        return order if len(order) == len(shape) else None
     return None
 
 

@@ -1,4 +1,4 @@
-"""Users' own fields, from NumPy, torch, HDF5, netCDF, Zarr or MATLAB files."""
+"""The data sets that read users' files, and how their frames are split and cut into examples."""
 
 import math
 import re
@@ -18,24 +18,24 @@ from torch.utils.data import Dataset
 
 from equidyn.data._splits import Load, Splits, staged
 from equidyn.data._windows import (
-    Forecasts,
-    Refinements,
+    ForecastWindows,
     Series,
     Span,
+    SuperResolutionWindows,
     check_fractions,
     check_grid,
     check_patches,
-    check_refinement,
-    three_ranges,
+    check_super_resolution,
+    split_ranges,
 )
 from equidyn.data.files._arrays import Array, check_link, choose
 from equidyn.data.files._axes import check_order, warn_if_misoriented
-from equidyn.data.files._finding import File, check_consecutive, files_in, matches, splits_by_name
+from equidyn.data.files._finding import File, files_in, frame_order, matches, splits_by_name
 from equidyn.data.files._formats import arrays_in
 from equidyn.data.files._series import (
     Part,
+    Selection,
     StoredSeries,
-    Wanted,
     check_precision,
     find_series,
     in_memory_if_small,
@@ -69,12 +69,46 @@ def fields(
     scale: float | Sequence[float] | None = None,
     reader: int = READER,
 ) -> Load:
-    """The arrays at `path`, as examples for the config's section `task`. docs/own-data.md explains the keys.
+    """Your own fields, from NumPy, torch, HDF5, netCDF, Zarr or MATLAB files.
 
-    Only archives need `data_dir`, to be unpacked in.
+    Small data is loaded at once, and large data is read example by example. docs/own-data.md has the rules.
+
+    Args:
+        data_dir: Where archives are unpacked. Nothing else is written.
+        path: A file, a Zarr store, a folder, a zip, or a pattern with `*`.
+        task: The config's section `task`: its `name` (`forecast`, `super_resolve` or `classify`) and `inputs`
+            (`vector` or `scalar` for each field), and perhaps `dimensions`, `frames`, `factor`, `classes`
+            and `periodic`.
+        key: The array in a file. A list joins arrays as channels, and `*` matches a series.
+        axes: One letter an axis, of `n` (simulation or example), `t`, `c`, `z`, `y` and `x`. By default they
+            follow from the file's names for them, or from the shape.
+        channels: The channels to use, in order.
+        labels: To classify: the key of the class indices, or a file of them.
+        split: Whether validation and test are the last frames (`time`), the last simulations (`simulation`),
+            or those that are called so (`name`).
+        val_fraction: The share for validation.
+        test_fraction: The share for testing.
+        rollout: The target frames of a validation or test forecast.
+        train_rollout: The target frames of a training forecast.
+        patch: The side of an example in cells, or None for the whole grid.
+        stride: The cells between training patches. By default they lie side by side.
+        offset: Values are read as `(value - offset) / scale`. A number, or one for each field.
+        scale: See `offset`.
+        reader: The version of the rules for reading. Stored runs may need 1.
+
+    Returns:
+        Splits with the shapes that `Splits` describes.
+
+    Examples:
+        >>> import numpy, tempfile
+        >>> with tempfile.TemporaryDirectory() as name:
+        ...     numpy.save(path := Path(name, "flow.npy"), numpy.ones((20, 2, 4, 5)))
+        ...     splits = fields(Path(name), path, {"name": "forecast", "inputs": ["vector"], "frames": 3})
+        >>> [tuple(part.shape) for part in splits.train[0]]
+        [(6, 4, 5), (1, 2, 4, 5)]
     """
     check_choice("task.name", task["name"], ("forecast", "super_resolve", "classify"))
-    sizes, dimensions = field_sizes(task), task.get("dimensions", 2)
+    sizes, dimensions = _field_sizes(task), task.get("dimensions", 2)
     successive = task["name"] == "forecast" or task.get("frames", 1) != 1
     check_integer("data.reader", reader, most=READER)
     units, legacy = units_of(offset, scale, task["inputs"], sizes), reader < READER
@@ -110,26 +144,28 @@ def fields(
     elif labels is not None:
         raise InputError(f"task.name={task['name']} takes no data.labels. Set task.name=classify.")
     else:
-        cutting = Cutting(task, val_fraction, test_fraction, patch, stride, split, rollout, train_rollout)
+        windowing = _Windowing(
+            task, val_fraction, test_fraction, patch, stride, split, rollout, train_rollout
+        )
     paths, chosen = matches(path), channels and list(channels)
-    wanted = Wanted(task["inputs"], sizes, dimensions, successive, keys, axes, chosen, units, legacy)
+    selection = Selection(task["inputs"], sizes, dimensions, successive, keys, axes, chosen, units, legacy)
 
     def load() -> Splits:
         own = labels and Path(str(labels)).expanduser().resolve()
         files = [file for file in files_in(paths, legacy) if not own or file.name.resolve() != own]
         if not files:
             raise InputError(f"data.path={path} has only the labels. Name the fields with it.")
-        stored = find_series(files, data_dir, wanted)
-        check_series(stored, task)
+        stored = find_series(files, data_dir, selection)
+        _check_series(stored, task)
         if not legacy:
             check_precision(stored, successive)
         facts = {"source": str(path), "axes": stored[0].axes, "reader": reader}
         if stored[0].flipped:
             facts["flipped"] = stored[0].flipped
         if labels is None:
-            return cutting.splits(stored, facts | {"simulations": len(stored)})
-        classes = read_labels(str(labels), files, keys, data_dir, task["classes"], legacy)
-        train, val, test = labelled_sets(stored, classes, split, val_fraction, test_fraction)
+            return windowing.splits(stored, facts | {"simulations": len(stored)})
+        classes = _read_labels(str(labels), files, keys, data_dir, task["classes"], legacy)
+        train, val, test = _labelled_sets(stored, classes, split, val_fraction, test_fraction)
         return Splits(train, val, test, facts)
 
     return load
@@ -148,10 +184,17 @@ def jhtdb_cutouts(
     patch: int | None = 16,
     stride: int | None = None,
 ) -> Load:
-    """The velocities in the cutouts at `path`, all of one region, as one series in order of time index."""
-    if field_sizes(task) != [3]:
+    """Velocities from HDF5 cutouts of the Johns Hopkins Turbulence Databases, split in time.
+
+    The cutouts at `path` must cover one region, and become one series in order of time index. Their layout is
+    that of the database's client, github.com/sciserver/giverny: a data set `velocity_<time index>` of shape
+    `[z, y, x, (x, y, z)]` for each frame, beside `xcoor`, `ycoor` and `zcoor`.
+
+    The arguments and the shapes of the examples are those of `fields`.
+    """
+    if _field_sizes(task) != [3]:
         raise InputError("Cutouts hold one 3D velocity. Set task.inputs=[vector] and task.dimensions=3.")
-    cutting = Cutting(task, val_fraction, test_fraction, patch, stride)
+    windowing = _Windowing(task, val_fraction, test_fraction, patch, stride)
     paths = matches(path)
 
     def load() -> Splits:
@@ -183,9 +226,9 @@ def jhtdb_cutouts(
         assert first is not None
         _warn_if_not_cubic(*first)
         times = sorted(frames)
-        check_consecutive([f"time index {time} in {path}" for time in times])
+        frame_order([f"time index {time} in {path}" for time in times])  # refuses gaps
         series = StoredSeries(str(path), [[Part(frames[time], "zyxc")] for time in times])
-        return cutting.splits([series], {"source": str(path), "time_indices": [times[0], times[-1]]})
+        return windowing.splits([series], {"source": str(path), "time_indices": [times[0], times[-1]]})
 
     return load
 
@@ -195,16 +238,15 @@ def _warn_if_not_cubic(name: Path, points: list[NDArray[np.float32]]) -> None:
     if spacings.size and spacings.max() > 1.02 * spacings.min():
         warnings.warn(
             f"The points of {name} are {spacings.min():.3g} to {spacings.max():.3g} apart. "
-            "Its cells are not cubes, so turning the grid does not turn the flow.",
+            "Its cells are not cubes, so rotating the grid does not rotate the flow.",
             stacklevel=1,
         )
 
 
-SPLITS = ("time", "simulation", "name")
-_NAMES = ("training", "validation", "test")
+_SPLIT_NAMES = ("training", "validation", "test")
 
 
-def field_sizes(task: Mapping[str, Any]) -> list[int]:
+def _field_sizes(task: Mapping[str, Any]) -> list[int]:
     """The channels of each field in `task.inputs`."""
     check_integer("task.dimensions", dimensions := task.get("dimensions", 2), least=2, most=3)
     if not isinstance(task["inputs"], list | tuple) or not task["inputs"]:
@@ -214,9 +256,9 @@ def field_sizes(task: Mapping[str, Any]) -> list[int]:
     return [dimensions if kind == "vector" else 1 for kind in task["inputs"]]
 
 
-def check_series(stored: Sequence[StoredSeries], task: Mapping[str, Any]) -> None:
+def _check_series(stored: Sequence[StoredSeries], task: Mapping[str, Any]) -> None:
     """Refuse series that do not have the task's channels, on one grid."""
-    first, channels = stored[0], sum(field_sizes(task))
+    first, channels = stored[0], sum(_field_sizes(task))
     for series in stored:
         if series.shape[1] != channels:
             raise InputError(
@@ -237,8 +279,8 @@ def _ends_blank(series: Series) -> bool:
 
 
 @dataclass(frozen=True)
-class Cutting:
-    """How series become the examples of `task`, which is to forecast or to super-resolve."""
+class _Windowing:
+    """Splits series of frames, and cuts them into the windows of `task`: to forecast or to super-resolve."""
 
     task: Mapping[str, Any]
     val_fraction: float
@@ -251,14 +293,14 @@ class Cutting:
 
     def __post_init__(self) -> None:
         check_choice("task.name", self.task["name"], ("forecast", "super_resolve"))
-        check_choice("data.split", self.split, SPLITS)
+        check_choice("data.split", self.split, ("time", "simulation", "name"))
         check_fractions(self.val_fraction, self.test_fraction)
         check_patches(self.patch, self.stride, self.task.get("periodic", False))
         check_integer("task.frames", self._frames)
         check_integer("data.rollout", self.rollout)
         check_integer("data.train_rollout", self.train_rollout)
         if not self._forecasts:
-            check_refinement(self._frames, self.task.get("factor", 0))
+            check_super_resolution(self._frames, self.task.get("factor", 0))
 
     @property
     def _frames(self) -> int:
@@ -269,7 +311,6 @@ class Cutting:
         return self.task["name"] == "forecast"
 
     def splits(self, stored: Sequence[StoredSeries], facts: dict[str, Any]) -> Splits:
-        check_series(stored, self.task)
         _, channels, *space = stored[0].shape
         check_grid(space, self.patch, 1 if self._forecasts else self.task["factor"])
         steps = (self.train_rollout, self.rollout, self.rollout) if self._forecasts else (0, 0, 0)
@@ -286,11 +327,11 @@ class Cutting:
                 stacklevel=1,
             )
 
-        def examples(split: int, stride: int | None = None) -> Forecasts | Refinements:
+        def examples(split: int, stride: int | None = None) -> ForecastWindows | SuperResolutionWindows:
             spans: list[Span] = [(series[i], span) for i, span in times[split].items()]
             if self._forecasts:
-                return Forecasts(spans, self._frames, steps[split], self.patch, stride)
-            return Refinements(spans, self._frames, self.task["factor"], self.patch, stride)
+                return ForecastWindows(spans, self._frames, steps[split], self.patch, stride)
+            return SuperResolutionWindows(spans, self._frames, self.task["factor"], self.patch, stride)
 
         return Splits(examples(0, self.stride), examples(1), examples(2), facts)
 
@@ -299,15 +340,15 @@ class Cutting:
         fractions = self.val_fraction, self.test_fraction
         named = splits_by_name([series.name for series in stored], self.split)
         if self.split == "time":
-            thirds = [three_ranges(series.shape[0], *fractions) for series in stored]
+            thirds = [split_ranges(series.shape[0], *fractions) for series in stored]
             times = [dict(enumerate(spans)) for spans in zip(*thirds, strict=True)]
         else:
-            parts = named or three_ranges(len(stored), *fractions)
+            parts = named or split_ranges(len(stored), *fractions)
             times = [{i: range(stored[i].shape[0]) for i in part} for part in parts]
         if named and not times[1]:
             for i in times[0]:
-                times[0][i], times[1][i], _ = three_ranges(stored[i].shape[0], self.val_fraction, 0)
-        for name, spans, count in zip(_NAMES, times, steps, strict=True):
+                times[0][i], times[1][i], _ = split_ranges(stored[i].shape[0], self.val_fraction, 0)
+        for name, spans, count in zip(_SPLIT_NAMES, times, steps, strict=True):
             if not spans:
                 raise InputError(
                     f"{len(stored)} simulation(s) leave none for {name}. "
@@ -340,7 +381,7 @@ class _Labelled(Dataset[tuple[Tensor, Tensor]]):
         return self._series[which][frame : frame + 1, :][0].clone(), self._labels[example]
 
 
-def read_labels(
+def _read_labels(
     labels: str, files: Sequence[File], keys: Sequence[str] | None, data_dir: Path, classes: int, legacy: bool
 ) -> Tensor:
     """The class indices in the file `labels` if there is one, and else under that key in each of `files`.
@@ -350,9 +391,11 @@ def read_labels(
     own = Path(labels).expanduser()
     patterns = [key for key in keys or () if key.count("*") == labels.count("*") > 0]
     is_file = own.is_file() or own.suffix == ".zarr"
-    wanted, parts = None if is_file else [*patterns, labels], []
+    label_keys, parts = None if is_file else [*patterns, labels], []
     for file in [File(own)] if is_file else files:
-        for *_, array in choose(arrays_in(file, data_dir, legacy), wanted, file.name, 1, signed=not legacy):
+        for *_, array in choose(
+            arrays_in(file, data_dir, legacy), label_keys, file.name, 1, signed=not legacy
+        ):
             values = torch.from_numpy(array.read((slice(None),) * len(array.shape)))
             if values.squeeze().ndim > 1 or (values != values.round()).any():
                 raise InputError(
@@ -367,7 +410,7 @@ def read_labels(
     return torch.cat(parts)
 
 
-def labelled_sets(
+def _labelled_sets(
     stored: Sequence[StoredSeries], labels: Tensor, split: str, val_fraction: float, test_fraction: float
 ) -> list[_Labelled]:
     """Training, validation and test sets, by name or by one fixed shuffle: files are often sorted."""
@@ -379,7 +422,7 @@ def labelled_sets(
     named = splits_by_name([series.name for series in stored], split) or [list(range(len(stored))), [], []]
     pool, val, test = ([j for i in part for j in range(ends[i], ends[i + 1])] for part in named)
     order = torch.randperm(len(pool), generator=private_generator(0, "split"), device="cpu").tolist()
-    parts = three_ranges(len(pool), 0 if val else val_fraction, 0 if test else test_fraction)
+    parts = split_ranges(len(pool), 0 if val else val_fraction, 0 if test else test_fraction)
     sets = [
         own + sorted(pool[order[i]] for i in part) for own, part in zip(([], val, test), parts, strict=True)
     ]

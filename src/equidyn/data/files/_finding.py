@@ -1,4 +1,4 @@
-"""Finding the files of a data set: in a folder, in a zip archive, or by a pattern."""
+"""Finding the files of a data set, and reading their names: the order of frames, and users' own splits."""
 
 import glob
 import hashlib
@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import reduce
 from itertools import pairwise
 from pathlib import Path, PurePath
 
-from equidyn.data._cache import made_once
+from equidyn.data._cache import write_once
 from equidyn.errors import InputError
 
 _LEGACY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".h5", ".hdf5", ".hdf", ".nc", ".mat")
@@ -43,7 +44,7 @@ class File:
         identity = f"{Path(str(archive.filename)).name} {self.member} {entry.CRC} {entry.file_size}"
         digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
         with reading(self.name):
-            return made_once(data_dir / ".unpacked" / digest[:2] / digest[2:], unpack)
+            return write_once(data_dir / ".unpacked" / digest[:2] / digest[2:], unpack)
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def files_in(paths: Sequence[Path], legacy: bool = False) -> list[File]:
             files.add(File(path))
     if not files:
         raise InputError(f"{paths[0]} holds no file that ends in {', '.join(SUFFIXES)}. Correct the path.")
-    return sorted(files, key=lambda file: natural(str(file.name), signed=not legacy))
+    return sorted(files, key=lambda file: natural_key(str(file.name), signed=not legacy))
 
 
 def zarr_roots(archive: zipfile.ZipFile) -> list[str]:
@@ -129,23 +130,61 @@ def _is_data(name: PurePath, suffixes: Sequence[str]) -> bool:
 
 _UNSIGNED = re.compile(r"(\d+(?:\.\d+)?)")
 _SIGNED = re.compile(r"((?:(?<![^\W_])[-+])?\d+(?:\.\d+)?)")  # no sign directly after a letter or digit
+_SCIENTIFIC = re.compile(r"((?:(?<![^\W_])[-+])?\d+(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)?)")
+_DATE = re.compile(  # year and month, then perhaps day, hour, minute and second
+    r"(?<!\d)((?:1[89]|2[01])\d\d)([-_.]?)(\d\d)"
+    r"(?:\2(\d\d)(?:[-_.T ]?(\d\d)(?:[-_:h]?(\d\d)(?:[-_:m]?(\d\d))?)?)?)?(?!\d)"
+)
 
 
-def natural(name: str, signed: bool = True) -> tuple[list[str | float], str]:
+def natural_key(name: str, signed: bool = True) -> tuple[list[str | float], str]:
     """A key that sorts by the numbers in `name`. A hyphen after a letter or digit is no sign.
 
-    >>> sorted(["t_10", "t_-1", "t_0.5", "t_2", "t_-2"], key=natural)
+    >>> sorted(["t_10", "t_-1", "t_0.5", "t_2", "t_-2"], key=natural_key)
     ['t_-2', 't_-1', 't_0.5', 't_2', 't_10']
-    >>> sorted(["t-10", "t-1", "t-2"], key=natural)
+    >>> sorted(["t-10", "t-1", "t-2"], key=natural_key)
     ['t-1', 't-2', 't-10']
     """
-    parts = (_SIGNED if signed else _UNSIGNED).split(name)
-    return [float(part) if i % 2 else part for i, part in enumerate(parts)], name
+    return _split_numbers(name, _SIGNED if signed else _UNSIGNED), name
 
 
-def check_consecutive(names: Sequence[str], signed: bool = True) -> None:
-    """Refuse frames, in natural order, whose names do not count up evenly."""
-    parts = [natural(name, signed)[0] for name in names]
+def frame_order(names: Sequence[str], legacy: bool = False) -> list[int]:
+    """The indices of the frames `names` in order of time. Refuses names that do not count up evenly.
+
+    Unless `legacy`, a number may be signed, have an exponent, or be a date.
+
+    >>> frame_order(["u_1.0e-01", "u_5.0e-02", "u_1.5e-01"])
+    [1, 0, 2]
+    """
+    number = _UNSIGNED if legacy else _SCIENTIFIC
+    order = sorted(range(len(names)), key=lambda i: _split_numbers(names[i], number))
+    names = [names[i] for i in order]
+    try:
+        _check_consecutive(names, [_split_numbers(name, number) for name in names])
+    except InputError:
+        dated = [_split_numbers(_DATE.sub(_as_days, name), number) for name in names]
+        if legacy or len({tuple(parts[::2]) for parts in dated}) > 1:
+            raise
+    else:
+        return order
+    _check_consecutive(names, dated)
+    return order
+
+
+def _split_numbers(name: str, number: re.Pattern[str]) -> list[str | float]:
+    return [float(part) if i % 2 else part for i, part in enumerate(number.split(name))]
+
+
+def _as_days(match: re.Match[str]) -> str:
+    year, _, month, day, *clock = match.groups()
+    try:
+        date = datetime(int(year), int(month), int(day or 1), *(int(part or 0) for part in clock))  # type: ignore[arg-type]
+    except ValueError:
+        return match[0]
+    return f"day {(date - datetime.min) / timedelta(days=1):.7f} "
+
+
+def _check_consecutive(names: Sequence[str], parts: Sequence[list[str | float]]) -> None:
     for (name, a), (other, b) in pairwise(zip(names, parts, strict=True)):
         if a[::2] != b[::2] or a == b:
             raise InputError(
@@ -168,7 +207,7 @@ def check_consecutive(names: Sequence[str], signed: bool = True) -> None:
             )
 
 
-_WORDS = ({"train", "training"}, {"val", "valid", "validation"}, {"test", "testing"})
+_SPLIT_WORDS = ({"train", "training"}, {"val", "valid", "validation"}, {"test", "testing"})
 
 
 def splits_by_name(names: Sequence[str], split: str) -> list[list[int]] | None:
@@ -176,7 +215,7 @@ def splits_by_name(names: Sequence[str], split: str) -> list[list[int]] | None:
     words = [Counter(re.findall("[a-z]+", name.lower())) for name in names]
     shared = reduce(Counter.__and__, words)  # such as the folders above
     own = [set(counts - shared) for counts in words]
-    train, val, test = ([i for i, found in enumerate(own) if found & role] for role in _WORDS)
+    train, val, test = ([i for i, found in enumerate(own) if found & role] for role in _SPLIT_WORDS)
     if split != "name":
         if train and (val or test):
             warnings.warn(

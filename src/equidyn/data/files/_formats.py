@@ -1,4 +1,8 @@
-"""Telling a file's format by its content. Each format's library is imported when a file needs it."""
+"""Readers of NumPy, torch, MATLAB 5, netCDF-3 and Zarr files, chosen by a file's content.
+
+Each lists a file's arrays without loading them where the format allows, and runs no code from the file.
+SciPy, xarray and Zarr are imported when a file needs them. HDF5 has a module of its own.
+"""
 
 import base64
 import math
@@ -7,19 +11,21 @@ import struct
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import IO, Any
 
+import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from equidyn.data.files._arrays import Array, Arrays, Axis, Index, Unreadable
-from equidyn.data.files._conventions import PACKING, coordinates_named_by, decoded, named_axis, netcdf_fills
+from equidyn.data.files._conventions import PACKING, decoded, named_axis, netcdf_fills, with_coordinates
 from equidyn.data.files._finding import File, reading, zarr_roots
+from equidyn.data.files._hdf5 import read_hdf5
 from equidyn.errors import InputError
 from equidyn.files import check_archive
 from equidyn.memory import check_fits
@@ -39,7 +45,8 @@ def arrays_in(file: File, data_dir: Path, legacy: bool = False) -> Arrays:
     path = file.on_disk(data_dir).absolute()
     with reading(file.name):
         try:
-            arrays = _in_any_format(path, file.name, data_dir.absolute(), legacy)
+            arrays = _read_any_format(path, file.name, data_dir.absolute(), legacy)
+            arrays = arrays if legacy else with_coordinates(arrays)
         except pickle.UnpicklingError:
             raise InputError(
                 f"{file.name} holds pickled objects other than tensors, and loading those could run code. "
@@ -51,40 +58,38 @@ def arrays_in(file: File, data_dir: Path, legacy: bool = False) -> Arrays:
     }
 
 
-def _in_any_format(path: Path, name: Path, data_dir: Path, legacy: bool) -> Arrays:
+def _read_any_format(path: Path, name: Path, data_dir: Path, legacy: bool) -> Arrays:
     if path.is_dir():
-        return in_zarr(path, name, [""])
+        return _read_zarr(path, name, [""])
     with path.open("rb") as stream:
         start = stream.read(32)
     if start.startswith(b"\x93NUMPY"):
-        return in_npy(path)
+        return _read_npy(path)
     if start.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if roots := zarr_roots(archive):
-                return in_zarr(path, name, roots)
+                return _read_zarr(path, name, roots)
             is_torch = any(member.endswith("/data.pkl") for member in archive.namelist())
         check_archive(path)
-        return in_pt(path) if is_torch else in_npz(path, name, data_dir)
+        return _read_pt(path) if is_torch else _read_npz(path, name, data_dir)
     if start.startswith(b"\x80"):  # a pickle, as torch wrote before version 1.6
-        return in_whole_pt(path)
+        return _read_whole_pt(path)
     if start.startswith((b"CDF\x01", b"CDF\x02")):
-        return in_netcdf3(path)
+        return _read_netcdf3(path)
     if start.startswith(b"MATLAB 5.0"):
-        return in_matlab5(path)
+        return _read_matlab5(path)
     for signature, cause in _REFUSED.items():
         if start.startswith(signature):
             raise InputError(f"{name} {cause}")
 
-    from equidyn.data.files._hdf5 import in_hdf5, is_hdf5
-
-    if is_hdf5(path):
-        return in_hdf5(path, legacy)
+    if h5py.is_hdf5(path):
+        return read_hdf5(path, legacy)
     cause = f"no {_FORMATS} file" if start else "empty"
     raise InputError(f"{name} is {cause}. Save the data as {_FORMATS}.")
 
 
 @dataclass(frozen=True)
-class Layout:
+class _Layout:
     """Where an array lies in a file. Strides are in bytes."""
 
     offset: int
@@ -99,7 +104,7 @@ class Layout:
         return (values.astype(np.uint32) << 16).view(np.float32) if self.bfloat16 else values
 
 
-def _npy_layout(stream: IO[bytes], size: int, start: int = 0) -> Layout:
+def _npy_layout(stream: IO[bytes], size: int, start: int = 0) -> _Layout:
     """The layout of the `size` bytes of .npy content in `stream`, which lie at `start` in their file."""
     old = np.lib.format.read_magic(stream) == (1, 0)
     read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -110,16 +115,17 @@ def _npy_layout(stream: IO[bytes], size: int, start: int = 0) -> Layout:
     strides = [
         dtype.itemsize * math.prod(shape[:i] if fortran else shape[i + 1 :]) for i in range(len(shape))
     ]
-    return Layout(start + stream.tell(), shape, tuple(strides), dtype)
+    return _Layout(start + stream.tell(), shape, tuple(strides), dtype)
 
 
-def in_npy(path: Path) -> Arrays:
+def _read_npy(path: Path) -> Arrays:
+    """Memory-mapped."""
     with path.open("rb") as stream:
         layout = _npy_layout(stream, path.stat().st_size)
     return {"": Array(layout.shape, layout.dtype, partial(layout.read, path))}
 
 
-def in_npz(path: Path, name: Path, data_dir: Path) -> Arrays:
+def _read_npz(path: Path, name: Path, data_dir: Path) -> Arrays:
     arrays = {}
     with zipfile.ZipFile(path) as archive, path.open("rb") as raw:
         for entry in archive.infolist():
@@ -144,12 +150,13 @@ def _unpacked(path: Path, member: str, name: Path, data_dir: Path) -> Path:
         return File(name, archive, member).on_disk(data_dir)
 
 
-def in_pt(path: Path) -> Arrays:
+def _read_pt(path: Path) -> Arrays:
+    """The tensors that `torch.save` wrote, memory-mapped if they are stored as plain bytes."""
     with zipfile.ZipFile(path) as archive:
         packed = any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist())
         orders = {archive.read(name).decode() for name in archive.namelist() if name.endswith("/byteorder")}
     if packed or (orders or {"little"}) != {sys.byteorder}:
-        return in_whole_pt(path)
+        return _read_whole_pt(path)
     # torch's own mmap=True asks for a private, writable map, which Linux refuses beyond its memory.
     # This is its documented way to learn where the storages lie.
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -157,19 +164,19 @@ def in_pt(path: Path) -> Arrays:
     with FakeTensorMode(), path.open("rb") as stream:
         content = torch.load(stream, "cpu", weights_only=True)
     if any(tensor.is_neg() for _, tensor in _tensors(content)):  # such a view stores the opposite numbers
-        return in_whole_pt(path)
+        return _read_whole_pt(path)
     arrays = {}
     for key, tensor in _tensors(content):
         width, bfloat16 = tensor.element_size(), tensor.dtype == torch.bfloat16
         dtype = np.dtype(np.uint16) if bfloat16 else torch.empty(0, dtype=tensor.dtype).numpy().dtype
         offset = tensor.untyped_storage()._checkpoint_offset + width * tensor.storage_offset()
         strides = tuple(width * stride for stride in tensor.stride())
-        layout = Layout(offset, tuple(tensor.shape), strides, dtype, bfloat16)
+        layout = _Layout(offset, tuple(tensor.shape), strides, dtype, bfloat16)
         arrays[key] = Array(layout.shape, dtype, partial(layout.read, path))
     return arrays
 
 
-def in_whole_pt(path: Path) -> Arrays:
+def _read_whole_pt(path: Path) -> Arrays:
     check_fits(path.stat().st_size, f"Reading {path} at once", "Save it again with a recent torch.")
     with path.open("rb") as stream:
         content = torch.load(stream, "cpu", weights_only=True)
@@ -188,8 +195,8 @@ def _tensors(content: object, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from _tensors(part, f"{key}/{name}" if key else str(name))
 
 
-def in_matlab5(path: Path) -> Arrays:
-    """The fields of structs, and the cells of cell arrays from 0 on, are joined to their keys by `/`."""
+def _read_matlab5(path: Path) -> Arrays:
+    """MATLAB up to version 7, read whole. Struct fields and cell indices are joined to keys by `/`."""
     from scipy.io import loadmat
 
     check_fits(path.stat().st_size, f"Reading {path} at once", "Save it again with save(..., '-v7.3').")
@@ -207,11 +214,9 @@ def _matlab5_arrays(key: str, content: object) -> Iterator[tuple[str, NDArray[An
     if not isinstance(content, np.ndarray):  # a sparse matrix
         return
     if content.dtype.names:
-        for i, record in enumerate(content.ravel("F")):
-            for field in content.dtype.names:
-                yield from _matlab5_arrays(
-                    f"{key}/{i}/{field}" if content.size > 1 else f"{key}/{field}", record[field]
-                )
+        for (i, record), field in product(enumerate(content.ravel("F")), content.dtype.names):
+            parent = f"{key}/{i}" if content.size > 1 else key
+            yield from _matlab5_arrays(f"{parent}/{field}", record[field])
     elif content.dtype.hasobject:
         for i, cell in enumerate(content.ravel("F")):
             yield from _matlab5_arrays(f"{key}/{i}", cell)
@@ -219,7 +224,8 @@ def _matlab5_arrays(key: str, content: object) -> Iterator[tuple[str, NDArray[An
         yield key, content
 
 
-def in_netcdf3(path: Path) -> Arrays:
+def _read_netcdf3(path: Path) -> Arrays:
+    """Classic and 64-bit-offset netCDF. netCDF-4 files are HDF5."""
     with _open_netcdf3(path) as dataset:
         variables, arrays = dataset.variables, {}
         axes = {
@@ -228,15 +234,9 @@ def in_netcdf3(path: Path) -> Arrays:
             else named_axis(name)
             for name in dataset.sizes
         }
-        grid = {name for variable in variables.values() for name in coordinates_named_by(variable.attrs)}
         for key, variable in variables.items():
-            array = Array(
-                variable.shape,
-                variable.dtype,
-                partial(_fetch_netcdf3, path, key),
-                axes=tuple(axes[name] for name in variable.dims),
-                is_coordinate=key in grid or key in axes,
-            )
+            fetch, own = partial(_fetch_netcdf3, path, key), tuple(axes[name] for name in variable.dims)
+            array = Array(variable.shape, variable.dtype, fetch, axes=own, is_coordinate=key in axes)
             arrays[key] = decoded(array, variable.attrs, netcdf_fills(variable.dtype, variable.attrs))
         return arrays
 
@@ -253,7 +253,7 @@ def _fetch_netcdf3(path: Path, key: str, index: Index) -> NDArray[Any]:
         return dataset.variables[key][index].values
 
 
-def in_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
+def _read_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
     """The arrays of the Zarr 2 or 3 store at `path`, or in the one folder `roots` of that zip."""
     if len(roots) > 1:
         raise InputError(f"{name} holds {len(roots)} Zarr stores. Unpack it, and name the folder.")
@@ -279,7 +279,6 @@ def in_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
         stored = {key: one for key, one in sorted(members, key=lambda m: m[0]) if isinstance(one, zarr.Array)}
         arrays: Arrays = {}
         axes: dict[str, Axis] = {}
-        grid: set[str] = set()
         for key, one in stored.items():
             group, attributes = key[: key.rfind("/") + 1], _zarr_attributes(one)
             names = getattr(one.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS", ())
@@ -287,24 +286,18 @@ def in_zarr(path: Path, name: Path, roots: list[str]) -> Arrays:
             for own in set(keys) - axes.keys():
                 scale = stored.get(own) if own else None
                 described = () if scale is None or scale.ndim != 1 else (_zarr_attributes(scale), scale[:])
-                axes[own] = named_axis(own.removeprefix(group), *described)
-            grid |= {*keys, *(group + other for other in coordinates_named_by(attributes))}
-            array = Array(
-                one.shape,
-                one.dtype,
-                partial(_fetch_zarr, path, one.path),
-                axes=tuple(axes[own] for own in keys),
-            )
+                axis = named_axis(own.removeprefix(group), *described)
+                axes[own] = replace(axis, size=len(described[1])) if described else axis
+            fetch = partial(_fetch_zarr, path, one.path)
+            array = Array(one.shape, one.dtype, fetch, axes=tuple(axes[own] for own in keys))
             arrays[key] = decoded(array, attributes, _zarr_fills(one, attributes))
-    return arrays | {key: replace(arrays[key], is_coordinate=True) for key in grid & arrays.keys()}
+    return arrays | {key: replace(arrays[key], is_coordinate=True) for key in axes.keys() & arrays.keys()}
 
 
-@contextmanager
-def _open_zarr(path: Path) -> Iterator[Any]:
+def _open_zarr(path: Path) -> Any:
     from zarr.storage import LocalStore, ZipStore
 
-    with LocalStore(path, read_only=True) if path.is_dir() else ZipStore(path, mode="r") as store:
-        yield store
+    return LocalStore(path, read_only=True) if path.is_dir() else ZipStore(path, mode="r")
 
 
 def _zarr_attributes(array: Any) -> dict[str, Any]:
@@ -329,7 +322,8 @@ def _fetch_zarr(path: Path, key: str, index: Index) -> NDArray[Any]:
     with _open_zarr(path) as store:
         array = zarr.open_array(store, path=key, mode="r")
         values, fill = np.asarray(array[index]), array.fill_value or 0
-        if (np.isnan(values) if np.isnan(fill) else values == fill).any():
+        may_be_absent = array.size > 1 and values.dtype.kind in "fiub"  # a time of 0 is stored as no chunk
+        if may_be_absent and (np.isnan(values) if np.isnan(fill) else values == fill).any():
             # Zarr fills in an absent chunk, even within a shard. Only that changes with the fill value.
             other = array.dtype.type(not fill)
             again = zarr.Array(zarr.AsyncArray(replace(array.metadata, fill_value=other), array.store_path))

@@ -1,4 +1,7 @@
-"""HDF5 files, among them those of netCDF-4 and MATLAB 7.3."""
+"""The reader of HDF5 files, among them those of netCDF-4 and MATLAB 7.3.
+
+It follows links and virtual data sets, and refuses an array with a missing part, which HDF5 reads as zeros.
+"""
 
 import math
 import os
@@ -13,43 +16,36 @@ from numpy.typing import NDArray
 
 from equidyn.data.files._arrays import Array, Arrays, Axis, Index, Unreadable
 from equidyn.data.files._conventions import (
+    CF_ATTRIBUTES,
     NETCDF_FILLS,
     PACKING,
-    coordinates_named_by,
     declared_fills,
     decoded,
     named_axis,
     netcdf_fills,
+    refuse,
     text,
     with_benchmark_axes,
 )
 
-_ATTRIBUTES = (*PACKING, "_Unsigned", "_FillValue", "missing_value", "coordinates", "bounds")
-_AXIS_ATTRIBUTES = (*PACKING, "_Unsigned", "axis", "units", "standard_name")
 _NO_COORDINATES = "This is a netCDF dimension but not a netCDF variable"
 _FILTERS = {4: "SZIP", 307: "bzip2", 32001: "Blosc", 32004: "LZ4", 32008: "Bitshuffle", 32015: "Zstandard"}
 
 
-def is_hdf5(path: Path) -> bool:
-    return h5py.is_hdf5(path)
-
-
-def in_hdf5(path: Path, legacy: bool = False) -> Arrays:
+def read_hdf5(path: Path, legacy: bool = False) -> Arrays:
     """With `legacy`, no link is followed, and only the scale and offset of an array are heeded."""
     with h5py.File(path, "r") as file:
         if legacy:
             return _legacy_arrays(path, file)
         arrays: Arrays = {}
         scales: dict[Hashable, Axis] = {}
-        grid: set[str] = set()
         for key, item, is_linked in _walk(file, "", False, ()):
             if isinstance(item, str):
-                arrays[key] = Array((), None, partial(_fetch, path, key, None), broken_link=item)
+                arrays[key] = Array((), None, partial(_fetch, path, key), broken_link=item)
             elif "MATLAB_class" in item.attrs or _is_matlab(path, file):
                 arrays.update(_matlab_arrays(path, key, item))
             else:
-                attributes = _attributes(item, _ATTRIBUTES)
-                grid |= {key[: key.rfind("/") + 1] + name for name in coordinates_named_by(attributes)}
+                attributes = _attributes(item)
                 array = replace(
                     _stored(path, key, item),
                     axes=_axes(item, scales),
@@ -58,7 +54,6 @@ def in_hdf5(path: Path, legacy: bool = False) -> Arrays:
                     is_linked=is_linked,
                 )
                 arrays[key] = decoded(array, attributes, [*_fills(item, attributes), *_source_fills(item)])
-        arrays |= {key: replace(arrays[key], is_coordinate=True) for key in grid & arrays.keys()}
         return with_benchmark_axes(file, arrays)
 
 
@@ -91,13 +86,14 @@ def _identity(item: Any) -> Hashable:
     return Path(item.file.filename).resolve(), h5py.h5o.get_info(item.id).addr
 
 
-def _attributes(dataset: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _attributes(dataset: Any, names: tuple[str, ...] = CF_ATTRIBUTES) -> dict[str, Any]:
     found = {name: dataset.attrs[name] for name in names if name in dataset.attrs}
     return {name: value for name, value in found.items() if not isinstance(value, h5py.Empty)}
 
 
 def _stored(path: Path, key: str, dataset: Any) -> Array:
-    return Array(dataset.shape, dataset.dtype, partial(_fetch, path, key, missing_part(dataset)))
+    fetch = partial(refuse, missing) if (missing := _missing_part(dataset)) else partial(_fetch, path, key)
+    return Array(dataset.shape, dataset.dtype, fetch)
 
 
 def _axes(dataset: Any, scales: dict[Hashable, Axis]) -> tuple[Axis, ...]:
@@ -113,16 +109,23 @@ def _axes(dataset: Any, scales: dict[Hashable, Axis]) -> tuple[Axis, ...]:
             continue
         if (identity := _identity(scale)) not in scales:
             title = text(scale.attrs.get("NAME", ""))
-            points = None if title.startswith(_NO_COORDINATES) or scale.ndim != 1 else scale[()]
-            attributes = _attributes(scale, _AXIS_ATTRIBUTES)
-            axis = named_axis((scale.name or "").rpartition("/")[2], attributes, points)
+            has_points = not title.startswith(_NO_COORDINATES) and (scale.ndim == 1 or scale.dtype == "S1")
+            points = scale[()] if has_points else None
+            axis = named_axis((scale.name or "").rpartition("/")[2], _attributes(scale), points)
             letter = axis.letter or ("" if points is None else named_axis(title).letter)
-            scales[identity] = replace(axis, letter=letter)
-        labelled = named_axis(dimension.label)
-        axes.append(
-            replace(labelled, points=scales[identity].points) if labelled.letter else scales[identity]
-        )
+            scales[identity] = replace(axis, letter=letter, size=_unlimited_size(scale))
+        axis, label = scales[identity], named_axis(dimension.label)
+        axes.append(replace(axis, name=label.name, letter=label.letter) if label.letter else axis)
     return tuple(axes)
+
+
+def _unlimited_size(scale: Any) -> int:
+    """The length of a netCDF unlimited dimension, that of its longest variable; 0 for any other scale."""
+    is_netcdf = "_NCProperties" in scale.file.attrs or "_Netcdf4Dimid" in scale.attrs
+    if not is_netcdf or scale.maxshape[:1] != (None,):
+        return 0
+    users = scale.attrs.get("REFERENCE_LIST", ())
+    return max([len(scale), *(scale.file[reference].shape[axis] for reference, axis in users)])
 
 
 def _fills(dataset: Any, attributes: dict[str, Any]) -> list[Any]:
@@ -140,8 +143,8 @@ def _fills(dataset: Any, attributes: dict[str, Any]) -> list[Any]:
 def _source_fills(dataset: Any) -> list[Any]:
     """A virtual data set has none of its sources' attributes, but it has their fill values among its data."""
     fills = []
-    for source in sources_of(dataset) if dataset.is_virtual and not missing_part(dataset) else ():
-        attributes = _attributes(source, _ATTRIBUTES)
+    for source in _sources_of(dataset) if dataset.is_virtual and not _missing_part(dataset) else ():
+        attributes = _attributes(source)
         fills += [*declared_fills(attributes), *_fills(source, attributes), *_source_fills(source)]
     return list(dict.fromkeys(fills))
 
@@ -169,24 +172,21 @@ def _matlab_arrays(
             own = f"{key}/{i}" if "MATLAB_class" in item.attrs else f"{parent}{slash}{i}/{field}"
             yield from _matlab_arrays(path, own, item.file[reference], (*above, item))
     else:
-        yield key, _stored(path, item.name if above else key, item).transposed()
+        array = _stored(path, item.name if above else key, item).transposed()
+        yield key, replace(array, is_matlab73=not above)  # HDF5 tools do not show cells under these keys
 
 
 def _legacy_arrays(path: Path, file: Any) -> Arrays:
     keys: list[str] = []
     file.visit(keys.append)
     return {
-        key: decoded(
-            Array(item.shape, item.dtype, partial(_fetch, path, key, None)), _attributes(item, PACKING)
-        )
+        key: decoded(Array(item.shape, item.dtype, partial(_fetch, path, key)), _attributes(item, PACKING))
         for key in keys
         if isinstance(item := file[key], h5py.Dataset) and item.shape is not None
     }
 
 
-def _fetch(path: Path, key: str, missing: str | None, index: Index) -> NDArray[Any]:
-    if missing:
-        raise Unreadable(missing)
+def _fetch(path: Path, key: str, index: Index) -> NDArray[Any]:
     with h5py.File(path, "r") as file:
         try:
             return file[key][index]
@@ -211,7 +211,7 @@ def _fetch(path: Path, key: str, missing: str | None, index: Index) -> NDArray[A
 def _missing_filters(dataset: Any) -> list[str]:
     return [
         f"{_FILTERS.get(number) or text(name) or 'of number'} ({number})"
-        for number, name in filters_of(dataset).items()
+        for number, name in _filters_of(dataset).items()
         if not h5py.h5z.filter_avail(number)
     ]
 
@@ -219,7 +219,7 @@ def _missing_filters(dataset: Any) -> list[str]:
 _DEEPEST = 16  # virtual data sets within each other
 
 
-def missing_part(dataset: Any, depth: int = 0) -> str | None:
+def _missing_part(dataset: Any, depth: int = 0) -> str | None:
     """What `dataset` lacks and how to mend that, as words to follow its name; None if it is whole."""
     if not dataset.size or dataset.external:
         return None
@@ -236,16 +236,16 @@ def missing_part(dataset: Any, depth: int = 0) -> str | None:
     return None
 
 
-def filters_of(dataset: Any) -> dict[int, bytes]:
+def _filters_of(dataset: Any) -> dict[int, bytes]:
     """The names of the filters that reading `dataset` needs, by their numbers."""
     plist = dataset.id.get_create_plist()
     filters = {number: name for number, *_, name in map(plist.get_filter, range(plist.get_nfilters()))}
-    for source in sources_of(dataset):
-        filters |= filters_of(source)
+    for source in _sources_of(dataset):
+        filters |= _filters_of(source)
     return filters
 
 
-def sources_of(dataset: Any) -> Iterator[Any]:
+def _sources_of(dataset: Any) -> Iterator[Any]:
     """The data sets that a whole virtual `dataset` is made of, each open until the next is asked for."""
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         if path := _locate(source.file_name, dataset):
@@ -271,11 +271,10 @@ def _missing_source(dataset: Any, depth: int) -> str | None:
                 return f"{name} is missing from its file. Restore it."
             if _is_too_small(part, source):
                 return f"{name} is missing a part: its shape is only {part.shape}. Restore it."
-            if unheeded := [key for key in (*PACKING, "_Unsigned") if _differs(key, part, dataset)]:
-                return (
-                    f"{name} has a {unheeded[0]} of its own, which HDF5 drops. Read the sources themselves."
-                )
-            if missing := missing_part(part, depth + 1):
+            for key, value in _attributes(part, (*PACKING, "_Unsigned")).items():
+                if value != dataset.attrs.get(key):
+                    return f"{name} has a {key} of its own, which HDF5 drops. Read the sources themselves."
+            if missing := _missing_part(part, depth + 1):
                 return f"{name} {missing}"
     if mapped < dataset.size:
         return (
@@ -297,10 +296,6 @@ def _is_too_small(part: Any, source: Any) -> bool:
         return part.size < source.vspace.get_select_npoints()
     _, last = source.src_space.get_select_bounds()
     return any(at >= size for at, size in zip(last, part.shape, strict=False))
-
-
-def _differs(key: str, part: Any, whole: Any) -> bool:
-    return key in part.attrs and bool(part.attrs[key] != whole.attrs.get(key))
 
 
 def _locate(name: str, dataset: Any) -> Path | None:

@@ -1,9 +1,13 @@
-"""Users' arrays as series of frames `[time, channels, (z,) y, x]`, which stay in their files."""
+"""From the arrays in users' files to simulations: series of frames `[time, channels, (z,) y, x]`.
+
+The frames stay in their files until they are sliced. They are converted to the user's units in float64, and
+then rounded to float32.
+"""
 
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -16,9 +20,15 @@ from torch import Tensor
 
 from equidyn.data._windows import Series
 from equidyn.data.files._arrays import Array, choose
-from equidyn.data.files._axes import check_components, descending_axes, evident_order, given_order
-from equidyn.data.files._conventions import evident_keys
-from equidyn.data.files._finding import File, check_consecutive
+from equidyn.data.files._axes import (
+    channels_by_name,
+    descending_axes,
+    given_order,
+    infer_order,
+    names_its_space,
+)
+from equidyn.data.files._conventions import default_keys, times_of
+from equidyn.data.files._finding import File, frame_order
 from equidyn.data.files._formats import arrays_in
 from equidyn.errors import InputError
 
@@ -26,7 +36,7 @@ _KEPT_IN_MEMORY = 2**26  # values
 
 
 # The rounding error, as a share of the variation that it falls on.
-_WARNED_OF, _REFUSED = 0.005, 0.05
+_WARNING_SHARE, _ERROR_SHARE = 0.005, 0.05
 _SOLVER_NOISE = 1e-12  # a variation below this share of the values is float64's own rounding
 _SAMPLES, _SAMPLE_VALUES = 8, 2**18
 
@@ -54,7 +64,7 @@ def units_of(offset: Any, scale: Any, inputs: Sequence[str], sizes: Sequence[int
         raise InputError(f"data.scale is {scale!r}. Give positive numbers.")
     if any(value and kind == "vector" for value, kind in zip(offsets, inputs, strict=True)):
         raise InputError(
-            f"data.offset={offset} would shift a vector field, which then turns the wrong way. "
+            f"data.offset={offset} would shift a vector field, which would then rotate wrongly. "
             f"Give one offset for each of task.inputs={list(inputs)}, with 0 for the vectors."
         )
     return Units(tuple(np.repeat(offsets, sizes)), tuple(np.repeat(scales, sizes)))
@@ -91,12 +101,12 @@ class Part:
     def read(self, times: slice, region: Sequence[slice], dtype: Any = np.float32) -> NDArray[Any]:
         """The frames `[time, channels, (z,) y, x]`. Takes slices without steps."""
         space = "zyx"[-len(region) :]
-        wanted: dict[str, Any] = {"n": self.simulation, "_": 0, "t": times, "c": slice(None)}
-        wanted |= zip(space, region, strict=True)
+        index: dict[str, Any] = {"n": self.simulation, "_": 0, "t": times, "c": slice(None)}
+        index |= zip(space, region, strict=True)
         for axis in self.flipped:
-            start, stop, _ = wanted[axis].indices(size := self.size(axis))
-            wanted[axis] = slice(size - stop, size - start)
-        values = self.array.read(tuple(wanted[axis] for axis in self.axes), dtype)
+            start, stop, _ = index[axis].indices(size := self.size(axis))
+            index[axis] = slice(size - stop, size - start)
+        values = self.array.read(tuple(index[axis] for axis in self.axes), dtype)
         absent = [axis for axis in "tc" if axis not in self.axes]
         order = [*absent, *(axis for axis in self.axes if axis not in "n_")]
         values = np.flip(values[(None,) * len(absent)], [order.index(axis) for axis in self.flipped])
@@ -160,6 +170,7 @@ class StoredSeries:
 
 
 def in_memory_if_small(stored: Sequence[StoredSeries]) -> list[Series]:
+    """The series as tensors if together they hold at most 2^26 values, and else as they are."""
     if sum(math.prod(series.shape) for series in stored) > _KEPT_IN_MEMORY:
         return list(stored)
     return [series[:, :] for series in stored]
@@ -173,7 +184,8 @@ def check_precision(stored: Sequence[StoredSeries], successive: bool) -> None:
     rounded = [series for series in stored if not series.is_exact_in_float32]
     if not rounded:
         return
-    clips = [clip for i in _spread(len(rounded)) for clip in _clips(rounded[i])]
+    sampled = sorted({round(at) for at in np.linspace(0, len(rounded) - 1, _SAMPLES)})
+    clips = [clip for i in sampled for clip in _clips(rounded[i])]
     for channel in range(stored[0].shape[1]):
         exact = [clip[:, channel].reshape(len(clip), -1) for clip in clips]
         size = max(float(np.abs(values).max()) for values in exact)
@@ -183,7 +195,7 @@ def check_precision(stored: Sequence[StoredSeries], successive: bool) -> None:
         for what, axis in [("from cell to cell", 1), *([("from frame to frame", 0)] if successive else [])]:
             # In units of the size, since the squares could leave even float64.
             variation, error = (_deviation([one / size for one in some], axis) for some in (exact, errors))
-            if variation <= _SOLVER_NOISE or error <= _WARNED_OF * variation:
+            if variation <= _SOLVER_NOISE or error <= _WARNING_SHARE * variation:
                 continue
             if size < 1e-30:
                 fix = f"Set data.scale to about {size:.1e} for this field"
@@ -195,13 +207,9 @@ def check_precision(stored: Sequence[StoredSeries], successive: bool) -> None:
                 f"{variation * size:.2g} {what}, and rounding to float32 changes that by "
                 f"{error / variation:.0%}. {fix}, or save it in other units."
             )
-            if error > _REFUSED * variation:
+            if error > _ERROR_SHARE * variation:
                 raise InputError(message)
             warnings.warn(message, stacklevel=1)
-
-
-def _spread(count: int) -> list[int]:
-    return sorted({round(at) for at in np.linspace(0, count - 1, _SAMPLES)})
 
 
 def _clips(series: StoredSeries) -> Iterator[NDArray[np.float64]]:
@@ -221,7 +229,7 @@ def _deviation(clips: Sequence[NDArray[np.float64]], axis: int) -> float:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Selection:
     """What to take from the files.
 
     Attributes:
@@ -252,7 +260,7 @@ def _each_warning_once() -> Iterator[None]:
 
 
 @_each_warning_once()
-def find_series(files: Sequence[File], data_dir: Path, wanted: Wanted) -> list[StoredSeries]:
+def find_series(files: Sequence[File], data_dir: Path, selection: Selection) -> list[StoredSeries]:
     """The simulations in `files`.
 
     An array with a time axis is a simulation, or one for each index along n. Arrays without one are the
@@ -262,68 +270,131 @@ def find_series(files: Sequence[File], data_dir: Path, wanted: Wanted) -> list[S
     found: list[StoredSeries] = []
     frames: list[tuple[Path, Block]] = []
     for file in files:
-        arrays = arrays_in(file, data_dir, wanted.legacy)
-        keys = wanted.keys or evident_keys(arrays, wanted.inputs)
-        chosen = choose(arrays, keys, file.name, wanted.dimensions, signed=not wanted.legacy)
-        for block in (_block(match, file, wanted) for match in chosen):
+        arrays = arrays_in(file, data_dir, selection.legacy)
+        keys = selection.keys or default_keys(arrays, selection.inputs)
+        chosen = choose(arrays, keys, file.name, selection.dimensions, signed=not selection.legacy)
+        for block in (_block(match, file, selection) for match in chosen):
             if "t" not in block[0].axes:
                 frames.append((file.name if len(chosen) > 1 else file.name.parent, block))
                 continue
-            if wanted.successive:
-                _warn_if_uneven(block[0].array.name, block[:1])
+            if selection.successive:
+                _warn_if_uneven(block[0].array.name, _times(block[:1]))
             for n in range(block[0].size("n")):
                 parts = [replace(part, simulation=n) for part in block]
-                found.append(StoredSeries(block[0].array.name, [parts], wanted.channels, wanted.units))
+                found.append(StoredSeries(block[0].array.name, [parts], selection.channels, selection.units))
     if found and frames:
         raise InputError(
             f"{found[0].name} has a time axis, and {frames[0][1][0].array.name} has none. "
             "Choose one kind with data.path or data.key."
         )
     # A subfolder may sort between two of a folder's files. Single frames keep that order, as their labels do.
-    if wanted.successive:
+    if selection.successive:
         places = {place: i for i, place in enumerate(dict(frames))}
         frames.sort(key=lambda frame: places[frame[0]])
     for place, group in groupby(frames, lambda frame: frame[0]):
         blocks = [block for _, block in group]
-        if wanted.successive:
-            check_consecutive([block[0].array.name for block in blocks], signed=not wanted.legacy)
-            _warn_if_uneven(str(place), [block[0] for block in blocks])
-        found.append(StoredSeries(str(place), blocks, wanted.channels, wanted.units))
+        if selection.successive:
+            blocks = _in_order_of_time(str(place), blocks, selection.legacy)
+        found.append(StoredSeries(str(place), blocks, selection.channels, selection.units))
     return found
 
 
-def _block(arrays: Sequence[Array], file: File, wanted: Wanted) -> Block:
-    # One array has all channels. Several have a field each, or else a channel each.
-    sizes = wanted.sizes
-    counts = [sum(sizes)] if len(arrays) == 1 else sizes if len(arrays) == len(sizes) else [1] * len(arrays)
-    parts = [
-        _part(array, count, len(arrays) > 1, wanted) for array, count in zip(arrays, counts, strict=True)
-    ]
-    counts = [part.size("c") for part in parts]
-    if wanted.channels is None and counts != sizes and sorted(counts) == sorted(sizes):
+def only_part(file: File, data_dir: Path, channels: int, dimensions: int) -> Part:
+    """The one field in `file`, with its axes in the inferred order."""
+    ((array,),) = choose(arrays_in(file, data_dir), None, file.name, dimensions)
+    return Part(array, infer_order(array, channels, dimensions))
+
+
+def _block(arrays: Sequence[Array], file: File, selection: Selection) -> Block:
+    parts = _matlab73_as_hdf5(arrays, selection) or _parts(arrays, selection)
+    counts, sizes = [part.size("c") for part in parts], selection.sizes
+    if selection.channels is None and counts != sizes and sorted(counts) == sorted(sizes):
         raise InputError(
             f"In {file.name}, data.key names fields of {counts} channels, and task.inputs has "
             f"{sizes}. List both in the same order."
         )
+    if "vector" in selection.inputs and not selection.legacy:
+        _check_components(parts, file, selection)
     return parts
 
 
-def _part(array: Array, channels: int, is_joined: bool, wanted: Wanted) -> Part:
+def _matlab73_as_hdf5(arrays: Sequence[Array], selection: Selection) -> Block | None:
+    """MATLAB 7.3 variables in the axis order of HDF5, if that fits the task.
+
+    Commands written for `data.reader=1` mean that order, so MATLAB's is used only where they would fail.
+    """
+    if not all(array.is_matlab73 for array in arrays):
+        return None
+    with suppress(InputError):
+        parts = _parts([array.transposed() for array in arrays], selection)
+        channels, first = sum(part.size("c") for part in parts), parts[0]
+        if channels > max(selection.channels) if selection.channels else channels == sum(selection.sizes):
+            sizes = ", ".join(f"{letter}={first.size(letter)}" for letter in first.axes)
+            warnings.warn(
+                f"{first.array.name} is read with {sizes}: in the order that HDF5 tools show, the reverse of "
+                f"MATLAB's size(). If that is wrong, reorder data.axes, as in data.axes={first.axes[::-1]}.",
+                stacklevel=1,
+            )
+            return parts
+    return None
+
+
+def _check_components(parts: Block, file: File, selection: Selection) -> None:
+    """Refuse a vector that, by the names of the channels or arrays, is not made of its components in order.
+
+    Swapped components are right for swapped axes. So this only warns where the file leaves those open, and
+    where `data.channels` insists.
+    """
+    names: list[str] = []
+    for part in parts:
+        array, count = part.array, part.size("c")
+        labels = array.axes[part.axes.index("c")].labels if array.axes and "c" in part.axes else ()
+        key = array.name.rpartition(":")[2] if count == 1 else ""
+        names += labels if len(labels) == count else [key] * count
+    chosen = list(selection.channels or range(len(names)))
+    if len(chosen) != sum(selection.sizes) or max(chosen) >= len(names):  # refused where the series is made
+        return
+    if (right := channels_by_name(names, chosen, selection.sizes)) == chosen:
+        return
+    if selection.keys and len(selection.keys) == len(names) and not selection.channels:
+        fix = f"data.key=[{','.join(selection.keys[c] for c in right)}]"
+    else:
+        fix = f"data.channels=[{','.join(map(str, right))}]"
+    message = (
+        f"In {file.name}, task.inputs={list(selection.inputs)} would be the channels "
+        f"{', '.join(names[c] or '?' for c in chosen)}. A vector needs its components, in the order x, y, z. "
+        f"Set '{fix}'."
+    )
+    if not selection.channels and names_its_space(parts[0].array, parts[0].axes, selection.dimensions):
+        raise InputError(message)
+    warnings.warn(message, stacklevel=1)
+
+
+def _parts(arrays: Sequence[Array], selection: Selection) -> Block:
+    # One array has all channels. Several have a field each, or else a channel each.
+    sizes = selection.sizes
+    counts = [sum(sizes)] if len(arrays) == 1 else sizes if len(arrays) == len(sizes) else [1] * len(arrays)
+    return [
+        _part(array, count, len(arrays) > 1, selection) for array, count in zip(arrays, counts, strict=True)
+    ]
+
+
+def _part(array: Array, channels: int, is_joined: bool, selection: Selection) -> Part:
     if not all(array.shape):
         raise InputError(f"{array.name} is empty: its shape is {array.shape}. Remove it.")
-    if (axes := wanted.axes) is not None:
+    if (axes := selection.axes) is not None:
         if is_joined and len(axes) == len(array.shape) + 1:
             axes = axes.replace("c", "")
-        order = given_order(array, axes, channels, wanted.dimensions)
-    elif wanted.channels is not None and not any(axis.letter for axis in array.axes):
+        order = given_order(array, axes, selection.dimensions)
+    elif selection.channels is not None and not any(axis.letter for axis in array.axes):
         raise InputError(f"{array.name} does not name its axes. To use data.channels, set data.axes.")
     else:
-        order = _fitted_to_task(array, evident_order(array, channels, wanted.dimensions), wanted.successive)
-    if wanted.channels is None and not is_joined:
-        check_components(array, order, wanted.sizes)
+        order = _fitted_to_task(
+            array, infer_order(array, channels, selection.dimensions), selection.successive
+        )
     # A vector's components point along growing coordinates. A scalar field is merely mirrored.
-    matter = "t" * wanted.successive + ("zyx" if "vector" in wanted.inputs else "")
-    flipped = "".join(axis for axis in descending_axes(array, order) if axis in matter)
+    directed = ("t" if selection.successive else "") + ("zyx" if "vector" in selection.inputs else "")
+    flipped = "".join(axis for axis in descending_axes(array, order) if axis in directed)
     if flipped and axes is not None:
         warnings.warn(
             f"The coordinates of {array.name} fall along {' and '.join(flipped)}, and with data.axes it is "
@@ -348,17 +419,46 @@ def _fitted_to_task(array: Array, order: str, successive: bool) -> str:
     return order
 
 
-def _warn_if_uneven(name: str, parts: Sequence[Part]) -> None:
-    """Warn if the times that the files give for these successive `parts` do not grow evenly."""
-    times = []
+def _in_order_of_time(name: str, frames: Sequence[Block], legacy: bool) -> list[Block]:
+    """`frames` sorted by the times in their files if those are evenly spaced, and else by their names."""
+    times = _times([frame[0] for frame in frames])
+    if times is not None and _are_even(np.diff(np.sort(times))):
+        return [frames[i] for i in np.argsort(times)]
+    order = frame_order([frame[0].array.name for frame in frames], legacy)
+    if times is not None:
+        order = order[::-1] if (np.diff(times[order]) < 0).all() else order
+        _warn_if_uneven(name, times[order])
+    return [frames[i] for i in order]
+
+
+def _times(parts: Sequence[Part]) -> NDArray[np.float64] | None:
+    """The time of each frame of `parts`, if the files give them all."""
+    axes = []
     for part in parts:
-        points = next((axis.points for axis in part.array.axes if axis.letter == "t"), None)
-        if points is None:
-            return
-        times.append(points[::-1] if "t" in part.flipped else points)
-    steps = np.diff(np.concatenate(times))
-    # Equal times say nothing: each file may count from its own start. The factor leaves room for rounding.
-    if steps.any() and not 0 < steps.max() <= 1.5 * steps.min():
+        own = [axis for axis in (*part.array.axes, part.array.time) if axis and axis.letter == "t"]
+        own = [axis for axis in own if axis.points is not None and len(axis.points) == part.size("t")]
+        if not own:
+            return None
+        axes.append(own[0])
+    try:
+        times = times_of(axes)
+    except (ValueError, TypeError, OverflowError, ImportError):
+        warnings.warn(
+            f"The times of {parts[0].array.name} and the frames after it have units that cannot be compared, "
+            "so only the names tell their order and spacing. Save them with the same units.",
+            stacklevel=1,
+        )
+        return None
+    return times[::-1] if "t" in parts[0].flipped else times
+
+
+def _are_even(steps: NDArray[np.float64]) -> bool:
+    return bool(steps.size and 0 < steps.max() <= 1.5 * steps.min())  # leaves room for rounding, and months
+
+
+def _warn_if_uneven(name: str, times: NDArray[np.float64] | None) -> None:
+    # Equal times say nothing: each file may count from its own start.
+    if times is not None and (steps := np.diff(times)).any() and not _are_even(steps):
         warnings.warn(
             f"The frames of {name} are {steps.min():g} to {steps.max():g} apart in time, so some are "
             "missing or out of order. A forecast takes them all to be one step apart.",

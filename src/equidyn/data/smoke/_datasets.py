@@ -1,4 +1,4 @@
-"""The varying-equivariance smoke set (Wang, Walters and Yu 2022)."""
+"""The smoke data sets of Wang, Walters and Yu (2022), whose symmetry is broken by the forcing."""
 
 from itertools import combinations
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 
 from equidyn.data._cache import cached_velocity
 from equidyn.data._splits import Load, Splits, staged
-from equidyn.data._windows import Forecasts
+from equidyn.data._windows import ForecastWindows
 from equidyn.data.smoke._plumes import (
     VELOCITY,
     Inflow,
@@ -38,10 +38,24 @@ def smoke_plumes(
     source: str = "simulated",
     mirror: str | None = None,
 ) -> Load:
-    """Four plumes, a quarter turn apart; direction j has the buoyancy 0.005 (2 + j * level).
+    """Four smoke plumes, 90 degrees apart, whose symmetry is broken to a chosen degree.
 
-    The 50 frames are split 30/10/10 in time, by target: an input may be the last frame of the split
-    before. An example has `train_rollout` target frames in training, and `rollout` otherwise.
+    Plume j has the buoyancy `0.005 * (2 + j * level)`, as in Wang, Walters and Yu (2022), "Approximately
+    Equivariant Networks for Imperfectly Symmetric Dynamics". The 50 frames are split 30/10/10 in time, by
+    target: an input may be the last frame of the split before.
+
+    Args:
+        data_dir: Where the simulation or the download is cached.
+        level: From 0, which is exactly equivariant to 90-degree rotations, to 9.
+        resolution: The cells along a side.
+        rollout: The target frames of a validation or test example.
+        train_rollout: The target frames of a training example.
+        source: `simulated` with PhiFlow, or the reference study's `published` files.
+        mirror: A URL to download the published files from.
+
+    Returns:
+        Velocities: inputs `[2, y, x]` and targets `[steps, 2, y, x]`. `facts["equivariance_error"]` is the
+        mean absolute difference between two plumes that are rotated to point the same way.
     """
     check_integer("data.level", level, least=0, most=9)
     check_integer("data.resolution", resolution, least=8)
@@ -71,7 +85,7 @@ def smoke_plumes(
 
 
 def data_equivariance_error(velocity: Tensor) -> float:
-    """The mean absolute difference between two directions once turned back, over all six pairs."""
+    """The mean absolute difference between two directions once rotated back, over all six pairs."""
     upward = [VELOCITY.transform(plume, VELOCITY.group.inverse(j)) for j, plume in enumerate(velocity)]
     return torch.stack([(a - b).double().abs().mean() for a, b in combinations(upward, 2)]).mean().item()
 
@@ -94,10 +108,10 @@ def _published(data_dir: Path, level: int, resolution: int, mirror: str | None) 
     upward = [
         upright(plume, plumes[0], f"{name} in {place}") for plume, name in zip(plumes, names, strict=True)
     ]
-    turned = [
+    rotated = [
         VELOCITY.transform(coarsened(at_centres(plume), resolution), j) for j, plume in enumerate(upward)
     ]
-    return torch.stack(turned), str(place)
+    return torch.stack(rotated), str(place)
 
 
 def _windows(velocity: Tensor, start: int, stop: int, steps: int) -> TensorDataset:
@@ -132,7 +146,7 @@ _SIMULATIONS: dict[str, list[Name]] = {
     "scale": [(i,) for i in range(38)],
 }
 # Where its training, validation and future targets start, and where the future and the domain targets end.
-_LENGTH, _MARKS = 310, (12, 172, 212, 281, 131)
+_LENGTH, _BOUNDARIES = 310, (12, 172, 212, 281, 131)
 
 
 @staged
@@ -147,17 +161,26 @@ def smoke_family(
     mirror: str | None = None,
     frames: int = 1,
 ) -> Load:
-    """Plumes that differ by a rotation, a translation or a scaling, and in their buoyancy.
+    """Smoke plumes that differ by a rotation, a translation or a scaling, and in their buoyancy.
 
-    Training, validation and the future test follow each other in the same simulations, and
-    `more_tests["domain"]` has the others. The times are the study's at `length=310`, and in proportion.
+    These are the sets of Wang, Walters and Yu (2022). Training, validation and the future test follow each
+    other in the same simulations, and `more_tests["domain"]` has the held-out simulations. Arguments that are
+    not listed are those of `smoke_plumes`.
+
+    Args:
+        symmetry: `rotation`, `translation` or `scale`.
+        length: The frames that the splits are spread over. They are the study's at 310, and in proportion.
+        frames: The input frames of an example.
+
+    Returns:
+        Velocities: inputs `[frames * 2, y, x]` and targets `[steps, 2, y, x]`.
     """
     check_choice("data.symmetry", symmetry, _SIMULATIONS)
     check_integer("data.resolution", resolution, least=8)
     check_integer("data.length", length, least=8)
     check_integer("task.frames", frames)
     check_source(source, resolution)
-    start, val, future, stop, domain_stop = (round(mark * length / _LENGTH) for mark in _MARKS)
+    start, val, future, stop, domain_stop = (round(at * length / _LENGTH) for at in _BOUNDARIES)
     start = max(start, frames)
     check_integer("data.rollout", rollout)
     check_integer("data.train_rollout", train_rollout)
@@ -187,11 +210,11 @@ def smoke_family(
                 # The scale set was interpolated from finer grids, so its values lie on no faces any more.
                 plumes[i] = coarsened(plume if symmetry == "scale" else at_centres(plume), resolution)
 
-        def examples(held_out: bool, times: range, steps: int) -> Forecasts:
+        def examples(held_out: bool, times: range, steps: int) -> ForecastWindows:
             chosen = [
                 p for p, name in zip(plumes, names, strict=True) if (name in _HELD_OUT[symmetry]) == held_out
             ]
-            return Forecasts([(plume, times) for plume in chosen], frames, steps)
+            return ForecastWindows([(plume, times) for plume in chosen], frames, steps)
 
         return Splits(
             examples(False, range(start, val), train_rollout),

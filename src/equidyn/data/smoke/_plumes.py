@@ -1,4 +1,8 @@
-"""Rising smoke plumes, simulated with PhiFlow."""
+"""Rising smoke plumes: simulated with PhiFlow, or read from the files that the reference study published.
+
+A published file holds `[time, (x, y), y, x]`, by the study's generator
+(github.com/dgcnz/relaxed-equivariance-dynamics, src/data/components/generate_smoke_plume_data.py).
+"""
 
 import math
 import warnings
@@ -12,11 +16,7 @@ from torch import Tensor
 from tqdm import trange
 
 from equidyn.data._cache import download
-from equidyn.data.files._arrays import choose
-from equidyn.data.files._axes import evident_order
-from equidyn.data.files._finding import files_in
-from equidyn.data.files._formats import arrays_in
-from equidyn.data.files._series import Part
+from equidyn.data.files import files_in, only_part
 from equidyn.errors import InputError, check_choice
 from equidyn.memory import check_fits
 from equidyn.symmetry import FieldType
@@ -25,6 +25,8 @@ _BOX = 64
 
 
 class Inflow(NamedTuple):
+    """The disc at which smoke enters the box."""
+
     x: float = 32
     y: float = 5
     radius: float = 5
@@ -55,9 +57,8 @@ def simulate_plumes(
     from phi.torch import TORCH
 
     with TORCH, warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", module=r"phiml\.|torch\.jit"
-        )  # torch's notes on sparse tensors and tracing
+        # torch's notes on sparse tensors and tracing
+        warnings.filterwarnings("ignore", module=r"phiml\.|torch\.jit")
 
         def each(values: Sequence[float]) -> Any:
             return flow.tensor(torch.tensor(values, dtype=torch.float32), flow.batch("plume"))
@@ -91,7 +92,7 @@ def simulate_plumes(
         frames = []
         for _ in trange(steps, desc="Simulating smoke", unit="step", mininterval=1):
             smoke, velocity = advance(smoke, velocity)
-            # Staggered components sit on different faces, so they would not turn into each other.
+            # Staggered components sit on different faces, so they would not rotate into each other.
             frames.append(velocity.at_centers().values.native("plume,vector,y,x"))
     if not (plumes := torch.stack(frames, dim=1)).isfinite().all():
         raise InputError(f"The smoke simulation blew up at data.resolution={resolution}. Choose another.")
@@ -135,12 +136,11 @@ def read_published(
         if len(found) != 1:
             cause = f"has {name} twice, as {found[0].name} and {found[1].name}" if found else f"lacks {name}"
             raise InputError(f"{place} {cause}. Put a whole copy of {archive} there, with each file once.")
-        ((array,),) = choose(arrays_in(found[0], data_dir), None, found[0].name, 2)
-        part = Part(array, evident_order(array, 2, 2))
+        part = only_part(found[0], data_dir, channels=2, dimensions=2)
         if part.size("n") != 1 or part.size("t") < frames or part.space != (_SIDE, _SIDE):
             raise InputError(
-                f"{array.name} has the shape {array.shape}, and this run needs ({frames} or more, 2, "
-                f"{_SIDE}, {_SIDE}). Use the published file, or read this one with data=fields."
+                f"{part.array.name} has the shape {part.array.shape}, and this run needs ({frames} or more, "
+                f"2, {_SIDE}, {_SIDE}). Use the published file, or read this one with data=fields."
             )
         plumes.append(torch.from_numpy(part.read(slice(frames), [slice(None)] * 2)).contiguous())
     return plumes, place
@@ -153,32 +153,29 @@ def at_centres(plume: Tensor) -> Tensor:
     which no centred plume does, and the last wall is left out.
     """
     walls = torch.cat([plume[:, 0, :, 0], plume[:, 1, 0, :]])
-    if walls.abs().max() > 1e-4 * plume.abs().max():  # the study's turns leave a little rounding
+    if walls.abs().max() > 1e-4 * plume.abs().max():  # the study's rotations leave a little rounding
         return plume
     along_x, along_y = torch.nn.functional.pad(plume, (0, 1, 0, 1)).unbind(1)
-    return (
-        torch.stack(
-            [along_x[:, :-1, :-1] + along_x[:, :-1, 1:], along_y[:, :-1, :-1] + along_y[:, 1:, :-1]], 1
-        )
-        / 2
-    )
+    sums = [along_x[:, :-1, :-1] + along_x[:, :-1, 1:], along_y[:, :-1, :-1] + along_y[:, 1:, :-1]]
+    return torch.stack(sums, 1) / 2
 
 
 def upright(plume: Tensor, model: Tensor, name: str) -> Tensor:
-    """`plume`, turned and signed so that it starts like the upward plume `model`.
+    """`plume`, rotated and signed so that it starts like the upward plume `model`.
 
-    The study's generator turns the pixels one way and the vectors the other. That negates the flow of
+    The study's generator rotates the pixels one way and the vectors the other. That negates the flow of
     directions 1 and 3, and swaps their places. Comparing undoes this, and is right for files without it too.
     """
-    turned = torch.cat([VELOCITY.transform(plume[:1], turns) for turns in range(4)])
-    likeness = torch.cosine_similarity(turned.flatten(1), model[:1].flatten(1))
-    turns = int(likeness.abs().argmax())
-    if likeness[turns].abs() < 0.5:  # the most unequal pair, at level 9, has about 0.8
-        raise InputError(f"{name} is no turned plume like that of direction 0. Use the published files.")
-    return likeness[turns].sign() * VELOCITY.transform(plume, turns)
+    rotated = torch.cat([VELOCITY.transform(plume[:1], rotation) for rotation in range(4)])
+    similarity = torch.cosine_similarity(rotated.flatten(1), model[:1].flatten(1))
+    rotation = int(similarity.abs().argmax())
+    if similarity[rotation].abs() < 0.5:  # the most unequal pair, at level 9, has about 0.8
+        raise InputError(f"{name} is no rotated plume like that of direction 0. Use the published files.")
+    return similarity[rotation].sign() * VELOCITY.transform(plume, rotation)
 
 
 def coarsened(plume: Tensor, resolution: int) -> Tensor:
+    """A published plume, averaged over blocks down to `resolution` cells a side."""
     return torch.nn.functional.avg_pool2d(plume, _SIDE // resolution)
 
 
