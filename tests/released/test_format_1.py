@@ -1,5 +1,6 @@
 """format_1/ is a tiny run as the first release wrote it. Never regenerate it: it must open as it is."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -29,3 +30,15 @@ def test_measuring_its_checkpoint_gives_what_it_recorded(tmp_path, data_dir):
     for metric in ("hessian/eig_1", "sharpness/worst", "noise/trace", "equivariance/error"):
         # The smoke is simulated anew, by a solver whose last digits depend on the processor.
         assert values[1][metric] == pytest.approx(values[0][metric], rel=1e-2), metric
+
+
+def test_an_interrupted_run_resumes_to_what_the_release_got_without_a_break(tmp_path, monkeypatch):
+    """The release stopped this run at step 4 of 6. unbroken.jsonl holds the metrics of the whole run."""
+    monkeypatch.chdir(shutil.copytree(RUN.with_name("format_1_interrupted"), tmp_path / "stored"))
+    assert main(["train", "resume=true", "run_dir=run"]) == 0
+    found = load_runs("run").set_index(["step", "metric"])["value"]
+    for line in map(json.loads, Path("unbroken.jsonl").read_text("utf-8").splitlines()):
+        for metric in ("train/loss", "test/rmse", "hessian/eig_1", "noise/trace", "equivariance/error"):
+            if metric in line:
+                assert found[line["step"], metric] == pytest.approx(line[metric], rel=1e-3, abs=1e-5)
+    assert (6, "test/rmse") in found
