@@ -1,8 +1,8 @@
 """The equivariance error of networks under the elements of a group that leave the grid.
 
-Inputs are sums of plane waves, which rotate in closed form, and outputs are compared at the centre. So nothing
-is interpolated, and the whole error is the network's. It is the root mean square over 3 random networks of
-3 layers, over that of their outputs.
+Inputs are sums of plane waves, which rotate in closed form, and outputs are compared at the centre. So
+nothing is interpolated, and the whole error is the network's. It is the root mean square over 3 random
+networks of 3 layers, over that of their outputs.
 """
 
 import math
