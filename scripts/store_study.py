@@ -56,7 +56,7 @@ def store_plumes(data_dir: Path, resolution: int = 24) -> None:
     for level in (0, 9):
         smoke_plumes(data_dir, level, resolution)
         velocity = np.load(data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz")["velocity"]
-        plumes |= {f"Level {level}, plume {turn}": velocity[turn] for turn in ((0, 3) if level == 0 else (3,))}
+        plumes |= {f"Level {level}, plume {i}": velocity[i] for i in ((0, 3) if level == 0 else (3,))}
     np.savez_compressed(EXPERIMENTS / "penalty/results/plumes.npz", **plumes)
 
 
