@@ -11,7 +11,7 @@ from lightning import Trainer
 from equidyn import InputError, load_runs
 from equidyn.probes.protocol import MemoryUse
 from equidyn.training import check, find_checkpoints, measure, train
-from equidyn.training._trainer import find_devices
+from equidyn.training._trainer import devices_of, expected_devices
 
 from .attempts import configured, meta
 
@@ -67,11 +67,7 @@ def test_a_check_refuses_what_a_trainer_refuses_and_finds_its_devices(key, monke
             patch.setattr(Trainer, "__init__", wraps(Trainer.__init__)(lambda *_, **__: pytest.fail("built")))
             assert bool(accepted(lambda config=config: check(config), InputError)) == bool(trainer), value
         if trainer:
-            devices = find_devices(config["trainer"])
-            assert (devices.local[0], devices.world_size) == (
-                trainer.strategy.root_device,
-                trainer.world_size,
-            )
+            assert expected_devices(config["trainer"]) == devices_of(trainer), value
 
 
 def test_a_check_leaves_the_global_generators_alone():

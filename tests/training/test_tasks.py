@@ -7,6 +7,7 @@ from torch.utils.data import TensorDataset
 
 from equidyn import InputError, Objective, probes
 from equidyn.data import Splits
+from equidyn.training import check
 from equidyn.training._data import load_splits
 
 REFINE = ("experiment=turbulence", "task.factor=2", "model.depth=3")
@@ -110,9 +111,11 @@ def test_training_fractions_are_nested_and_follow_their_own_seed(task, tiny):
     forecast.adapt_to(tenth)
     trained_on = whole.sample()[0][tenth.train.indices]
     assert forecast.network.scale.item() == pytest.approx(trained_on.square().mean().sqrt().item())
-    for fraction in (0, 0.001, 1.5, "half"):
+    with pytest.raises(InputError, match="train_fraction"):
+        subset(0.001)
+    for fraction in (0, 1.5, "half"):
         with pytest.raises(InputError, match="train_fraction"):
-            subset(fraction)
+            check(config | {"train_fraction": fraction})
 
 
 @pytest.mark.parametrize(

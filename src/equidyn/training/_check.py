@@ -20,7 +20,12 @@ from equidyn.training._loggers import check_logger
 from equidyn.training._memory import BoundedTensors, check_sizes, check_weights
 from equidyn.training._probes import ProbePlan, plan_probes
 from equidyn.training._tasks import Task, build_task
-from equidyn.training._trainer import check_precision, check_synchronised_norms, check_trainer, find_devices
+from equidyn.training._trainer import (
+    check_precision,
+    check_synchronised_norms,
+    check_trainer,
+    expected_devices,
+)
 
 _DATA_KEYS = ("data", "data_dir", "train_fraction", "subset_seed")
 
@@ -35,7 +40,7 @@ def check(config: Mapping[str, Any], *, elsewhere: bool = False) -> None:
         elsewhere: The run is meant for another machine, so this one's devices are not asked about.
     """
     config = checked(config)
-    devices = find_devices(config["trainer"], elsewhere)
+    devices = expected_devices(config["trainer"], elsewhere)
     with forked_randomness():
         task, _ = build_task_and_plans(config, devices)
     if not elsewhere:
@@ -130,7 +135,7 @@ def _check_as_in_training(runs: list[tuple[Mapping[str, Any], Mapping[str, Any]]
 def _seeded_fingerprint(config: Mapping[str, Any], trained_on: Mapping[str, Any]) -> str:
     config = checked(config)
     # This leaves the generators as a run has them when it reads its data.
-    build_task_and_plans(config, find_devices(config["trainer"], elsewhere=True))
+    build_task_and_plans(config, expected_devices(config["trainer"], elsewhere=True))
     return load_splits(config, trained_on).fingerprint()
 
 

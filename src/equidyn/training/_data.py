@@ -80,7 +80,10 @@ def as_recorded(config: Mapping[str, Any], trained_on: Mapping[str, Any]) -> dic
     elif flipped := right.facts.get("flipped"):
         fault = f"has coordinates that fall along {' and '.join(flipped)}, which this run did not heed."
     else:
-        fault = "has signed frame numbers, links, unsigned integers or MATLAB arrays that this run misread."
+        fault = (
+            "has signed frame numbers, frame times, links, unsigned integers or MATLAB arrays "
+            "that this run misread."
+        )
     warnings.warn(
         f"{config['data']['path']} {fault} The run keeps the axis order, frame order and values that it was "
         "trained with, so its results may be wrong. A new run reads the files as they are meant.",

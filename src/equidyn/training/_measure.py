@@ -19,7 +19,6 @@ from equidyn.callbacks import draw_objective
 from equidyn.config import differences, upgrade, validate
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import is_disk_full
-from equidyn.launch.ranks import RankInfo
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
@@ -43,7 +42,7 @@ from equidyn.training._loggers import ARTIFACT, download_checkpoint
 from equidyn.training._memory import fit_probes
 from equidyn.training._probes import ProbePlan, plan_probes
 from equidyn.training._tasks import Task, build_optimizer, build_task
-from equidyn.training._trainer import build_trainer, check_trainer, find_devices
+from equidyn.training._trainer import build_trainer, check_trainer, devices_of
 
 
 @dataclass(frozen=True)
@@ -205,11 +204,11 @@ def _device(settings: Mapping[str, Any]) -> torch.device:
     """One device, however many the run was trained on."""
     settings = {**settings, "strategy": "auto", "num_nodes": 1, "profiler": None}
     check_trainer(settings)
-    if (devices := find_devices(settings)).world_size > 1:
+    # Building a Trainer also makes torch as deterministic as in training.
+    if (devices := devices_of(build_trainer(settings))).world_size > 1:
         raise InputError(
             "measure uses one device. Set trainer.devices=1, or name it as in trainer.devices=[2]."
         )
-    build_trainer(settings, devices, RankInfo())  # which makes torch as deterministic as in training
     return devices.local[0]
 
 

@@ -24,8 +24,9 @@ from equidyn.training._memory import check_weights, fit_training
 from equidyn.training._probes import ProbePlan, SectionCallback
 from equidyn.training._record import RecordLogger, RunRecord, check_data, find_stored_run, resumed_if_requeued
 from equidyn.training._tasks import Diverged, Task
-from equidyn.training._trainer import build_trainer, check_batch_limits, find_devices
+from equidyn.training._trainer import build_trainer, check_batch_limits, devices_of
 
+_WORKER = "equidyn.training.worker"
 # Lightning's advice on what is taken care of here.
 _MISPLACED_ADVICE = (
     "You're resuming from a checkpoint that ended before",
@@ -51,16 +52,14 @@ def train(config: Mapping[str, Any]) -> Path:
         SystemExit: With 128 plus the number of a signal, once the run is saved.
     """
     config = resumed_if_requeued(checked(config))
-    devices, record = find_devices(config["trainer"]), RunRecord(config)
-    ranks = Ranks(
-        devices, "equidyn.training.worker", config, lambda cause: record.update(status="failed", error=cause)
-    )
+    # A bare Trainer chooses the devices, and makes torch deterministic before any data is made.
+    bare = build_trainer(config["trainer"])
+    devices, record = devices_of(bare), RunRecord(config)
+    ranks = Ranks(devices, _WORKER, config, on_stuck=lambda why: record.update(status="failed", error=why))
     signals = Signals()
     attempt = _Attempt(record, ranks, signals)
     try:
         with signals, ranks, record, attempt, ranks.sharing_failures():
-            # A bare Trainer resolves Lightning's defaults, and makes torch deterministic from the start.
-            bare = build_trainer(config["trainer"], devices, ranks.info)
             task, plans = build_task_and_plans(config, devices)
             check_weights(task, devices.local)
             stored = ranks.on_rank_zero(lambda: find_stored_run(config, ranks.size))
@@ -104,9 +103,7 @@ def train(config: Mapping[str, Any]) -> Path:
             del resumed  # so that its tensors are freed once they are loaded
             # A resumed run has validated step 0 already.
             settings = config["trainer"] | ({"num_sanity_val_steps": 0} if is_resumed else {})
-            trainer = build_trainer(
-                settings, devices, ranks.info, callbacks, [RecordLogger(record)], checkpoints.io
-            )
+            trainer = build_trainer(settings, ranks, callbacks, [RecordLogger(record)], checkpoints.io)
             with signals.when_overdue(attempt.expect_kill):
                 _fit_and_test(trainer, task, splits, batches, ranks, is_resumed)
     except AlreadyFinished as finished:

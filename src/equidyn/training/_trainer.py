@@ -15,6 +15,7 @@ from lightning.pytorch.accelerators import AcceleratorRegistry
 from lightning.pytorch.callbacks import Timer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.io import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -76,8 +77,8 @@ def _fix(key: str, value: Any, settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def find_devices(settings: Mapping[str, Any], elsewhere: bool = False) -> Devices:
-    """The devices that a Trainer would choose. `elsewhere`, any but the CPU is stood in for by "meta"."""
+def expected_devices(settings: Mapping[str, Any], elsewhere: bool = False) -> Devices:
+    """What `devices_of` a Trainer would give, without one. `elsewhere`, an accelerator's type is "meta"."""
     name, wanted, nodes = settings["accelerator"], settings["devices"], settings.get("num_nodes", 1)
     if isinstance(wanted, int) and wanted != -1:
         check_integer("trainer.devices", wanted)
@@ -133,8 +134,7 @@ def check_precision(settings: Mapping[str, Any], network: nn.Module) -> None:
 
 def build_trainer(
     settings: Mapping[str, Any],
-    devices: Devices,
-    rank: RankInfo,
+    ranks: Ranks | None = None,
     callbacks: Sequence[Callback] = (),
     loggers: Sequence[Logger] = (),
     io: CheckpointIO | None = None,
@@ -144,24 +144,35 @@ def build_trainer(
     Building it also sets torch's global flags, as `trainer.deterministic` and `trainer.benchmark` say.
     """
     strategy = _strategy(settings)
-    if devices.world_size > 2:
+    if ranks is not None and ranks.size > 2:
         # Without this DDP regroups the gradients after a process's first step. That changes the order in
         # which three or more ranks are summed, so a resumed run would round differently.
         strategy = "ddp_find_unused_parameters_true"
-    elif devices.world_size == 2 and strategy == "auto":  # which in a notebook would fork
-        strategy = "ddp"
     with _lightnings_refusals():
         trainer = Trainer(
             # A run's loaders shard themselves.
             **{**settings, "strategy": strategy, "use_distributed_sampler": False},
             callbacks=list(callbacks),
             logger=False,
-            plugins=[_Environment(rank), *([io] if io else [])],
+            plugins=[_Environment(ranks.info if ranks else RankInfo()), *([io] if io else [])],
             default_root_dir=os.devnull,  # under SLURM, it would resume from any hpc_ckpt file there
         )
     trainer.loggers = list(loggers)  # as an argument, `fast_dev_run` would drop them
     disable_signal_handlers(trainer)
     return trainer
+
+
+def devices_of(trainer: Trainer) -> Devices:
+    """The devices that Lightning has chosen."""
+    strategy: Any = trainer.strategy
+    if isinstance(strategy, SingleDeviceStrategy):
+        return Devices((strategy.root_device,))
+    if type(trainer.strategy) is not DDPStrategy or strategy.launcher.is_interactive_compatible:  # it forks
+        raise InputError(
+            f"A run cannot use the {type(strategy).__name__} that trainer.strategy=auto chooses here. "
+            "Use one device, or start the run from a script."
+        )
+    return Devices(tuple(strategy.parallel_devices), trainer.num_nodes)
 
 
 def check_batch_limits(trainer: Trainer, splits: Splits, batch_size: int, ranks: Ranks) -> None:
