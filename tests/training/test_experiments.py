@@ -12,7 +12,7 @@ from equidyn.config.yaml_files import choices, config_dir, read_yaml
 from equidyn.models import build_network
 from equidyn.training import check, train
 from equidyn.training._data import load_splits
-from equidyn.training._tasks import build_task
+from equidyn.training._tasks import build_optimizer, build_task
 
 pytestmark = pytest.mark.filterwarnings("ignore:model.parameters is")
 
@@ -61,7 +61,7 @@ def test_the_experiment_runs_and_every_model_takes_a_step_downhill(experiment, d
         task.adapt_to(splits)
         before = task.training_scores(batch)["loss"]
         task.penalised_scores(batch)["loss"].backward()
-        task.build_optimizer().step()
+        build_optimizer(task.config["optimizer"], task.parameters()).step()
         assert task.training_scores(batch)["loss"] < before, name
 
 
