@@ -48,7 +48,7 @@ def refused(capsys, tmp_path, monkeypatch):
         ("model.name=group", "Set model=... instead"),
         ("model.layer.kernel_size=5", "Set model.kernel_size=... instead"),
         ("model.layer._target_=equidyn.models.GroupConv", "Add model.name="),
-        ("trainer.val_check_interval=0", "Give a number of batches"),
+        ("trainer.val_check_interval=0", "a number above 0"),
         ("trainer.num_sanity_val_steps=abc", "whole number"),
         ("trainer.check_val_every_n_epoch=1 trainer.val_check_interval=50", "exceeds an epoch's 15"),
         ("smoke", "Write key=value"),

@@ -150,13 +150,3 @@ def test_a_short_batch_stays_out_of_the_batches_spectra():
 def test_bad_settings_are_refused(mlp, mse, examples, settings, message):
     with pytest.raises(InputError, match=message):
         probes.HessianSpectrum(**settings)(Objective(mlp, mse, [examples]))
-
-
-def test_a_residual_covers_the_rounding_of_float32(mlp, examples, mse, flat_loss):
-    narrow = tuple(part.float() for part in examples)
-    metrics = probes.HessianSpectrum(k=1, tol=1e-7)(Objective(mlp.float(), mse, [narrow]))
-    dense = torch.autograd.functional.hessian(
-        *flat_loss(mlp.double(), mse, [part.double() for part in narrow])
-    )
-    top = torch.linalg.eigvalsh(dense)[-1].item()
-    assert abs(metrics["hessian/eig_1"] - top) < 1e-5 * top < metrics["hessian/eig_1_residual"] < 2e-5 * top

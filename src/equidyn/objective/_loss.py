@@ -110,7 +110,6 @@ class Workspace:
         self.cache, self.finite, self.passes = Cache(), FiniteCheck(), 0.0
         self.context = context or nullcontext
         self.checked: set[Hashable] = set()  # the passes in this block that need no check of derivatives
-        self.needs_gradients = False  # whether the model's forward pass fails under no_grad
         self.divide: Callable[..., list[Any]] | None = None  # while ranks measure together
         self._guard: Guard | None = None
 

@@ -240,26 +240,6 @@ class Objective:
         with self.measuring(), self._loss.in_float64() as wide:
             yield wide
 
-    def forward_only(self, call: Callable[[], T]) -> T:
-        """`call()`, which runs the model, without a graph unless the model itself calls autograd."""
-        if not self._workspace.needs_gradients:
-            try:
-                with torch.no_grad():
-                    return call()
-            except RuntimeError as error:
-                if "grad" not in str(error) or isinstance(error, MeasurementError):
-                    raise
-        with torch.enable_grad():
-            result = call()
-        self._workspace.needs_gradients = True
-        return result
-
-    # The loss and its derivatives.
-
-    def loss(self) -> float:
-        """The mean loss over the measuring set."""
-        return self.mean(self.batch_losses())
-
     def batch_losses(self) -> list[float]:
         """Each batch's mean loss."""
 

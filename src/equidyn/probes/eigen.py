@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from equidyn.errors import check_integer, check_number
@@ -76,8 +75,6 @@ def eigen_metrics(pairs: Eigenpairs, names: Sequence[str], objective: Objective 
     """
     metrics: Metrics = {}
     values, residuals = to_host([pairs.values, pairs.residuals])
-    # Matrix-vector products have rounding of their own, which no residual can get below.
-    residuals = residuals.clamp(min=100 * torch.finfo(pairs.values.dtype).eps * values.abs().max())
     for i, name in enumerate(names):
         metrics[name] = values[i].item()
         metrics[f"{name}_residual"] = residuals[i].item()
