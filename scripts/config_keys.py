@@ -16,7 +16,8 @@ INTRODUCTION = """\
 
 Type a key as `key=value`, or set it in a [config file](configs.md). The experiment and the scale replace some
 of these defaults, and `equidyn train --print-config` shows the result. A key without a default is absent
-unless it is set. A run may be resumed with another value of a key marked †, or of a `logger` key.
+unless it is set. A run may be resumed with another value of a key marked †, or of a `logger` key,
+as long as the number of processes, `trainer.devices` times `trainer.num_nodes`, stays the same.
 
 The keys of `data`, of `model.layer` and of a probe's section are arguments of their `_target_`:
 see [Data](data.md), [Models](models.md) and [Probes](probes.md).
