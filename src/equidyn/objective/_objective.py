@@ -240,6 +240,12 @@ class Objective:
         with self.measuring(), self._loss.in_float64() as wide:
             yield wide
 
+    # The loss and its derivatives.
+
+    def loss(self) -> float:
+        """The mean loss over the measuring set."""
+        return self.mean(self.batch_losses())
+
     def batch_losses(self) -> list[float]:
         """Each batch's mean loss."""
 
