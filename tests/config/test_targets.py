@@ -12,7 +12,7 @@ from equidyn.errors import InputError
         "their_module.Net",
         "equidyn_plugin.models.Net",
         "equidyn.provenance.subprocess.run",
-        "equidyn.models._load.torch.load",
+        "equidyn.models._build.torch.load",
         "equidyn.models:PlainConv.__init__",
         "equidyn.models.PlainConv.mro",
         "equidyn.models.load_model",  # it takes trust=True

@@ -9,8 +9,7 @@ import torch
 from torch.nn.functional import affine_grid, avg_pool2d, grid_sample
 
 from equidyn import FieldType, InputError
-from equidyn.data import smoke_family, smoke_plumes
-from equidyn.data.smoke import _datasets, _plumes
+from equidyn.data import smoke, smoke_family, smoke_plumes
 
 VELOCITY = FieldType("c4", ["vector"])
 NO_MIRROR = "file:///no/such/mirror"
@@ -18,7 +17,7 @@ NO_MIRROR = "file:///no/such/mirror"
 
 @pytest.fixture(autouse=True)
 def _never_the_hub(monkeypatch):
-    monkeypatch.setattr(_plumes, "_HUB", NO_MIRROR)
+    monkeypatch.setattr(smoke, "_HUB", NO_MIRROR)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +130,7 @@ def test_a_familys_files_are_matched_to_its_simulations_by_name(
 ):
     url, folder = served
     (files := tmp_path / "files" / symmetry.title()).mkdir(parents=True)
-    for name in _datasets._SIMULATIONS[symmetry]:
+    for name in smoke._SIMULATIONS[symmetry]:
         speed = 1 + name[0] + name[-1] / 32
         torch.save(speed * plume[0][:8], files / f"raw_data_{'_'.join(map(str, name))}.pt")
     pack(files.parent, folder / "Smoke" / f"{symmetry.title()}.zip")

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from equidyn import FieldType, InputError
-from equidyn.data import smoke_plumes
-from equidyn.data.smoke import _datasets
-from equidyn.data.smoke._plumes import simulate_plumes
+from equidyn.data import smoke, smoke_plumes
+from equidyn.data.smoke import simulate_plumes
 
 VELOCITY = FieldType("c4", ["vector"])
 
@@ -85,7 +84,7 @@ def test_the_targets_split_30_10_10_in_time_and_follow_their_inputs(data_dir, st
 
 def test_the_cache_is_read_without_simulating(data_dir, monkeypatch):
     first = smoke_plumes(data_dir, resolution=12)
-    monkeypatch.delattr(_datasets, "simulate_plumes")
+    monkeypatch.delattr(smoke, "simulate_plumes")
     assert smoke_plumes(data_dir, resolution=12).fingerprint() == first.fingerprint()
     assert smoke_plumes(data_dir, resolution=12, rollout=5).fingerprint() != first.fingerprint()
 

@@ -3,14 +3,13 @@ import pytest
 import torch
 
 from equidyn import InputError
-from equidyn.data import smoke_family
-from equidyn.data.smoke import _datasets
+from equidyn.data import smoke, smoke_family
 
 
 def simulated(symmetry):
     """The first frame of each simulation, by the numbers in its name."""
-    frames = _datasets._simulate_family(symmetry, 16, 1)[:, 0].numpy()
-    return dict(zip(_datasets._SIMULATIONS[symmetry], frames, strict=True))
+    frames = smoke._simulate_family(symmetry, 16, 1)[:, 0].numpy()
+    return dict(zip(smoke._SIMULATIONS[symmetry], frames, strict=True))
 
 
 def test_rotation_turns_the_plume_and_raises_its_buoyancy():
@@ -43,7 +42,7 @@ def test_the_studys_times_are_kept_without_sharing_a_target(tmp_path, monkeypatc
     def numbered(path, shape, simulate):
         return (1000.0 * torch.arange(shape[0])[:, None] + torch.arange(shape[1])).view(*shape[:2], 1, 1, 1)
 
-    monkeypatch.setattr(_datasets, "cached_velocity", numbered)
+    monkeypatch.setattr(smoke, "cached_velocity", numbered)
     splits = smoke_family(tmp_path, symmetry, length=310, rollout=20, train_rollout=6, frames=10)
     simulations = []
     for examples, times in [

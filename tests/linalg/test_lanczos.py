@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from equidyn import InputError, MeasurementError, bottom_eigenpairs, top_eigenpairs
-from equidyn.linalg import _krylov, _lanczos
+from equidyn.linalg import _lanczos
 
 
 def above_a_bulk(*top, dtype=torch.float32):
@@ -51,9 +51,9 @@ def test_a_new_vector_that_displaces_its_twin_hides_nothing_above_it(diagonal):
 
 
 def test_a_warm_start_draws_other_random_vectors_than_the_solve_that_it_came_from(diagonal, monkeypatch):
-    seeds, draw = [], _krylov.Krylov.add_random
+    seeds, draw = [], _lanczos.Krylov.add_random
     monkeypatch.setattr(
-        _krylov.Krylov, "add_random", lambda self, g: (seeds.append(g.initial_seed()), draw(self, g))[1]
+        _lanczos.Krylov, "add_random", lambda self, g: (seeds.append(g.initial_seed()), draw(self, g))[1]
     )
     operator, start = diagonal(above_a_bulk(9, 5, 3)), None
     for _ in range(3):

@@ -73,7 +73,7 @@ def idx_images(
         mirror: A URL to download from.
         val_fraction: The share of the training file, at its end, that is for validation.
 
-    Rerotations:
+    Returns:
         Images `[1, y, x]` in [0, 1], and their class indices.
     """
     _check(fallback, val_fraction)

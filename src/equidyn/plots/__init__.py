@@ -19,8 +19,12 @@ from equidyn.plots._comparison import format_setting as format_setting
 from equidyn.plots._curves import Curve as Curve
 from equidyn.plots._curves import half_interval as half_interval
 from equidyn.plots._figures import (
+    angles,
+    batch_spectra,
     curvature,
+    density,
     equivariance,
+    landscape,
     layers,
     loss,
     noise,
@@ -33,7 +37,6 @@ from equidyn.plots._panels import RC as RC
 from equidyn.plots._panels import PanelGrid as PanelGrid
 from equidyn.plots._panels import model_style as model_style
 from equidyn.plots._panels import ordered_colour as ordered_colour
-from equidyn.plots._profiles import angles, batch_spectra, density, landscape
 from equidyn.plots._report import report_text as report_text
 from equidyn.plots._report import sections as sections
 from equidyn.plots._report import write_report

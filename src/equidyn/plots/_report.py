@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from equidyn.errors import InputError
 from equidyn.files import is_disk_full, replacing
-from equidyn.plots import _figures, _profiles
+from equidyn.plots import _figures
 from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
 from equidyn.plots._panels import RC
 from equidyn.plots._tables import (
@@ -37,14 +37,14 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
         r"(?!noise/)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
         "Rescaling a basis changes all but those in filter coordinates.",
     ),
-    (_profiles.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
-    (_profiles.batch_spectra, "([^/]+)_batches/eig_1_0", "One line a run: its batches' top eigenvalues."),
+    (_figures.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
+    (_figures.batch_spectra, "([^/]+)_batches/eig_1_0", "One line a run: its batches' top eigenvalues."),
     (_figures.stability, "stability/.*", "Above its threshold, the optimiser is unstable on a quadratic."),
     (_figures.sharpness, "sharpness/.*", "Worst-case and adaptive sharpness are lower bounds."),
-    (_profiles.landscape, "landscape/.*", "The loss on the measuring set, around the weights."),
+    (_figures.landscape, "landscape/.*", "The loss on the measuring set, around the weights."),
     (_figures.noise, "noise/.*", "A scale is in examples, and a bound where the gradient is lost in noise."),
     (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
-    (_profiles.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
+    (_figures.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
     (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
 )
 _MEANS = (

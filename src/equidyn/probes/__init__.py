@@ -3,11 +3,12 @@
 To write one, see `equidyn.probes.protocol`, `equidyn.probes.uncertainty` and `equidyn.probes.eigen`.
 """
 
-from equidyn.probes.curvature import BatchSpectra, HessianSpectrum, HessianTrace, SpectralDensity, Stability
+from equidyn.probes.curvature import BatchSpectra, HessianSpectrum, HessianTrace, SpectralDensity
 from equidyn.probes.noise import GradientNoise, HessianNoise, NoiseSpectrum
 from equidyn.probes.norms import LayerNorms
 from equidyn.probes.protocol import Metrics, Probe
 from equidyn.probes.sharpness import BatchSharpness, LossLandscape, Sharpness
+from equidyn.probes.stability import Stability
 from equidyn.probes.symmetry import (
     Equivariance,
     FilterSpectrum,

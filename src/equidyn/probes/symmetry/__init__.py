@@ -7,8 +7,7 @@ from equidyn.probes.symmetry._equivariance import (
     LieDerivative,
     RotationEquivariance,
 )
-from equidyn.probes.symmetry._filter_spectrum import FilterSpectrum
-from equidyn.probes.symmetry._split import SymmetrySplit
+from equidyn.probes.symmetry._filter_curvature import FilterSpectrum, SymmetrySplit
 
 __all__ = [
     "Equivariance",

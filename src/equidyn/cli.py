@@ -1,11 +1,15 @@
-"""The commands `train`, `train --repeat`, `measure`, `report` and `info`. `train -m` is `equidyn.sweep`.
+"""The `equidyn` command: its arguments, and `train`, `measure`, `report` and `info`.
 
-Each imports what it needs once its arguments have been checked, so that a mistake is reported quickly.
+`train -m` is `equidyn.sweep`. Each command imports what it needs once its arguments have been checked, so
+that a mistake is reported quickly.
 """
 
+import argparse
 import copy
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +18,122 @@ import yaml
 from equidyn.config import is_incidental, upgrade, validate
 from equidyn.config.compose import Composer, read_value, resolve_config, split_override, typed_path
 from equidyn.config.targets import check_trusted
-from equidyn.config.yaml_files import choices
+from equidyn.config.yaml_files import OWN_FOLDERS, choices, search_path
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
-from equidyn.launch.process import keep_freed_memory, quiet_lightning
+from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
+
+_TRAIN_EXAMPLES = """examples:
+  equidyn train experiment=smoke model=group seed=1
+  equidyn train run_dir=runs/first resume=true
+  equidyn train --repeat runs/first
+  equidyn train -m model=cnn,group seed=0,1,2
+  equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `equidyn` command in this process.
+
+    Args:
+        argv: The arguments after `equidyn`. The default is those of this process.
+
+    Returns:
+        The exit status: 0, 2 for bad input, 1 for a run that could not go on, or 128 plus a signal's number.
+    """
+    try:
+        return exit_status(partial(_dispatch, sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:  # before or after a run, which handles its own
+        return 130
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    # --config-dir is read first, so that the help lists the user's own experiments and models.
+    config_dir = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    config_dir.add_argument(
+        "--config-dir",
+        "-cd",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help=f"a folder of your own experiment/, model/ and data/ files; or set {OWN_FOLDERS}",
+    )
+    parser = _parser(config_dir, config_dir.parse_known_args(argv)[0].config_dir)
+    # Overrides that follow an option are left over, as `unknown`.
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown and arguments.command not in ("train", "measure"):
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if arguments.command == "train":
+        return _dispatch_train([*arguments.overrides, *unknown], arguments)
+    if arguments.command == "measure":
+        measure([*arguments.overrides, *unknown])
+    elif arguments.command == "report":
+        report(arguments.runs, arguments.out)
+    else:
+        info()
+    return None
+
+
+def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) -> argparse.ArgumentParser:
+    found = choices(search_path(own_folders))
+    options = "\n".join(f"{group}: {', '.join(names)}" for group, names in found.items())
+    parser = argparse.ArgumentParser(
+        prog="equidyn",
+        description="Measure how symmetry in a network changes its training.",
+        epilog=options,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser(
+        "train",
+        parents=[config_dir],
+        help="train and measure one model, or with -m a sweep",
+        epilog=f"{_TRAIN_EXAMPLES}\n\n{options}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    train.add_argument("overrides", nargs="*", metavar="key=value")
+    train.add_argument("--print-config", action="store_true", help="show every key and its value, and stop")
+    train.add_argument(
+        "-m", "--multirun", action="store_true", help="run each combination of key=a,b, or of a sweep file"
+    )
+    train.add_argument("--dry-run", action="store_true", help="with -m: check and list the runs, and stop")
+    train.add_argument(
+        "--repeat",
+        type=Path,
+        metavar="RUN",
+        help="train that run's stored config again, and compare the metrics",
+    )
+    measure = commands.add_parser(
+        "measure",
+        help="measure a checkpoint, or all of a run's, and add the results to the run",
+        epilog="example: equidyn measure ckpt_path=runs/group callbacks=none callbacks.trace.enabled=true\n\n"
+        f"keys: {', '.join(MEASURE_KEYS)}, callbacks.*",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    measure.add_argument("overrides", nargs="*", metavar="key=value")
+    report = commands.add_parser("report", help="compare runs in figures and a table")
+    report.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders of them")
+    report.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
+    commands.add_parser("info", help="show versions, kernels and extras")
+    return parser
+
+
+def _dispatch_train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
+    if options.multirun and options.print_config:
+        raise InputError("--print-config shows one run. For a sweep, use --dry-run.")
+    if options.dry_run and not options.multirun:
+        raise InputError("--dry-run lists a sweep. Add -m, or use --print-config.")
+    if options.multirun and options.repeat:
+        raise InputError("--repeat trains one run again. Leave out -m.")
+    if options.multirun:
+        from equidyn.sweep import sweep
+
+        return sweep(overrides, options.config_dir, options.dry_run)
+    if options.repeat:
+        repeat(options.repeat.expanduser(), overrides, options.config_dir, options.print_config)
+    else:
+        train(overrides, options.config_dir, options.print_config)
+    return None
+
 
 _DATA_FILES = ("data.path", "data.labels")
 _PATH_KEYS = ("data_dir", *_DATA_FILES, "run_dir")

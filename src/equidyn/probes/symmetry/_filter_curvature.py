@@ -1,8 +1,8 @@
-"""The split of filter space into the equivariant subspace and its symmetry-breaking complement."""
+"""Curvature in filter space: as a whole, and split into the equivariant subspace and its complement."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from equidyn.curvature import Hessian
 from equidyn.errors import InputError
 from equidyn.linalg import Eigenpairs, length, top_eigenpairs
 from equidyn.objective import Objective, standard_error
+from equidyn.probes.curvature import HessianSpectrum
 from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lanczos_memory
 from equidyn.probes.filter_space import (
     convolutions,
@@ -41,6 +42,44 @@ from equidyn.symmetry import (
     default_group,
     named_group,
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSpectrum(HessianSpectrum):
+    """`HessianSpectrum` by the dense filters that reach the convolutions, as `filter/eig_1` and so on.
+
+    That takes in the directions that a strict model cannot move in, and no longer depends on how a layer
+    parametrises its filter. Biases, norms, other layers and a penalty on the parameters are held fixed.
+
+    Args:
+        scaled: Measure each layer's filter in units of its own norm, as `filter_scaled/eig_1` and so on.
+    """
+
+    scaled: bool = False
+
+    def memory_use(self, batches: int) -> MemoryUse:
+        """See `ProbeInfo.memory_use`."""
+        return replace(super().memory_use(batches), filter_space=True)
+
+    @divisible
+    def __call__(self, objective: Objective) -> Metrics:
+        with objective.measuring():
+            filters = current_filters(objective)
+            leaves = {name: zero_parameter(filter.numel(), filter) for name, filter in filters.items()}
+            changes = {
+                name: partial(torch.mul, leaves[name], filter_unit(filters[name], self.scaled))
+                for name in filters
+            }
+            parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
+            with filter_view(objective, changes, parameters) as view:
+                return super().__call__(view)
+
+    @property
+    def metric_prefix(self) -> str:
+        """What the metrics' names start with, such as `filter`."""
+        start = "filter_scaled" if self.scaled else "filter"
+        return self.name or f"{start}_{super().metric_prefix}".replace("_hessian", "", 1)
+
 
 _PARTS = ("equivariant", "breaking")
 _JACKKNIFE_GROUPS = 4  # of batches, in the jackknife of the eigenvectors: each costs a solve
