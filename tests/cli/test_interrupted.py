@@ -95,7 +95,7 @@ def test_the_rows_of_a_stopped_measurement_do_not_pass_for_the_runs(monkeypatch)
     assert summary.loc["val/loss", "n"] == 1 and not summary.filter(like="norm", axis=0)["n"].any()
 
 
-@pytest.mark.parametrize("failing", ["equidyn.runs._folder.append_metrics", "os.fsync"])
+@pytest.mark.parametrize("failing", ["equidyn.runs.Measurement.append", "os.fsync"])
 def test_measure_explains_a_full_disk(failing, monkeypatch, capsys):
     command = ["measure", f"ckpt_path={RUN}", *NORMS, "run_dir=new"]
     with monkeypatch.context() as patch:

@@ -7,7 +7,6 @@ import pytest
 
 from equidyn.cli import main
 from equidyn.config.compose import resolve_config
-from equidyn.models import _steerable as _escnn
 from equidyn.runs import metric_differences
 
 
@@ -94,9 +93,9 @@ def test_a_folder_that_holds_a_run_is_left_alone(refused, tiny, run):
 
 
 def test_without_escnn_a_steerable_model_says_how_to_get_it(refused, tiny, monkeypatch):
-    _escnn.steerable_basis.cache_clear()
     monkeypatch.setitem(sys.modules, "escnn", None)
-    assert "pip install --no-deps escnn" in refused("train", *tiny, "model=steerable")
+    unseen = "model.kernel_size=11"  # a basis that this process has computed before needs no escnn
+    assert "pip install --no-deps escnn" in refused("train", *tiny, "model=steerable", unseen)
 
 
 def test_paths_are_taken_as_typed_and_the_table_ends_the_output(tiny, tmp_path, capsys):

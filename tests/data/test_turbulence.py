@@ -3,15 +3,16 @@ import pytest
 import torch
 
 from equidyn import FieldType, InputError
-from equidyn.data import _turbulence, turbulence
+from equidyn.data import turbulence
 
 TINY = {"resolution": 8, "length": 12, "val_fraction": 0.25, "test_fraction": 0.25, "patch": 8}
+CACHED = "turbulence/8cubed_12frames_anisotropy0.0_seed0_v1.npz"
 
 
 @pytest.fixture(scope="module")
 def velocity(data_dir):
     turbulence(data_dir, **TINY)
-    return np.load(data_dir / "turbulence" / "8cubed_12frames_anisotropy0.0_seed0_v1.npz")["velocity"]
+    return np.load(data_dir / CACHED)["velocity"]
 
 
 def test_three_frames_of_block_means_give_the_middle_one(data_dir, velocity, assert_no_leak):
@@ -27,14 +28,15 @@ def test_three_frames_of_block_means_give_the_middle_one(data_dir, velocity, ass
     assert_no_leak(splits)
 
 
-def test_coarsening_commutes_with_the_cubes_symmetries(data_dir, velocity, monkeypatch):
+def test_coarsening_commutes_with_the_cubes_symmetries(data_dir, velocity, tmp_path):
     coarse, fine = turbulence(data_dir, **TINY).train[0]
     one, three = (FieldType("full_octahedral", ["vector"] * count) for count in (1, 3))
     for g in (1, 17, 30, 47):
         turned = one.transform(torch.from_numpy(velocity), g)
-        monkeypatch.setattr(_turbulence, "cached_velocity", lambda *_, turned=turned: turned)
+        (cached := tmp_path / str(g) / CACHED).parent.mkdir(parents=True)
+        np.savez(cached, velocity=turned.numpy())
         expected = three.transform(coarse[None], g)[0], one.transform(fine[None], g)[0]
-        torch.testing.assert_close(turbulence(data_dir, **TINY).train[0], expected)
+        torch.testing.assert_close(turbulence(tmp_path / str(g), **TINY).train[0], expected)
 
 
 def test_the_seed_alone_decides_the_flow(data_dir, tmp_path):

@@ -6,7 +6,8 @@ import torch
 from equidyn import FieldType, Objective, ops, probes
 from equidyn.models import GroupConv
 from equidyn.models._group import Separable
-from equidyn.ops import _twins
+
+from ..ops.cases import Sampler
 
 
 def test_a_separable_layer_is_the_group_convolution_with_the_product_filter():
@@ -53,9 +54,8 @@ def test_the_hessian_of_an_icosahedral_network_is_the_dense_one(build, shake, ms
         filter = layer.pointwise.dense_filter() * layer.spatial.dense_filter()[:, 0]
         return torch.nn.functional.conv3d(x, filter, layer.pointwise.dense_bias(), padding=1)
 
-    monkeypatch.setattr(
-        ops, "grid_sample", lambda *both: _twins.grid_sample(*both, "bilinear", "zeros", False)
-    )
+    sampler = Sampler(options={"mode": "bilinear", "padding_mode": "zeros", "align_corners": False})
+    monkeypatch.setattr(ops, "grid_sample", sampler.twin)
     monkeypatch.setattr(Separable, "forward", multiplied_out)
     top = torch.linalg.eigvalsh(torch.autograd.functional.hessian(*flat_loss(model, mse, batch))).flip(0)
     assert [metrics["hessian/eig_1"], metrics["hessian/eig_2"]] == pytest.approx(top[:2].tolist(), rel=1e-8)

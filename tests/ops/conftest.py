@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from equidyn.ops import _cuda, _library
+from equidyn.ops import _cuda, _dispatch, _library
 from equidyn.ops._extension import extension, solve_on_cpu
 
 
@@ -37,6 +37,17 @@ def device(backend, monkeypatch):
 def instruction_set(request, monkeypatch):
     index = extension.instruction_sets().index(request.param)
     monkeypatch.setitem(_library.SOLVERS, "cpu", partial(solve_on_cpu, instruction_set=index))
+
+
+@pytest.fixture
+def remove_kernels(monkeypatch):
+    """From this call on, the CPU is a device without kernels, about which nobody has been warned."""
+
+    def remove_kernels():
+        monkeypatch.delitem(_library.SOLVERS, "cpu")
+        monkeypatch.setattr(_dispatch, "_warned_devices", set())
+
+    return remove_kernels
 
 
 @pytest.fixture

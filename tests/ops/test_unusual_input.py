@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from equidyn import ops
-from equidyn.ops import _dispatch, _library
 
 from .cases import CASES, MODES, PADDING_MODES, Convolution, Sampler, assert_all_close, derivatives, every_op
 
@@ -189,10 +188,9 @@ def test_a_module_refuses_groups_that_do_not_divide_its_channels():
 
 
 @every_op
-def test_a_device_without_kernels_gets_the_twin_and_one_warning(case, monkeypatch):
+def test_a_device_without_kernels_gets_the_twin_and_one_warning(case, remove_kernels):
     expected = derivatives(case.ours, case.tensors(), 2)
-    monkeypatch.delitem(_library.SOLVERS, "cpu")
-    monkeypatch.setattr(_dispatch, "_warned_devices", set())
+    remove_kernels()
     with pytest.warns(UserWarning, match="no kernels for cpu") as caught:
         case.ours(*case.tensors())
         assert_all_close(derivatives(case.ours, case.tensors(), 2), expected)

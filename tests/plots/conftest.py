@@ -1,7 +1,7 @@
 import pytest
 
 from equidyn import load_runs
-from equidyn.plots._panels import RC
+from equidyn.plots import RC
 from equidyn.runs import RunFolder
 
 

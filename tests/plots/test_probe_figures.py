@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 
 from equidyn import load_runs, plots
-from equidyn.plots._report import sections
 
 
 def legend(figure):
@@ -13,7 +12,7 @@ def legend(figure):
 
 def test_every_probe_has_a_figure_with_data_and_labelled_axes(two_runs):
     runs = load_runs(two_runs)
-    shown = {section.name: section.draw(runs) for section in sections(set(runs["metric"]))}
+    shown = {section.name: section.draw(runs) for section in plots.sections(set(runs["metric"]))}
     assert shown.keys() >= {
         *("curvature", "curvature_gauss_newton", "curvature_filter", "curvature_filter_scaled", "density"),
         *("batch_spectra", "stability", "sharpness", "landscape", "noise", "equivariance", "split"),

@@ -15,7 +15,7 @@ from scipy import stats
 from equidyn import InputError, plots
 from equidyn.cli import main
 from equidyn.config.compose import choices
-from equidyn.plots._comparison import Comparison
+from equidyn.plots import Comparison
 from equidyn.plots._figures import scores
 from equidyn.plots._report import _tables
 from equidyn.plots._tables import as_latex, runs_csv, summary_csv, summary_latex, summary_table

@@ -5,10 +5,11 @@ import os
 import pickle
 import random
 import signal
+import socket
 import tempfile
 import time
 import traceback
-from functools import cache
+from functools import cache, wraps
 from pkgutil import resolve_name
 
 import numpy as np
@@ -114,12 +115,41 @@ def finish(config):
     return attempt
 
 
+def launch(config, traps=(), changes=lambda rank: {}):
+    """Run all ranks to their end. `traps` maps a rank to what it does first. Returns statuses and reports."""
+    nodes, devices = config["trainer"].get("num_nodes", 1), config["trainer"]["devices"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        common = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free.getsockname()[1],
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+
+    def set_variables(rank):
+        if nodes == 1:
+            own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": devices}
+        else:
+            own = srun(nodes * devices, nodes, *divmod(rank, devices)) | {"PATH": ""}  # and so no scontrol
+        os.environ.update({name: str(value) for name, value in (common | own).items()})
+        dict(traps).get(rank, lambda: None)()
+
+    attempts = [Attempt(config | changes(r), lambda r=r: set_variables(r)) for r in range(nodes * devices)]
+    return [attempt.wait() for attempt in attempts], [attempt.report for attempt in attempts]
+
+
+def srun(tasks, nodes, node=0, local=0):
+    names = ("STEP_NUM_TASKS", "STEP_NUM_NODES", "NODEID", "LOCALID", "PROCID", "JOB_ID", "STEP_NODELIST")
+    values = (tasks, nodes, node, local, node * tasks // nodes + local, 7, "n[03-04],m1")
+    return {f"SLURM_{name}": str(value) for name, value in zip(names, values, strict=True)}
+
+
 def trap(target, action, when=lambda *_: True, patch=setattr):
     """Call `action()` before the first call of `target`, a dotted name, whose arguments satisfy `when`."""
     owner, _, name = target.rpartition(".")
     owner, sprung = resolve_name(owner), []
     original = getattr(owner, name)
 
+    @wraps(original)
     def trapped(*arguments, **options):
         if not sprung and when(*arguments):
             sprung.append(True)
@@ -129,7 +159,8 @@ def trap(target, action, when=lambda *_: True, patch=setattr):
     patch(owner, name, trapped)
 
 
-STEP = "equidyn.training._tasks.Task.training_step"
+_TASK = "equidyn.training._tasks.Task"
+STEP, VALIDATION_STEP, TEST_STEP = (f"{_TASK}.{phase}_step" for phase in ("training", "validation", "test"))
 
 
 def at_batch(number):

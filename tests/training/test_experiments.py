@@ -11,8 +11,8 @@ from equidyn.config.compose import resolve_config
 from equidyn.config.yaml_files import choices, config_dir, read_yaml
 from equidyn.models import build_network
 from equidyn.training import check, train
-from equidyn.training._data import load_splits
-from equidyn.training._tasks import build_optimizer, build_task
+
+from .parts import build_optimizer, load_splits, task_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:model.parameters is")
 
@@ -56,8 +56,7 @@ def test_the_experiment_runs_and_every_model_takes_a_step_downhill(experiment, d
     splits = load_splits(config)
     batch = default_collate([splits.train[len(splits.train) - i] for i in (1, 2)])
     for name in MODELS:
-        own = with_model(config, name)
-        task = build_task(build_network(own["model"], own["task"]), own)
+        task = task_of(with_model(config, name))
         task.adapt_to(splits)
         before = task.training_scores(batch)["loss"]
         task.penalised_scores(batch)["loss"].backward()

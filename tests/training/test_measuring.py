@@ -2,16 +2,14 @@ import pytest
 
 from equidyn import InputError, load_runs, probes
 from equidyn.config.compose import resolve_config
-from equidyn.models import build_network
 from equidyn.schedules import Schedule
-from equidyn.training._probes import plan_probes
-from equidyn.training._tasks import build_task
+
+from .parts import plans_of, task_of
 
 
 def plans(*overrides, ranks=1):
     config = resolve_config(["model.width=8", "model.depth=2", *overrides])
-    task = build_task(build_network(config["model"], config["task"]), config)
-    return {plan.name: plan for plan in plan_probes(config["callbacks"], task, ranks)}
+    return plans_of(task_of(config), ranks)
 
 
 def test_all_callbacks_run_every_probe_without_a_failure(two_runs):

@@ -14,27 +14,20 @@ from torch.profiler import ProfilerActivity, profile
 from equidyn import Hessian, InputError, Objective, load_runs, memory
 from equidyn.config.compose import resolve_config
 from equidyn.config.yaml_files import choices
-from equidyn.models import build_network
 from equidyn.ops import _library
-from equidyn.training import _memory, find_checkpoints, measure, train
+from equidyn.training import find_checkpoints, measure, train
 from equidyn.training._memory import MemoryBudget, PassTracer, find_oversized, fit_probes
 from equidyn.training._probes import plan_probes, total_loss
-from equidyn.training._tasks import build_task
 
-from .attempts import STEP, Attempt, at_batch, checkpoint, configured, meta, send, trap
+from .attempts import STEP, Attempt, at_batch, checkpoint, configured, launch, meta, send, trap
+from .parts import limit_memory, task_of
 from .test_experiments import MODELS, with_model
-from .test_ranks import launch
 
 CPU, GPU, MIB = torch.device("cpu"), torch.device("cuda"), 2**20
 # With these a step and a gradient fit in `TIGHT` bytes, and a Hessian-vector product does not.
 WIDE = {"model.width": 16, "batch_size": 256, "data.count": 768, "callbacks.examples": 256}
 WIDE |= {"data.jitter": 0, "trainer.max_steps": 2, "callbacks.norms.enabled": False}
 TIGHT = 3.5 * MIB
-
-
-def limit_memory(size, patch=setattr):
-    patch(_memory, "_PROCESS_BYTES", 0)
-    patch(memory, "memory_limit", lambda: size)
 
 
 @pytest.fixture
@@ -47,10 +40,6 @@ def gpu(monkeypatch):
         monkeypatch.setattr(_library, "SOLVERS", solvers)
 
     return gpu
-
-
-def built(config):
-    return build_task(build_network(config["model"], config["task"]), config)
 
 
 def frames(side, count=10_000):
@@ -145,7 +134,7 @@ def test_a_probe_is_left_out_from_the_first_attempt_that_cannot_fit_it(tmp_path,
 )
 def test_following_all_the_advice_makes_every_probe_fit(gpu, arguments, side, size, expected):
     def left_out(*more):
-        task = built(config := resolve_config(["experiment=smoke", *arguments.split(), *more]))
+        task = task_of(config := resolve_config(["experiment=smoke", *arguments.split(), *more]))
         with warnings.catch_warnings(action="ignore"):
             plans = plan_probes(config["callbacks"], task)
         reasons = fit_probes(plans, task, frames(side), GPU)[1]
@@ -258,7 +247,7 @@ def test_every_model_fits_80_gb_at_the_papers_scale_with_its_default_probes(gpu,
         return
     gpu(80e9)
     for name in ["group"] if "jhtdb" in experiment else MODELS:  # it is the largest by far on these sizes
-        task = built(with_model(config, name))
+        task = task_of(with_model(config, name))
         plans = plan_probes(config["callbacks"], task)
         budget = MemoryBudget(PassTracer(task, pair_of([example] * 2), GPU, torch.float32), 10**6)
         assert 0 < config["batch_size"] * budget.tracer.usage("gradient", total_loss, 1).peak < 72e9, name

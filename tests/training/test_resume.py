@@ -27,6 +27,8 @@ from equidyn.training._data import TrainingBatches
 
 from .attempts import (
     STEP,
+    TEST_STEP,
+    VALIDATION_STEP,
     Attempt,
     assert_same_run,
     at_batch,
@@ -114,11 +116,11 @@ def test_a_run_survives_a_kill_in_each_of_its_phases(unbroken, tmp_path):
         lambda: trap("pathlib.Path.replace", KILL, onto("meta.json")),  # while it makes its folder
         lambda: trap("equidyn.probes.GradientNoise.__call__", KILL),  # step 0, before any checkpoint
         lambda: trap("pathlib.Path.replace", KILL, onto("last.ckpt")),  # with best.ckpt ahead of it
-        lambda: trap("equidyn.training._tasks.Task.validation_step", KILL, validating(7)),
+        lambda: trap(VALIDATION_STEP, KILL, validating(7)),
         lambda: trap("pathlib.Path.replace", KILL, onto("metrics.jsonl")),  # while it takes lines back
         lambda: setattr(Path, "write_bytes", half_written),
         lambda: trap("equidyn.probes.HessianSpectrum.__call__", KILL, lambda _, loss: loss.step == 9),
-        lambda: trap("equidyn.training._tasks.Task.test_step", KILL),
+        lambda: trap(TEST_STEP, KILL),
         lambda: trap(
             "equidyn.training._record.RunRecord.mark_finished", KILL
         ),  # the test has its line already

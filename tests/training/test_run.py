@@ -47,8 +47,10 @@ def test_callbacks_leave_the_weights_bit_identical(run, model_name):
 def test_a_seed_repeats_its_metrics_though_making_the_data_draws_random_numbers(run, monkeypatch):
     options = ("model=deformable", "model.dropout=0.2", *BRIEF)
     first, other = (run(*options, f"seed={seed}") / "metrics.jsonl" for seed in (1, 2))
-    trap("equidyn.training._train.load_splits", lambda: torch.rand(3), patch=monkeypatch.setattr)
+    drawn = []
+    trap("equidyn.data.smoke_plumes", lambda: drawn.append(torch.rand(3)), patch=monkeypatch.setattr)
     second = run(*options, "seed=1") / "metrics.jsonl"
+    assert drawn
     assert first.read_text() == second.read_text() != other.read_text()
 
 

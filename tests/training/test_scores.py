@@ -1,4 +1,5 @@
 import signal
+from importlib import import_module
 
 import pytest
 import torch
@@ -6,10 +7,19 @@ from torch.utils.data import default_collate
 
 from equidyn import load_model, load_runs
 from equidyn.training import train
-from equidyn.training._data import load_splits
 
-from .attempts import STEP, Attempt, assert_same_run, at_batch, configured, finish, send, trap
-from .test_ranks import launch
+from .attempts import (
+    STEP,
+    TEST_STEP,
+    Attempt,
+    assert_same_run,
+    at_batch,
+    configured,
+    finish,
+    launch,
+    send,
+    trap,
+)
 
 NO_PROBES = {f"callbacks.{name}.enabled": False for name in ("hessian", "gradient_noise", "norms")}
 
@@ -36,7 +46,8 @@ def test_each_example_counts_once_with_a_users_lazy_data_and_module(own_code, tm
         statuses, reports = launch(config)
         assert statuses == [0, 0], reports
 
-    network, splits, found = load_model(tmp_path, trust=True), load_splits(config), curves(tmp_path).iloc[-1]
+    network, found = load_model(tmp_path, trust=True), curves(tmp_path).iloc[-1]
+    splits = import_module(own_code).waves(data_dir=None)
     for name, split in (
         ("val", splits.val),
         ("test", splits.test),
@@ -66,7 +77,7 @@ def test_augmentation_decay_and_early_stopping_resume_bit_for_bit(tmp_path):
     for stop in (
         lambda: trap(STEP, send(signal.SIGTERM), at_batch(4)),  # between two training scores
         lambda: trap(STEP, send(signal.SIGTERM), at_batch(7)),  # with its patience half used
-        lambda: trap("equidyn.training._tasks.Task.test_step", send(signal.SIGKILL)),  # having stopped
+        lambda: trap(TEST_STEP, send(signal.SIGKILL)),  # having stopped
     ):
         assert Attempt(config, stop).wait() in (128 + signal.SIGTERM, -signal.SIGKILL)
     finish(config)

@@ -8,9 +8,9 @@ import torch
 from equidyn import InputError, memory
 from equidyn.config.compose import resolve_config
 from equidyn.training import _memory, check, train
-from equidyn.training._probes import plan_probes
 
 from .attempts import configured
+from .parts import limit_memory, plans_of
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,7 @@ def test_a_batch_is_sized_by_the_tensors_of_its_step(tmp_path, monkeypatch):
     # An activation's input and the gradients on both its sides: 1,024 channels of 4x4 floats each.
     changes = {"model.width": 1024, "model.norm": "none", "model.dropout": 0, "batch_size": 10**6}
     sizes = []
-    monkeypatch.setattr(_memory, "_PROCESS_BYTES", 0)
-    monkeypatch.setattr(memory, "memory_limit", lambda: 2 * 2**20)
+    limit_memory(2 * 2**20, monkeypatch.setattr)
     monkeypatch.setattr(
         _memory, "check_fits", lambda size, *rest: (sizes.append(size), memory.check_fits(size, *rest))
     )
@@ -138,4 +137,4 @@ def test_batch_norm_that_cannot_be_synchronised_is_refused(changes, message):
 def test_probes_measure_synchronised_batch_norm_on_the_batches_of_all_ranks(task):
     for flag, size in (("false", 8), ("true", 24)):
         built = task("model.norm=batch", f"trainer.sync_batchnorm={flag}")
-        assert {plan.batch_size for plan in plan_probes(built.config["callbacks"], built, ranks=3)} == {size}
+        assert {plan.batch_size for plan in plans_of(built, ranks=3).values()} == {size}

@@ -12,7 +12,8 @@ from equidyn import InputError
 from equidyn.config.compose import resolve_config
 from equidyn.data import fields
 from equidyn.training import as_recorded, train
-from equidyn.training._data import load_splits
+
+from .parts import load_splits
 
 FLOW = (np.arange(8 * 2 * 4 * 5).reshape(8, 2, 4, 5) ** 2 % 101).astype(np.float32)
 TASK = {"name": "forecast", "inputs": ["vector"]}

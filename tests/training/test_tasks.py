@@ -8,7 +8,8 @@ from torch.utils.data import TensorDataset
 from equidyn import InputError, Objective, probes
 from equidyn.data import Splits
 from equidyn.training import check
-from equidyn.training._data import load_splits
+
+from .parts import load_splits
 
 REFINE = ("experiment=turbulence", "task.factor=2", "model.depth=3")
 

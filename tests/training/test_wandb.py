@@ -20,7 +20,8 @@ from equidyn import MeasurementError, load_runs
 from equidyn.cli import main
 from equidyn.config.compose import resolve_config
 from equidyn.runs import RunFolder
-from equidyn.training._loggers import build_mirror
+
+from .parts import build_mirror
 
 STEP = "trainer/global_step"
 KEY = "0" * 40

@@ -5,11 +5,18 @@ import pytest
 import torch
 
 from equidyn.data import fields
+from equidyn.data.files import _series
 
 
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def lazy(monkeypatch):
+    """Read even the smallest files on demand, as large ones are read."""
+    monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from equidyn import FieldType, InputError
 from equidyn.data import fields
-from equidyn.data.files import _series
 
 TASK = {"name": "forecast", "inputs": ["vector", "scalar"], "frames": 2}
 # Exact in every precision down to bfloat16, and of another size along each axis.
@@ -23,9 +22,9 @@ LAST = CLEAN.transpose(0, 2, 3, 1)
 
 
 @pytest.fixture(params=["in memory", "lazy"])
-def either_way(request, monkeypatch):
+def either_way(request):
     if request.param == "lazy":
-        monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
+        request.getfixturevalue("lazy")
 
 
 def read(path, task=None, **settings):
@@ -139,8 +138,7 @@ def test_data_as_people_save_it_gives_what_clean_data_gives(either_way, variant)
     assert splits.fingerprint() == read(save("clean.npy", CLEAN), rollout=2).fingerprint()
 
 
-def test_any_order_of_axes_is_read_patch_by_patch_in_3d(monkeypatch):
-    monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
+def test_any_order_of_axes_is_read_patch_by_patch_in_3d(lazy):
     flow = np.random.default_rng(0).normal(size=(3, 2, 4, 4, 6, 8)).astype(np.float32)
     task = {"name": "super_resolve", "dimensions": 3, "frames": 1, "factor": 2}
 
@@ -420,7 +418,7 @@ def test_swapped_axes_of_an_incompressible_flow_get_a_warning():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of resident memory from /proc")
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "packed.npz", "a.pt", "a.h5"])
-def test_large_data_is_never_in_memory_at_once_not_even_for_the_fingerprint(monkeypatch, name):
+def test_large_data_is_never_in_memory_at_once_not_even_for_the_fingerprint(lazy, name):
     def peak():
         return next(
             1024 * int(line.split()[1])
@@ -433,7 +431,6 @@ def test_large_data_is_never_in_memory_at_once_not_even_for_the_fingerprint(monk
         content = {"a.npy": large, "a.pt": torch.from_numpy(large)}.get(name, {"u": large})
         return save(name, content, **{"compressed": True} if name == "packed.npz" else {})
 
-    monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
     read(write((14, 3, 8, 8))).fingerprint()  # so that imports do not count
     write((120, 3, 128, 128))
     Path("/proc/self/clear_refs").write_text("5")

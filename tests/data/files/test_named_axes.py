@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 
 from equidyn import InputError
 from equidyn.data import fields
-from equidyn.data.files import _series
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -164,8 +163,7 @@ def test_channels_are_chosen_without_data_axes_only_where_axes_have_names(flow, 
 
 
 @pytest.mark.filterwarnings("ignore:The frames of")
-def test_falling_coordinates_are_read_backwards_even_patch_by_patch(flow, frames_of, monkeypatch):
-    monkeypatch.setattr(_series, "_KEPT_IN_MEMORY", 0)
+def test_falling_coordinates_are_read_backwards_even_patch_by_patch(flow, frames_of, lazy):
     data = components(flow, time=np.arange(8), y=np.arange(4), x=np.arange(5))
     data.isel(y=slice(None, None, -1), time=slice(None, None, -1)).to_netcdf("a.nc", engine="netcdf4")
     assert_array_equal(frames_of("a.nc", key=["u", "v"]), flow)

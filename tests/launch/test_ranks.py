@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 
 import psutil
 import pytest
@@ -12,7 +11,18 @@ from equidyn import InputError, load_runs
 from equidyn.launch.ranks import RankInfo, find_rank
 from equidyn.training import train
 
-from .attempts import STEP, Attempt, assert_same_run, at_batch, checkpoint, configured, meta, send, trap
+from ..training.attempts import (
+    STEP,
+    assert_same_run,
+    at_batch,
+    checkpoint,
+    configured,
+    launch,
+    meta,
+    send,
+    srun,
+    trap,
+)
 
 SHORT = {"trainer.max_steps": 5}
 
@@ -21,34 +31,6 @@ SHORT = {"trainer.max_steps": 5}
 def _warm(tmp_path_factory):
     """What a first run imports, the forks need not."""
     train(configured(tmp_path_factory.mktemp("warm"), {"trainer.max_steps": 1}))
-
-
-def launch(config, traps=(), changes=lambda rank: {}):
-    """Run all ranks to their end. `traps` maps a rank to what it does first. Returns statuses and reports."""
-    nodes, devices = config["trainer"].get("num_nodes", 1), config["trainer"]["devices"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        common = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": free.getsockname()[1],
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-
-    def set_variables(rank):
-        if nodes == 1:
-            own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": devices}
-        else:
-            own = srun(nodes * devices, nodes, *divmod(rank, devices)) | {"PATH": ""}  # and so no scontrol
-        os.environ.update({name: str(value) for name, value in (common | own).items()})
-        dict(traps).get(rank, lambda: None)()
-
-    attempts = [Attempt(config | changes(r), lambda r=r: set_variables(r)) for r in range(nodes * devices)]
-    return [attempt.wait() for attempt in attempts], [attempt.report for attempt in attempts]
-
-
-def srun(tasks, nodes, node=0, local=0):
-    names = ("STEP_NUM_TASKS", "STEP_NUM_NODES", "NODEID", "LOCALID", "PROCID", "JOB_ID", "STEP_NODELIST")
-    values = (tasks, nodes, node, local, node * tasks // nodes + local, 7, "n[03-04],m1")
-    return {f"SLURM_{name}": str(value) for name, value in zip(names, values, strict=True)}
 
 
 def test_two_nodes_train_in_one_fresh_folder_as_one_process_does_at_twice_the_batch(tmp_path, monkeypatch):

@@ -4,10 +4,10 @@ import signal
 
 import pytest
 
-from equidyn.launch import signals as _slurm
+from equidyn.launch.signals import requeue
 from equidyn.training import train
 
-from .attempts import STEP, configured, meta, send, trap
+from ..training.attempts import STEP, configured, meta, send, trap
 
 
 @pytest.fixture
@@ -70,14 +70,14 @@ def test_a_job_requeues_once_and_then_finds_its_own_run(scontrol, tmp_path, monk
 )
 def test_only_a_job_that_nobody_meant_to_end_is_requeued(scontrol, number, description, is_requeued):
     calls = scontrol(description)
-    _slurm.requeue(number, has_trained=True)
+    requeue(number, has_trained=True)
     assert calls() == ["requeue 12_3"] * is_requeued
 
 
 def test_a_job_that_never_gets_to_train_is_not_requeued_for_ever(scontrol, monkeypatch, capsys):
     calls = scontrol("JobState=RUNNING")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "20")
-    _slurm.requeue(signal.SIGUSR1, has_trained=False)
+    requeue(signal.SIGUSR1, has_trained=False)
     assert (calls(), "Give it more time" in capsys.readouterr().err) == ([], True)
-    _slurm.requeue(signal.SIGUSR1, has_trained=True)
+    requeue(signal.SIGUSR1, has_trained=True)
     assert calls() == ["requeue 12_3"]
