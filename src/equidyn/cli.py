@@ -18,9 +18,9 @@ import yaml
 from equidyn.config import is_incidental, upgrade, validate
 from equidyn.config.compose import Composer, read_value, resolve_config, split_override, typed_path
 from equidyn.config.targets import check_trusted
-from equidyn.config.yaml_files import OWN_FOLDERS, choices, search_path
+from equidyn.config.yaml_files import OWN_FOLDERS, choices, entries, put, search_path
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
-from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
+from equidyn.launch.process import exit_status, prepare_process
 
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
@@ -182,8 +182,7 @@ def _train(config: Mapping[str, Any]) -> Path | None:
     from equidyn import training
     from equidyn.launch.ranks import is_first
 
-    keep_freed_memory()
-    quiet_lightning()
+    prepare_process()
     run_dir = training.train(config)
     return run_dir if is_first() else None
 
@@ -247,8 +246,7 @@ def measure(overrides: Sequence[str]) -> None:
     from equidyn.plots import measured_values, text_table
     from equidyn.runs import load_runs
 
-    keep_freed_memory()
-    quiet_lightning()
+    prepare_process()
     checkpoints = training.find_checkpoints(arguments.path)
     run_dir, number = training.measure(checkpoints, arguments.applied_to(checkpoints.config), arguments.trust)
     runs = load_runs(run_dir)
@@ -296,12 +294,13 @@ class _MeasureArguments:
                     section["enabled"] = fresh["callbacks"].get(name, {"enabled": False}).get("enabled", True)
         if "callbacks" in self._typed and isinstance(hessian := callbacks.get("hessian"), dict):
             hessian["bottom"] = hessian["bottom"] or fresh["callbacks"]["hessian"]["bottom"]
+        values = dict(entries(fresh))
         for key in [key for key in self._typed if key.startswith("callbacks.")]:
-            _copy_entry(key, fresh, config)
+            put(config, key, values[key])
 
         check_trusted(config, self.path, self.trust, typed=self._typed)
         for key in ("run_dir", *_DEVICE_KEYS):  # typed or the default, never the run's
-            _copy_entry(key, fresh, config)
+            put(config, key, values[key])
         if "data_dir" in self._typed:
             config["data_dir"] = fresh["data_dir"]
         for key, path in self._files.items():
@@ -310,13 +309,6 @@ class _MeasureArguments:
             config["data"][name] = path
         validate(config)
         return config
-
-
-def _copy_entry(key: str, source: Mapping[str, Any], target: dict[str, Any]) -> None:
-    *sections, last = key.split(".")
-    for section in sections:
-        source, target = source[section], target.setdefault(section, {})
-    target[last] = source[last]
 
 
 def report(paths: Sequence[str], out: Path) -> None:
@@ -361,5 +353,5 @@ def info() -> None:
         "kernels": ops.build_info(),
         "extras": {"steerable models": steerable},
     }
-    for title, entries in sections.items():
-        print(title, *(f"  {name}: {value}" for name, value in entries.items()), sep="\n")
+    for title, facts in sections.items():
+        print(title, *(f"  {name}: {value}" for name, value in facts.items()), sep="\n")

@@ -257,11 +257,8 @@ class GradientCovariance(Curvature[Callable[[int], Tensor]]):
     def _multiply(self, prepared: Callable[[int], Tensor], rows: Tensor) -> Tensor:
         # One loop over the batches, about the first gradient instead of the mean, and then a correction.
         origin = rows.new_zeros(self.shape[0])
-        mean, weighted, products = (
-            torch.zeros_like(origin),
-            torch.zeros_like(origin),
-            rows.new_zeros(rows.shape),
-        )
+        mean, weighted = torch.zeros_like(origin), torch.zeros_like(origin)
+        products = rows.new_zeros(rows.shape)
 
         def start(i: int) -> None:
             origin.copy_(prepared(i))

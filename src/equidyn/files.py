@@ -30,6 +30,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def replace_text(path: Path, text: str) -> None:
+    """Write `text` as UTF-8 through `replacing`, with its line ends as they are."""
+    with replacing(path) as scratch:
+        scratch.write_text(text, "utf-8", newline="")
+
+
 def is_disk_full(error: BaseException) -> bool:
     """Also if a quota or a limit on a file's size was reached."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

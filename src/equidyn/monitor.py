@@ -243,9 +243,7 @@ class Monitor:
         return metrics
 
     def _passes_per_step(self) -> int:
-        try:
-            sizes = self.objective.sizes
-        except InputError:  # batches without a size count as one example each
+        if (sizes := self.objective.known_sizes) is None:  # batches without a size count as one example each
             return self.objective.accumulate
         return self._examples_per_step or sizes[0] * self.objective.accumulate
 

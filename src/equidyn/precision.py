@@ -119,6 +119,20 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
+def swapped_tensors(model: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+    """A block in which the weights and buffers with these ids give way. They are not written to."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            tables: tuple[Any, ...] = (module._parameters, module._buffers)
+            for table in tables:
+                for name, tensor in list(table.items()):
+                    if id(tensor) in stand_ins:
+                        stack.callback(table.__setitem__, name, tensor)
+                        table[name] = stand_ins[id(tensor)]
+        yield
+
+
+@contextmanager
 def in_float64(model: nn.Module, others: Iterable[Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
     """A block in which float64 copies stand in for the model's weights and buffers, and for `others`.
 
@@ -127,14 +141,7 @@ def in_float64(model: nn.Module, others: Iterable[Tensor]) -> Iterator[Callable[
     """
     originals = [*model.parameters(), *model.buffers(), *others]
     copies = {id(tensor): widened(tensor) for tensor in originals if not is_lazy(tensor)}
-    with ExitStack() as stack:
-        for module in model.modules():
-            tables: tuple[Any, ...] = (module._parameters, module._buffers)
-            for table in tables:
-                for name, tensor in list(table.items()):
-                    if id(tensor) in copies:
-                        stack.callback(table.__setitem__, name, tensor)
-                        table[name] = copies[id(tensor)]
+    with swapped_tensors(model, copies), ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         with _Promoting(copies):

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from equidyn import InputError
-from equidyn.models._skeleton import FieldInstanceNorm, Upsample
+from equidyn.models._networks import FieldInstanceNorm, Upsample
 
 
 def test_a_super_resolver_corrects_the_interpolated_middle_frame(build):

@@ -1,7 +1,7 @@
 """The one callback that users add to their own model."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -45,15 +45,7 @@ from equidyn.monitor import (
     switch_off,
     warn,
 )
-from equidyn.objective import (
-    LossFn,
-    Objective,
-    WeightFn,
-    count_examples,
-    fingerprint,
-    gathered,
-    world_size,
-)
+from equidyn.objective import LossFn, Objective, WeightFn, count_examples, fingerprint, gathered, world_size
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
 
@@ -120,7 +112,7 @@ class ProbeCallback(Callback):
         check_derivatives: bool = True,
     ) -> None:
         check_probes(probes)
-        Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps)
+        rules = Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps).given()
         check_choice("mode", mode, ("train", "eval"))
         check_integer("seed", seed, least=0)
         check_integer("cache_bytes", cache_bytes, least=0)
@@ -131,9 +123,7 @@ class ProbeCallback(Callback):
         self.examples, self.batch_size, self.weight_fn = examples, batch_size, weight_fn
         self.mode, self.sizes, self.seed, self.prefix = mode, sizes, seed, prefix
         self.indices: Indices | None = None
-        self._other_rules: dict[str, Any] = Schedule(
-            None, every_n_epochs, per_decade, budget, at_steps
-        ).given()
+        self._other_rules = {name: rule for name, rule in rules.items() if name != "every_n_steps"}
         self._intercept, self._cache_bytes = intercept, cache_bytes
         self._check_derivatives = check_derivatives
         self._batches = None if batches is None else given_batches(batches, seed)
@@ -397,15 +387,9 @@ class ProbeCallback(Callback):
 
     def _drawn_objective(self, trainer: Trainer, saved: dict[str, Any]) -> Objective:
         """On the checkpoint's set if it fits, since a sampler may serve other examples in a later epoch."""
-        loader, make, read = (
-            self.measuring_loader(trainer),
-            partial(self._objective, trainer),
-            partial(_read, trainer),
-        )
-        dataset = getattr(loader, "dataset", None)
-        length = None
-        with suppress(TypeError, NotImplementedError):
-            length = len(dataset) if isinstance(dataset, Sized) else None
+        loader = self.measuring_loader(trainer)
+        make, read = partial(self._objective, trainer), partial(_read, trainer)
+        length = sized_len(getattr(loader, "dataset", None))
         self._origin = [length, self.examples, self.batch_size or _batch_size(loader), self.seed, self.mode]
         if saved.get("origin") == self._origin:
             self.indices = indices = saved["indices"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import Trainer
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch import nn
 from torch.utils import data
@@ -26,6 +27,7 @@ from equidyn.objective import (
     forked_randomness,
     leaves,
     map_tensors,
+    nodes_of,
 )
 from equidyn.seeds import private_generator, salted
 
@@ -179,7 +181,9 @@ def _epoch(sampler: Any, seed: int, in_batches: bool) -> list[Any]:
     with preserved([holder := [sampler]]) as held, forked_randomness(holder) as generators:
         held.seed(seed)
         generators.seed(seed)
-        length = _length(holder[0])
+        length = None
+        with suppress(OverflowError):
+            length = sized_len(holder[0])
         is_listed = length is not None and length <= _LONGEST_EPOCH
         stream: Iterator[Any] = islice(holder[0], length if is_listed else None)
         epoch, count = [], 0
@@ -195,13 +199,6 @@ def _epoch(sampler: Any, seed: int, in_batches: bool) -> list[Any]:
     if not epoch:
         raise UndrawableError("Its sampler gives no keys when it is read a second time.")
     return epoch
-
-
-def _length(sampler: Any) -> int | None:
-    try:
-        return len(sampler)
-    except (TypeError, NotImplementedError, OverflowError):
-        return None
 
 
 def _plain(key: Any) -> Any:
@@ -308,7 +305,8 @@ def as_trained_on(batches: list[Any], trainer: Trainer, seed: int) -> tuple[list
 
 def kept_copy(batch: Any, trainer: Trainer) -> Any:
     """A copy to measure on, of a batch that is ready for `training_step`."""
-    if _depends_on_weights(batch):
+    nodes = nodes_of(tensor for _, tensor in leaves(batch))
+    if any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes):
         warn(
             "A batch hook applies trainable weights. The measuring set is fixed, so the probes do not see "
             "how it depends on them. Move that computation into forward."
@@ -316,15 +314,3 @@ def kept_copy(batch: Any, trainer: Trainer) -> Any:
     if str(trainer.precision).endswith("-mixed"):  # autocast takes half inputs, and the probes run without
         batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALVES else tensor, batch)
     return copy_batch(batch)
-
-
-def _depends_on_weights(batch: Any) -> bool:
-    pending = [tensor.grad_fn for _, tensor in leaves(batch)]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                return True
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return False

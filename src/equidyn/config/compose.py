@@ -51,9 +51,8 @@ _KEYS_OF_OTHER_PROGRAMS = {
     "hydra.run.dir": "Set run_dir",
 }
 _OWN_MODEL = ("model._target_", "model.layer._target_")
-_composed_from_shipped: dict[
-    frozenset[tuple[str, str]], dict[str, Any]
-] = {}  # by the typed options of groups
+# By the typed options of groups.
+_composed_from_shipped: dict[frozenset[tuple[str, str]], dict[str, Any]] = {}
 
 
 def resolve_config(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> dict[str, Any]:

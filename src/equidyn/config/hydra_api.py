@@ -291,8 +291,7 @@ def _call(number: int) -> str:
 def _explained(error: Exception) -> InputError:
     if isinstance(error, RecursionError) or "RecursionError" in str(error):
         return InputError("The config's `${...}` go round in a circle, or form a long chain. Use fewer.")
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
-    return InputError(f"In {getattr(error, 'full_key', '')}: {cause}. --print-config lists the keys.")
+    return InputError(f"In {getattr(error, 'full_key', '')}: {_cause(error)}. --print-config lists the keys.")
 
 
 def _cause(error: BaseException) -> str:

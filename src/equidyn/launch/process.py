@@ -30,8 +30,12 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return 1
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed activations. By default it unmaps them, and each step faults them in again."""
+def prepare_process() -> None:
+    """Set this process up for training or measuring: `quiet_lightning`, and reuse of freed activations.
+
+    By default glibc unmaps them, and each step faults them in again.
+    """
+    quiet_lightning()
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts

@@ -4,7 +4,7 @@ from equidyn.linalg._estimators import FEWEST_TRACE_MATVECS, check_density, esti
 from equidyn.linalg._lanczos import Eigenpairs, bottom_eigenpairs, top_eigenpairs
 from equidyn.linalg._operator import Operator
 from equidyn.linalg._rows import affordable_rows as affordable_rows
-from equidyn.linalg._rows import inner, inner_on_device, length, to_host
+from equidyn.linalg._rows import inner, length, to_host
 
 __all__ = [
     "FEWEST_TRACE_MATVECS",
@@ -14,7 +14,6 @@ __all__ = [
     "check_density",
     "estimate_trace",
     "inner",
-    "inner_on_device",
     "length",
     "spectral_density",
     "to_host",

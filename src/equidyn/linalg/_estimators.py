@@ -14,8 +14,8 @@ from torch import Tensor
 
 from equidyn.errors import check_integer
 from equidyn.linalg._operator import (
-    BatchMean,
     Operator,
+    batch_weights,
     check_finite,
     check_symmetric,
     dimension,
@@ -73,7 +73,7 @@ def estimate_trace(
             terms = left * image
             return torch.stack([terms[block].sum() for block in blocks])
 
-        total, weights = torch.empty_like(right), operator.weights if isinstance(operator, BatchMean) else [1]
+        total, weights = torch.empty_like(right), batch_weights(operator)
         by_batch = torch.stack(to_host(over_batches(operator, right, total, by_block)))
         check_finite(by_batch)
         return by_batch, by_batch.new_tensor(weights) @ by_batch, total

@@ -15,8 +15,8 @@ from torch import Tensor
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.linalg._operator import (
     Operator,
+    batch_weights,
     check_symmetric,
-    count_batches,
     dimension,
     multiplying,
     over_batches,
@@ -56,7 +56,7 @@ class Krylov:
         self.capacity = capacity = min(capacity, self.n + 1)  # the row after the last is a workspace
         self.basis = torch.empty(capacity, self.n, dtype=operator.dtype, device=operator.device)
         self.projection = torch.zeros(capacity, capacity, dtype=torch.float64, device="cpu")
-        self.batch_projections = self.projection.new_zeros(count_batches(operator), capacity, capacity)
+        self.batch_projections = self.projection.new_zeros(len(batch_weights(operator)), capacity, capacity)
         self.done = self.size = self.matvecs = 0
         self.norm = 0.0
 

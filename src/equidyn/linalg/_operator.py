@@ -58,8 +58,8 @@ def multiplying(operator: Operator) -> Iterator[None]:
         yield
 
 
-def count_batches(operator: Operator) -> int:
-    return len(operator.weights) if isinstance(operator, BatchMean) else 1
+def batch_weights(operator: Operator) -> Sequence[float]:
+    return operator.weights if isinstance(operator, BatchMean) else [1]
 
 
 def over_batches(

@@ -4,7 +4,7 @@ from equidyn.models._build import build_network, load_model, read_checkpoint, re
 from equidyn.models._convolution import Convolution, DeformableConv, PlainConv, RelaxedTranslationConv
 from equidyn.models._group import GroupConv, RelaxedGroupConv, RelaxedScaleGroupConv, ScaleGroupConv
 from equidyn.models._networks import Classifier, Forecaster, Network, SuperResolver
-from equidyn.models._skeleton import FieldBatchNorm as FieldBatchNorm
+from equidyn.models._networks import FieldBatchNorm as FieldBatchNorm
 from equidyn.models._steerable import RelaxedSteerableConv, SteerableConv
 from equidyn.models._steerable import import_escnn as import_escnn
 

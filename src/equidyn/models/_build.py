@@ -31,10 +31,11 @@ from equidyn.models._networks import (
     Forecaster,
     Network,
     SuperResolver,
+    chain,
     count_parameters,
     outermost_layers,
+    pyramid,
 )
-from equidyn.models._skeleton import chain, pyramid
 from equidyn.models._steerable import SteerableConv
 from equidyn.runs import check_format
 from equidyn.symmetry import FieldType

@@ -99,10 +99,8 @@ class _ConvWeightGrad(_Bilinear):
             if start >= stop:
                 planes.append(x.new_zeros(shape[:-1]))
                 continue
-            inputs, outputs = (
-                _as_2d_batch(x[:, :, start + shift : stop + shift]),
-                _as_2d_batch(y[:, :, start:stop]),
-            )
+            inputs = _as_2d_batch(x[:, :, start + shift : stop + shift])
+            outputs = _as_2d_batch(y[:, :, start:stop])
             planes.append(conv2d_weight(inputs, shape[:-1], outputs, padding=padding, groups=groups))
         return torch.stack(planes, dim=2)
 

@@ -21,9 +21,9 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from equidyn.errors import InputError, MeasurementError
-from equidyn.objective._guard import with_buffers
 from equidyn.objective._loss import NonFiniteLoss
 from equidyn.objective._objective import Objective
+from equidyn.precision import swapped_tensors
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -77,13 +77,13 @@ class _RankGroup:
         self.rank, self.size = dist.get_rank(), world_size()
         self.reason: str | None = None
         self._objective = objective
-        self._is_dividing, self._is_in_loop = True, False
+        self._is_in_loop = False
 
     @contextmanager
     def dividing(self) -> Iterator[None]:
         """A block in which the objective divides its work, if it is the same function on all ranks."""
         workspace = self._objective._workspace
-        with with_buffers(self._objective.model, self._rank_zero_buffers()):
+        with swapped_tensors(self._objective.model, self._rank_zero_buffers()):
             self._compare_losses()
             workspace.divide = self.divide
             try:
@@ -95,7 +95,7 @@ class _RankGroup:
         self, work: Callable[[S], T], items: Sequence[S], sums: Sequence[Tensor], inputs: object
     ) -> list[T]:
         """See `Objective.divide`."""
-        if self._is_in_loop or not self._is_dividing:
+        if self._is_in_loop or self.reason:
             return [work(item) for item in items]
         if any(total.any() for total in sums):  # every rank would add what they hold
             raise InputError("The tensors in sums must start at zero. Add other terms after divide().")
@@ -135,23 +135,23 @@ class _RankGroup:
 
     def _all_gather(self, tag: object, payload: T, reason: str) -> list[T] | None:
         """Every rank's `payload` if all send this `tag`. Otherwise None, and each goes on alone."""
-        if not self._is_dividing:
+        if self.reason:
             return None
         messages = gathered((tag, payload))
         if all(other == tag for other, _ in messages):
             return [payload for _, payload in messages]
-        self._stop_dividing(reason)
+        self.reason = reason
         _raise_failures(messages)
         return None
 
-    def _stop_dividing(self, reason: str) -> None:
-        self._is_dividing, self.reason = False, reason
+    def _rank_zero_buffers(self) -> dict[int, Tensor]:
+        """Those of rank 0's buffers that differ on another, by the id of this rank's own.
 
-    def _rank_zero_buffers(self) -> dict[str, Tensor]:
-        """Those of rank 0's buffers that differ on another. DDP too gives all ranks these before a pass."""
+        DDP too gives all ranks these before a pass.
+        """
         objective = self._objective
         if objective._workspace.mode is not None:  # that block would put its own buffers back
-            self._stop_dividing("The monitor was called inside objective.measuring(). Call it outside.")
+            self.reason = "The monitor was called inside objective.measuring(). Call it outside."
         buffers = dict(objective.model.named_buffers())
         self._all_gather(
             fingerprint([objective.batches, objective.weights, objective.mode, objective.seed]),
@@ -168,11 +168,12 @@ class _RankGroup:
             return {}
         mine = {name: buffers[name].cpu() for name in unequal if self.rank == 0}
         by_rank = self._all_gather("buffers", mine, "The ranks' buffers differ.")
-        return by_rank[0] if by_rank else {}
+        theirs = by_rank[0] if by_rank else {}
+        return {id(buffers[name]): value.to(buffers[name].device) for name, value in theirs.items()}
 
     def _compare_losses(self) -> None:
         """One batch's loss shows what no checksum can: other state of a rank's own, and collectives."""
-        if not self._is_dividing:
+        if self.reason:
             return
         group: Any = dist.group.WORLD
         before, loss = group._get_sequence_number_for_group(), 0.0
@@ -181,9 +182,9 @@ class _RankGroup:
         communicates = group._get_sequence_number_for_group() != before
         found = self._all_gather("loss", (loss, communicates), "The ranks' losses differ.") or []
         if any(communicates for _, communicates in found):
-            self._stop_dividing("The loss itself communicates among the ranks.")
+            self.reason = "The loss itself communicates among the ranks."
         elif not all(math.isclose(other, found[0][0], rel_tol=1e-4) for other, _ in found):
-            self._stop_dividing("One batch has different losses on different ranks.")
+            self.reason = "One batch has different losses on different ranks."
 
 
 def _raise_failures(messages: Sequence[tuple[object, Any]]) -> None:

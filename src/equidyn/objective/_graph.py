@@ -56,7 +56,11 @@ class RetainedGradient:
         self.parts: Parts = [dense(p) if p is not None and p.requires_grad else None for p in parts]
         self.used = [part is not None for part in parts]
         self.nodes = nodes_of(part for part in self.parts if part is not None)
-        refuse_dropped_curvature(self.nodes)
+        if any(node.name() == "torch::autograd::Error" for node in self.nodes):
+            raise MeasurementError(
+                "The loss passes through a function marked once_differentiable, whose curvature autograd "
+                f"would drop. {NO_SECOND_DERIVATIVE}"
+            )
 
 
 def retained_bytes(*gradients: RetainedGradient, others: Sequence[Tensor] = ()) -> int:
@@ -121,14 +125,6 @@ def refuse_hidden_parameters(nodes: Iterable[Any]) -> None:
         raise MeasurementError(
             "The model uses a reentrant activation checkpointing of its own, which hides parameters from "
             "autograd.grad. Use torch.utils.checkpoint, or turn checkpointing off."
-        )
-
-
-def refuse_dropped_curvature(nodes: Iterable[Any]) -> None:
-    if any(node.name() == "torch::autograd::Error" for node in nodes):
-        raise MeasurementError(
-            "The loss passes through a function marked once_differentiable, whose curvature autograd would "
-            f"drop. {NO_SECOND_DERIVATIVE}"
         )
 
 

@@ -3,8 +3,8 @@
 import copy
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,7 +62,7 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _use_plain_arithmetic(stack, model)
-        stack.enter_context(_checkpoints_without_reentry())
+        _checkpoint_without_reentry(stack)
         stack.enter_context(plain_reparametrisations())
         if intercept:
             from equidyn import ops  # only now, since it loads the compiled kernels
@@ -87,19 +87,6 @@ def guarded(model: nn.Module, mode: str, intercept: bool = False) -> Iterator[Gu
         _keep_to_this_rank(model)
         _keep_lazy(model)
         yield Guard(mode, generators, _ModuleState(model), parameters)
-
-
-@contextmanager
-def with_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """A block in which the named buffers give way to these `values`. They themselves are not written to."""
-    others = {id(b): values[name].to(b.device) for name, b in model.named_buffers() if name in values}
-    with ExitStack() as stack:
-        for module in model.modules():
-            for name, buffer in list(module._buffers.items()):
-                if id(buffer) in others:
-                    stack.callback(module._buffers.__setitem__, name, buffer)
-                    module._buffers[name] = others[id(buffer)]
-        yield
 
 
 def _restore_weight(parameter: nn.Parameter, memory: Tensor, values: Tensor) -> None:
@@ -177,27 +164,20 @@ def _use_plain_arithmetic(stack: ExitStack, model: nn.Module) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
     if any(parameter.is_cuda for module in recurrent for parameter in module.parameters()):
-        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
+        stack.enter_context(_replaced((torch.backends.cudnn, "enabled", False)))
     if "torch._dynamo" in sys.modules:  # otherwise nothing is compiled, and importing it takes seconds
         stack.enter_context(torch.compiler.set_stance("force_eager"))
 
 
-@contextmanager
-def _checkpoints_without_reentry() -> Iterator[None]:
+def _checkpoint_without_reentry(stack: ExitStack) -> None:
     """Reentrant checkpointing hides parameters from `autograd.grad`. The other kind is the same function."""
 
     def apply(function: Callable[..., Any], preserve_rng_state: bool, *inputs: Any) -> Any:
         return checkpoint(function, *inputs, use_reentrant=False)
 
-    nested = "apply" in vars(CheckpointFunction)
-    if not nested:
+    if "apply" not in vars(CheckpointFunction):  # or an outer block has replaced it
         CheckpointFunction.apply = staticmethod(apply)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        if not nested:
-            del CheckpointFunction.apply
+        stack.callback(delattr, CheckpointFunction, "apply")
 
 
 class _ModuleState:
@@ -232,26 +212,23 @@ def _caches_its_filter(module: nn.Module) -> bool:
 _fused_batch_norm, _fused_embedding = torch.batch_norm, torch.embedding
 
 
-@contextmanager
-def plain_reparametrisations() -> Iterator[None]:
+def plain_reparametrisations() -> AbstractContextManager[None]:
     """Weight norm, whose fused second derivative is wrong, and spectral norm, whose iteration is hidden."""
-    with _replaced(
+    return _replaced(
         (torch, "_weight_norm", _weight_norm),
         (sys.modules["torch.nn.utils.weight_norm"], "_weight_norm", _weight_norm),
         (parametrizations._SpectralNorm, "forward", _spectral_norm_forward),
         (SpectralNorm, "compute_weight", _spectral_norm_weight),
-    ):
-        yield
+    )
 
 
-@contextmanager
-def plain_operations() -> Iterator[None]:
+def plain_operations() -> AbstractContextManager[None]:
     """Operations that fail only in some losses, and whose plain forms cost more.
 
     The fused normalisations have a wrong third derivative, which the Hessian of a loss on forces needs.
     An embedding may drop part of its gradient, and the others have no second derivative.
     """
-    with _replaced(
+    return _replaced(
         (torch, "layer_norm", _layer_norm),
         (torch, "batch_norm", _batch_norm),
         (torch, "instance_norm", _instance_norm),
@@ -259,8 +236,7 @@ def plain_operations() -> Iterator[None]:
         (torch, "embedding", _embedding),
         (torch, "cdist", _cdist),
         (functional, "hardsigmoid", _hardsigmoid),
-    ):
-        yield
+    )
 
 
 @contextmanager

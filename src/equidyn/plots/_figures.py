@@ -416,10 +416,8 @@ def angles(runs: Runs) -> Figure:
 
 
 def _draw_angles(grid: PanelGrid, axes: Axes, form: str) -> None:
-    pattern, (denominator, mark) = (
-        re.compile(rf"(equivariance/rotation_error_at_(-?[\d.]+))_{form}"),
-        FORMS[form],
-    )
+    pattern = re.compile(rf"(equivariance/rotation_error_at_(-?[\d.]+))_{form}")
+    denominator, mark = FORMS[form]
     names = sorted((float(m[2]), m[1]) for name in grid.runs.metrics if (m := pattern.fullmatch(name)))
     for run, table in grid.with_metric("equivariance/rotation_error").items():
         found = table.iloc[-1]

@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from equidyn.errors import InputError
-from equidyn.files import is_disk_full, replacing
+from equidyn.files import is_disk_full, replace_text, replacing
 from equidyn.plots import _figures
 from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
 from equidyn.plots._panels import RC
@@ -146,16 +146,17 @@ def write_report(runs: Runs, out: str | Path) -> Path:
         names |= _earlier_figures(page, names)
         out.mkdir(parents=True, exist_ok=True)
         # List the report's files first, so that a later report may replace them if this one is cut short.
-        _write(page, _MARKS + _UNFINISHED + "".join(f'<img alt="{name}" hidden>' for name in sorted(names)))
+        listing = "".join(f'<img alt="{name}" hidden>' for name in sorted(names))
+        replace_text(page, _MARKS + _UNFINISHED + listing)
         for file in (*_files(out, names), *(out / name for name in _EXPORTS)):
             file.unlink(missing_ok=True)  # so that no file of the earlier runs survives a crash
         for name in (page.name, *_EXPORTS, *(file.name for file in _files(out, names))):
             for scratch in out.glob(f".{name}.*.part"):
                 scratch.unlink(missing_ok=True)
         for name, export in _EXPORTS.items():
-            _write(out / name, export(runs))
+            replace_text(out / name, export(runs))
         figures = "\n".join(_save_figure(section, runs, out) for section in shown)
-        _write(page, _PAGE.format(mark=_MARKS, tables=_tables(runs), figures=figures))
+        replace_text(page, _PAGE.format(mark=_MARKS, tables=_tables(runs), figures=figures))
     except OSError as error:
         fix = "Make room and run this again, or choose" if is_disk_full(error) else "Choose"
         raise InputError(
@@ -183,11 +184,6 @@ def _is_truncated(page: str) -> bool:
     return (
         head.startswith(page) or _MARKS.startswith(page) or (page.startswith(head) and "</html>" not in page)
     )
-
-
-def _write(file: Path, text: str) -> None:
-    with replacing(file) as scratch:
-        scratch.write_text(text, "utf-8", newline="")
 
 
 def report_text(runs: Comparison) -> str:

@@ -195,7 +195,8 @@ class HessianNoise:
                 gradients[i] = views[i].loss_and_gradient()[1]
 
             def forms(i: int) -> Tensor:
-                return _forms(Hessian(views[i], self.finite_difference), gradients)
+                images = Hessian(views[i], self.finite_difference) @ gradients.T
+                return torch.stack([inner(gradients, image) for image in images.T])
 
             objective.divide(fill, range(m), sums=[gradients])
             table = torch.stack(objective.divide(forms, range(m)))
@@ -207,10 +208,6 @@ class HessianNoise:
         if (metrics["noise/hessian_trace"] or 0) < 0 or grad_sq < -2 * stderr:
             metrics |= {f"noise/hessian_scale{end}": None for end in ("", "_stderr", "_lower_bound")}
         return metrics
-
-
-def _forms(hessian: Hessian, gradients: Tensor) -> Tensor:
-    return torch.stack([inner(gradients, image) for image in (hessian @ gradients.T).T])
 
 
 def _estimates(

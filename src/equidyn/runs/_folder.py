@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from equidyn.config.limits import MOST_STORED_BYTES, check_content, check_yaml, read_bounded
 from equidyn.errors import InputError
-from equidyn.files import SCRATCH, flush, is_disk_full, replacing
+from equidyn.files import SCRATCH, flush, is_disk_full, replace_text
 from equidyn.runs._metrics import METRICS, START, Mark, append_metrics, next_mark, truncate_metrics
 
 FORMAT = 1
@@ -63,8 +63,7 @@ class RunFolder:
             check_unused(path)
             raise InputError(f"Cannot create {path}: {error.strerror}. Choose another run_dir.") from None
         try:
-            with replacing(path / CONFIG) as scratch:
-                scratch.write_text(yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True), "utf-8")
+            replace_text(path / CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
             (path / METRICS).touch()
             self.record(format=FORMAT, status="running", **meta)
         except OSError as error:
@@ -91,9 +90,9 @@ class RunFolder:
 
     def record(self, **facts: Any) -> None:
         """Add entries to meta.json, atomically and from any thread."""
-        with self._meta_lock, replacing(self.path / META) as scratch:
+        with self._meta_lock:
             self._meta |= facts
-            scratch.write_text(json.dumps(self._meta, indent=1, allow_nan=False) + "\n", "utf-8")
+            replace_text(self.path / META, json.dumps(self._meta, indent=1, allow_nan=False) + "\n")
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         """Add a line of metrics. All lines of a step keep its first epoch, though the next may have begun."""
@@ -141,8 +140,8 @@ class Measurement:
         self._write(status=status, **facts)
 
     def _write(self, **facts: Any) -> None:
-        with replacing(measurement_file(self.folder, self.number)) as scratch:
-            scratch.write_text(json.dumps(self._record | facts, indent=1) + "\n", "utf-8")
+        text = json.dumps(self._record | facts, indent=1) + "\n"
+        replace_text(measurement_file(self.folder, self.number), text)
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         """Add a line of metrics, for the checkpoint of this `step`."""

@@ -170,7 +170,9 @@ class Study:
     def _check(self, arm: Arm, metric: str, runs: list[str]) -> None:
         """Refuse runs that differ from each other, or from the first run of this task used for `metric`."""
         rows = [self.runs.settings[run] for run in runs]
-        _check_seeds(rows, metric, f"{arm.task} runs of {arm.name}")
+        if difference := _difference(rows, metric):
+            name = f"{arm.task} runs of {arm.name}"
+            raise InputError(f"The {name} differ in {difference}, not only in their seeds. {_ADVICE}")
         for row in rows[:1]:
             if arm.full_batch:
                 row = {key: value for key, value in row.items() if key != "batch_size"}
@@ -232,11 +234,8 @@ def _sizes(arm: Arm, settings: dict[str, Any]) -> str:
     def count(key: str) -> int:
         return int(np.nan_to_num(settings.get(key) or 0))
 
-    side, budget, width = (
-        count("data.patch") or count("data.resolution"),
-        count("model.parameters"),
-        count("model.width"),
-    )
+    side = count("data.patch") or count("data.resolution")
+    budget, width = count("model.parameters"), count("model.width")
     grid = f" on {side}{'³' if arm.task == 'turbulence' else '²'} cells" if side else ""
     if arm.match == "width":
         size = f"the width of a plain CNN of {budget:,} parameters" if budget else f"{width} channels"
@@ -246,11 +245,6 @@ def _sizes(arm: Arm, settings: dict[str, Any]) -> str:
     length = f"{steps:,} steps" if steps > 0 else f"up to {count('trainer.max_epochs')} epochs"
     data = {"rotation": "the rotation set"}.get(arm.task, arm.task)
     return f"{data}{grid}, matched at {size}, {length}"
-
-
-def _check_seeds(rows: Sequence[Settings], metric: str, name: str) -> None:
-    if difference := _difference(rows, metric):
-        raise InputError(f"The {name} differ in {difference}, not only in their seeds. {_ADVICE}")
 
 
 def _check_comparable(rows: Sequence[Settings], metric: str, name: str) -> None:

@@ -32,6 +32,7 @@ from equidyn.study._arms import (
 Row = tuple[str, Estimate, str]  # what is compared, the effect, and the published figure
 Range = tuple[float, float]
 _UNPENALISED = RELAXED.but(alpha=0.0)  # the study's relaxed network on smoke
+_RELAXED_GROUP = RELAXED.but(model="relaxed_group")
 _STRICT = {"relaxed_steerable": "steerable", "relaxed_group": "group"}
 _NEGLIGIBLE = 1.25  # the factor within which an effect "barely matters"
 # From "Effect of equivariance on training dynamics": the original papers' figures, then its own rerun's.
@@ -168,22 +169,14 @@ def _data(study: Study) -> Iterator[Row]:
     # Its training set is symmetric at every level, so its ratio is that of the stronger flow alone.
     effect = Estimate.ratio(ratios(_UNPENALISED), ratios(augmented))
     yield "That ratio over the augmented cnn's", effect, ""
-    yield (
-        "The first ratio for relaxed_group",
-        Estimate.geometric(ratios(RELAXED.but(model="relaxed_group"))),
-        "",
-    )
+    yield "The first ratio for relaxed_group", Estimate.geometric(ratios(_RELAXED_GROUP)), ""
 
 
 def _lie(study: Study) -> Iterator[Row]:
     lie = f"{LIE}_{study.form(LIE)}"
     name = "Lie derivative, relaxed_steerable without penalty / steerable"
     yield name, _ratio_to_strict(study, _UNPENALISED, lie), "Below 1"
-    yield (
-        "Lie derivative, relaxed_group / group",
-        _ratio_to_strict(study, RELAXED.but(model="relaxed_group"), lie),
-        "",
-    )
+    yield "Lie derivative, relaxed_group / group", _ratio_to_strict(study, _RELAXED_GROUP, lie), ""
 
 
 def smoke_table(study: Study) -> pd.DataFrame:

@@ -28,8 +28,8 @@ import yaml
 
 from equidyn.config import completed, flatten, is_incidental
 from equidyn.errors import InputError, MeasurementError
-from equidyn.files import replacing
-from equidyn.launch.process import exit_status, keep_freed_memory, quiet_lightning
+from equidyn.files import replace_text
+from equidyn.launch.process import exit_status, prepare_process
 from equidyn.runs import CHECKPOINTS, META, is_held, read_json, read_settings, read_stored_yaml
 from equidyn.sweep._grid import format_label, short_hash
 
@@ -100,8 +100,7 @@ class Job:
         """Write the job file, for processes of `threads` threads in the current directory."""
         cwd = str(Path.cwd())
         content = {"config": self.config, "slurm_id": self.slurm_id, "threads": threads, "cwd": cwd}
-        with replacing(self.file) as scratch:
-            scratch.write_text(yaml.dump(content, Dumper=_DUMPER, sort_keys=False), "utf-8")
+        replace_text(self.file, yaml.dump(content, Dumper=_DUMPER, sort_keys=False))
 
     def set_failure(self, reason: str | None) -> None:
         """Record or clear a failure. A job may have no run folder yet, or die before it can write there."""
@@ -270,8 +269,7 @@ def _train(job: Job, threads: int) -> None:
         from equidyn.training import train
 
         torch.set_num_threads(threads)
-        keep_freed_memory()
-        quiet_lightning()
+        prepare_process()
         job.set_failure(None)
         train(job.config)
     except Exception as error:

@@ -156,10 +156,8 @@ class SlurmLauncher:
             settings["mem"] = f"{round(1024 * settings.pop('mem_gb'))}MB"
         requeueing = {"signal": f"USR1@{settings['signal_delay_s']}", "requeue": True}
         settings["additional_parameters"] = requeueing | settings.get("additional_parameters", {})
-        fixed = {
-            "stderr_to_stdout": True,
-            "wckey": None,
-        }  # some sites refuse the wckey that submitit makes up
+        # Some sites refuse the wckey that submitit makes up.
+        fixed = {"stderr_to_stdout": True, "wckey": None}
         return fixed | {_SBATCH_NAMES.get(key, key): value for key, value in settings.items()}
 
     def _submit_array(self, jobs: Sequence[Job], nodes: int, tasks: int) -> None:

@@ -68,13 +68,10 @@ def declared_group(types: Sequence[Declared]) -> Group | None:
     """The group that the types carry, if any does."""
     groups = [t.group if isinstance(t, FieldType) else escnn_group(t) for t in types if is_field_type(t)]
     for other in groups[1:]:
-        if len(other) != len(groups[0]) or other.dim != groups[0].dim or _differ(other, groups[0]):
+        is_alike = len(other) == len(groups[0]) and other.dim == groups[0].dim
+        if not is_alike or any(groups[0].find(other.matrix(g)) is None for g in range(len(other))):
             raise InputError(f"The field types have {groups[0]} and {other}. Use one group.")
     return groups[0] if groups else None
-
-
-def _differ(one: Group, other: Group) -> bool:
-    return any(other.find(one.matrix(g)) is None for g in range(len(one)))
 
 
 def default_group(dim: int) -> Group:

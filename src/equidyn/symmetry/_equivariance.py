@@ -441,10 +441,8 @@ def _rotated(f: FieldMap, x: Tensor) -> Tensor | None:
         if x.is_floating_point():
             matrices.insert(0, rotation(exact_tensor([1.0, 0.7, 0.4] if dim == 3 else [1.0])))
     for matrix in matrices:
-        try:
+        with suppress(Undefined):
             return f.source.apply(x, matrix)
-        except Undefined:
-            continue
     return None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from equidyn.errors import MeasurementError
+from equidyn.errors import MeasurementError, first_line
 from equidyn.seeds import private_generator
 from equidyn.symmetry._declared import FieldMap
 from equidyn.symmetry._equivariance import Gaps, check_real, moments, norms
@@ -102,7 +102,7 @@ class Jacobian:
             if not self.finite_difference:
                 warnings.warn(
                     "The Lie derivative's check against float64 differences was skipped, since the model "
-                    f"does not run in float64 ({_first_line(error)}). Compare with finite_difference=True.",
+                    f"does not run in float64 ({first_line(error)}). Compare with finite_difference=True.",
                     stacklevel=1,
                 )
             return
@@ -154,7 +154,7 @@ class Jacobian:
             with forward_ad.dual_level():
                 y, tangent = forward_ad.unpack_dual(self.f(forward_ad.make_dual(x.clone(), v.clone())))
         except RuntimeError as error:  # an error that is not autograd's is raised again by the differences
-            self._fall_back(_first_line(error))
+            self._fall_back(first_line(error))
             return None
         self.f.examples += (_JVP_FORWARDS - 1) * len(x)
         return torch.zeros_like(y) if tangent is None else tangent.detach()
@@ -307,7 +307,3 @@ def _rounding(x: Tensor, v: Tensor, y: Tensor, product: Tensor, step: float) -> 
 
 def _eps(x: Tensor) -> float:
     return torch.finfo(x.dtype).eps
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".")

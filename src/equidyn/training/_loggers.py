@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from equidyn.errors import InputError
-from equidyn.files import replacing
+from equidyn.errors import InputError, first_line
+from equidyn.files import replace_text
 from equidyn.models import read_checkpoint
 from equidyn.runs import load_runs, read_metrics, read_settings
 
@@ -207,8 +207,7 @@ class WandbMirror(Mirror):
         if is_new := not id_file.exists():
             given = None if config.get("sweep") else os.environ.get("WANDB_RUN_ID")  # all jobs would share it
             id_file.parent.mkdir(exist_ok=True)
-            with replacing(id_file) as scratch:
-                scratch.write_text(given or secrets.token_hex(6), "utf-8")
+            replace_text(id_file, given or secrets.token_hex(6))
         self._run, self._hidden = self._start(id_file.read_text("utf-8").strip(), config), set[str]()
         self._run.define_metric(_STEP)
         self._run.define_metric("*", step_metric=_STEP)
@@ -238,7 +237,7 @@ class WandbMirror(Mirror):
                 return wandb.init(**arguments)
             cause = "No W&B key was found"
         except Exception as error:  # no network, a refused key, no right to the project...
-            cause = f"W&B cannot be reached or refuses the run ({_first_line(error)})"
+            cause = f"W&B cannot be reached or refuses the run ({first_line(error)})"
         if has_key:  # the client's service holds on to the id of a run that failed to start
             with suppress(SystemExit):  # which is how it reports that the service ended badly
                 wandb.teardown()
@@ -307,7 +306,7 @@ def download_checkpoint(name: str, folder: Path) -> tuple[Path, str]:
         raise
     except Exception as error:  # the client has no one type for these
         raise InputError(
-            f"{start} cannot be fetched: {_first_line(error)}. Check the name, the network and `wandb login`."
+            f"{start} cannot be fetched: {first_line(error)}. Check the name, the network and `wandb login`."
         ) from None
     return folder / files[0], f"{name.rpartition(':')[0]}:{artifact.version}"
 
@@ -317,7 +316,3 @@ def _log_in() -> bool:
     import wandb
 
     return wandb.run is not None or wandb.login(prompt=False, verify=True)
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

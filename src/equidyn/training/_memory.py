@@ -456,11 +456,8 @@ def find_oversized(plans: Sequence[ProbePlan], budget: MemoryBudget) -> dict[str
         for changes in _candidates(plan, budget):
             changed = _replanned(plan, changes, budget)
             if changed is not None and _fit([changed, *kept], [changed, *others], budget):
-                advice, kept, held = (
-                    _advice(plan, changes, changed, budget),
-                    [*kept, changed],
-                    [*others, changed],
-                )
+                advice = _advice(plan, changes, changed, budget)
+                kept, held = [*kept, changed], [*others, changed]
                 break
         reasons[plan.name] = (
             f"callbacks.{plan.name} is left out: it needs about {_readable(need)} of memory, {usable}. "

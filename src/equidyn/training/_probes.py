@@ -148,10 +148,8 @@ def _plan(
     if ProbeInfo(probe).of_training_batches and batch_size is None:
         batch_size, examples = trained, max(examples, 4 * trained)
     uses_batch_norm = uses_batch_statistics(task, settings["mode"])
-    if uses_batch_norm and task.config["trainer"].get(
-        "sync_batchnorm"
-    ):  # the statistics are of all ranks' batches
-        trained *= ranks
+    if uses_batch_norm and task.config["trainer"].get("sync_batchnorm"):
+        trained *= ranks  # the statistics are of all ranks' batches
     return ProbePlan(
         name,
         probe,

@@ -7,7 +7,7 @@ import threading
 import warnings
 
 from equidyn.errors import InputError, MeasurementError
-from equidyn.launch.process import keep_freed_memory, quiet_lightning
+from equidyn.launch.process import prepare_process
 from equidyn.training import train
 
 
@@ -19,8 +19,7 @@ def _end_with_parent() -> None:
 def _main() -> int:
     config = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    keep_freed_memory()
-    quiet_lightning()
+    prepare_process()
     warnings.simplefilter("ignore")  # the first process gives the same warnings
     try:
         train(config)
