@@ -163,8 +163,8 @@ class _Promoting(TorchFunctionMode):
                 return func(*args, **kwargs)
             with self:  # torch lifts a mode while it handles a call, but checkpointing reruns the model there
                 return _redispatch(func, types, args, kwargs)
-        if func is Tensor.cfloat:
-            func = Tensor.cdouble
+        if func is Tensor.cfloat:  # type: ignore[attr-defined]
+            func = Tensor.cdouble  # type: ignore[attr-defined]
         if func in _CASTS or (name == "type" and any(kind in str(args[1:]) for kind in _TENSOR_TYPES)):
             func, args, kwargs = Tensor.double, args[:1], {}
         # What is written to must stay the tensor that it is, and so must what is only asked about.
