@@ -9,7 +9,7 @@ from importlinter import Contract, ContractCheck, output
 class PrivateImports(Contract):
     """A name that starts with an underscore belongs to the top-level package of equidyn that holds it."""
 
-    def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
+    def check(self, graph: ImportGraph, verbose: bool, **kwargs: object) -> ContractCheck:
         breaches = [
             f"{importer}:{line['line_number']}: {line['line_contents']}"
             for importer in sorted(graph.modules)

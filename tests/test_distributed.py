@@ -319,7 +319,7 @@ def test_callbacks_in_a_trainer_divide_the_work_unless_a_rank_lacks_them(on_rank
             torch.manual_seed(rank)
             metrics = fit(callbacks, module := Module())
             state = {name: value.tolist() for name, value in module.state_dict().items()}
-            found.append((state, metrics, [(c.indices, c._together) for c in callbacks]))
+            found.append((state, metrics, [(c.indices, c._is_distributed) for c in callbacks]))
         fit([part], Module(), sampler=SubsetRandomSampler(range(5, 14)))
         return found, part.indices
 
