@@ -20,3 +20,10 @@ from equidyn import Hessian, Monitor, Objective, load_runs, ops, probes, top_eig
 print(sorted({"lightning", "hydra", "wandb", "escnn", "matplotlib", "pandas"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_a_module_that_moved_keeps_its_earlier_name():
+    from equidyn import targets
+    from equidyn.config.targets import bind, check_trusted
+
+    assert (targets.bind, targets.check_trusted) == (bind, check_trusted)
