@@ -41,7 +41,7 @@ def versions() -> dict[str, str | None]:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = None
-    return found
+    return found | {"torch": str(torch.__version__)}  # the package's metadata may lack the CUDA build
 
 
 def commit() -> str | None:
