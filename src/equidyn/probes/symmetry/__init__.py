@@ -1,13 +1,9 @@
 """Probes of a model's equivariance, and of the curvature in the space of its filters."""
 
 from equidyn.probes.symmetry._averaging import NonEquivariantLoss
-from equidyn.probes.symmetry._equivariance import (
-    Equivariance,
-    InputProbe,
-    LieDerivative,
-    RotationEquivariance,
-)
+from equidyn.probes.symmetry._equivariance import Equivariance, InputProbe, RotationEquivariance
 from equidyn.probes.symmetry._filter_curvature import FilterSpectrum, SymmetrySplit
+from equidyn.probes.symmetry._lie import LieDerivative
 
 __all__ = [
     "Equivariance",

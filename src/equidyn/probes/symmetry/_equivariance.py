@@ -1,4 +1,4 @@
-"""How a model's output changes when its input is transformed: equivariance errors and Lie derivatives."""
+"""How a model's output changes when its input is transformed: equivariance errors."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
@@ -25,7 +25,6 @@ from equidyn.symmetry import (
     FieldMap,
     Gaps,
     Group,
-    Jacobian,
     Undefined,
     averaged,
     call_on_copy,
@@ -34,7 +33,6 @@ from equidyn.symmetry import (
     exact_tensor,
     group_gaps,
     is_one_example,
-    lie_gaps,
     mean_gap,
     motion_gaps,
     named_group,
@@ -338,65 +336,3 @@ def _are_numbers(values: object) -> bool:
     if not isinstance(values, Sequence) or not values:
         return False
     return all(isinstance(v, int | float) and not isinstance(v, bool) and math.isfinite(v) for v in values)
-
-
-_NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class LieDerivative(InputProbe):
-    """The mean norm of d/dt p(t)^-1 f(p(t) x) at t = 0, as J_f(x)(L x) - L f(x) (Gruver et al. 2023).
-
-    Gives `equivariance/lie` (per radian), `equivariance/lie_translation` (per input pixel) and
-    `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
-    uses central differences and rotates the vectors. `InputProbe` describes the other arguments.
-    Translation and scale move pixels, so they are refused for inputs that have none, such as points.
-
-    Args:
-        stride: The model's input pixels to one output pixel, if it takes only one size of input.
-        finite_difference: Take Jacobian-vector products by central differences. They are also taken, with a
-            warning, where forward-mode autograd fails or disagrees with float64 differences;
-            `equivariance/lie_finite_difference` says whether they were.
-    """
-
-    motions: Sequence[str] = tuple(_NAMES)
-    stride: float | None = None
-    finite_difference: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.motions, str) or not isinstance(self.motions, Sequence) or not self.motions:
-            raise InputError(f"motions is {self.motions!r}. Set it to a list, such as ['rotation'].")
-        for motion in self.motions:
-            check_choice("motion", motion, _NAMES)
-        if self.stride is not None:
-            check_number("stride", self.stride)
-
-    def memory_use(self, batches: int) -> MemoryUse:
-        """See `ProbeInfo.memory_use`."""
-        use = super().memory_use(batches)
-        return replace(use, other_passes=("forward", *use.other_passes))  # each activation has a tangent
-
-    @divisible
-    def __call__(self, objective: Objective) -> Metrics:
-        jacobians = []
-
-        def estimators(f: FieldMap, is_layer: bool) -> Estimators:
-            jacobian = Jacobian(f, self.finite_difference, objective.in_float64)
-            stride = None if is_layer else self.stride
-            jacobians.append(jacobian)
-
-            def estimate(motion: str, x: Tensor, before: int) -> list[Gaps]:
-                f.source.check(x)
-                if motion != "rotation" and not f.source.has_pixels(x):
-                    raise (Undefined if is_layer else InputError)(
-                        f"Inputs of shape {tuple(x.shape)} have no pixels, and {motion} acts only by moving "
-                        "pixels, so its Lie derivative would say nothing. Pass motions=['rotation']."
-                    )
-                return [lie_gaps(jacobian, x, motion, self.margin, stride)]
-
-            return {(_NAMES[motion],): partial(estimate, motion) for motion in self.motions}
-
-        metrics = self.measure_gaps(objective, estimators)
-        metrics["equivariance/lie_finite_difference"] = int(any(j.finite_difference for j in jacobians))
-        return metrics
