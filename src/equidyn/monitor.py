@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, forked_randomness, gathered, measure_together, world_size
-from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
+from equidyn.probes.protocol import Metrics, Probe, ProbeInfo, Unmeasurable
 from equidyn.schedules import Schedule, next_affordable_step
 
 _NOTABLE_GAP = 1000  # steps
@@ -97,6 +97,7 @@ class Monitor:
         self._off: set[int] = set()  # positions in `probes`
         self._refuses_clashes = refuse_clashes
         self._reported: set[str] = set()
+        self._has_checked_optimizer = False
 
     @property
     def every_n_steps(self) -> int | None:
@@ -129,6 +130,10 @@ class Monitor:
             if step == 0 and not last and has_lazy_weights(self.objective.model):
                 self.missed_step_zero = True
                 return {}
+        if not self._has_checked_optimizer:
+            self._has_checked_optimizer = True
+            for probe in self.active_probes:
+                _caught(probe, step, partial(self._check_optimizer, probe), self._report_once)
         epoch = self.epoch if epoch is None else epoch
         if self._last_step is not None and step < self._last_step:  # the count has started again
             self._last_step = self.last_measured = None
@@ -189,17 +194,23 @@ class Monitor:
         """Those of `probes` that have not been switched off."""
         return [probe for i, probe in enumerate(self.probes) if i not in self._off]
 
+    def _check_optimizer(self, probe: Probe) -> Metrics:
+        ProbeInfo(probe).check_optimizer(self.objective.optimizer)
+        return {}
+
     def _observe(self, probe: Any, step: int) -> Metrics:
         with nullcontext() if hasattr(probe.observe, "read_only") else self.objective.measuring():
             return _floats(probe.observe(self.objective, step) or {})
 
     def _report_once(self, probe: Probe, step: int, error: Exception) -> None:
-        """`observe` runs at every step, so each of its failures is reported once."""
+        """For what would recur at every step or measurement: `observe`'s failures, and `Unmeasurable`."""
         if (failure := f"{probe_name(probe)} {type(error)}") not in self._reported:
             self._reported.add(failure)
             _report(probe, step, error)
 
     def _report_or_switch_off(self, probe: Probe, step: int, error: Exception) -> None:
+        if isinstance(error, Unmeasurable):
+            return self._report_once(probe, step, error)
         dtypes = {p.dtype for p in self.objective.model.parameters() if p.requires_grad}
         if not (halves := [dtype for dtype in _HALF_PRECISIONS if dtype in dtypes]):
             return _report(probe, step, error)
@@ -269,7 +280,10 @@ def describe(error: Exception) -> str:
 
 
 def _report(probe: Probe, step: int, error: Exception) -> None:
-    warn(f"{probe_name(probe)} failed at step {step}. {describe(error)}")
+    if isinstance(error, Unmeasurable):
+        warn(f"{probe_name(probe)} gives no values. {error}")
+    else:
+        warn(f"{probe_name(probe)} failed at step {step}. {describe(error)}")
 
 
 def run_probes(
@@ -350,6 +364,8 @@ def _caught(
         return call()
     except Exception as error:
         report(probe, step, error)
+        if isinstance(error, Unmeasurable) and (names := ProbeInfo(probe).null_metrics):
+            return dict.fromkeys(names)
         return {_failure_metric(probe): 1.0}
 
 

@@ -114,7 +114,7 @@ def test_toggled_optimisers_leave_the_whole_model_measured(
         def configure_optimizers(self):
             return [torch.optim.Adam(self.net[i].parameters(), 0.05) for i in (0, 2)]
 
-    with pytest.warns(UserWarning, match="Stability failed"):
+    with pytest.warns(UserWarning, match="Stability gives no values"):
         trainer = train_unchanged([spectrum(probes.Stability())], Alternating)
     assert trainer.logger.curve(EIG)[-1] == (16, top_eigenvalue(trainer.lightning_module, pairs))
 

@@ -1,4 +1,5 @@
 import copy
+import warnings
 from functools import partial
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn, optim
 
-from equidyn import InputError, Objective, probes
+from equidyn import InputError, Monitor, Objective, probes
 
 OPTIMIZERS = {
     "plain": partial(optim.SGD, dampening=0.5),  # which has no effect without momentum
@@ -114,3 +115,65 @@ def test_an_optimiser_whose_rule_is_unknown_is_refused(mlp, mse, examples):
     for message, optimizer in refusals.items():
         with pytest.raises(InputError, match=message):
             stability(mlp, mse, [examples], optimizer)
+
+
+@pytest.mark.parametrize("make", [optim.Adagrad, lambda parameters: None])
+def test_a_monitor_warns_of_an_unknown_optimiser_once_before_training_and_gives_nulls(
+    mlp, mse, examples, make
+):
+    objective = Objective(mlp, mse, [examples], optimizer=make(mlp.parameters()))
+    monitor = Monitor(objective, [probes.Stability()], at_steps=[2, 3])
+    with pytest.warns(UserWarning, match="Stability gives no values.*UpdateCurvature") as caught:
+        assert monitor.step(0) == {}
+    with warnings.catch_warnings(record=True) as later:
+        warnings.simplefilter("always")
+        found = [monitor.step(step) for step in (1, 2, 3)]
+    assert (len(caught), later) == (1, [])
+    names = stability(mlp, mse, [examples], optim.SGD(mlp.parameters()))
+    assert found == [{}, dict.fromkeys(names), dict.fromkeys(names)]
+
+
+def test_a_users_preconditioner_gives_the_eigenvalue_of_the_dense_matrix(
+    mlp, mse, examples, split, flat_loss
+):
+    first, bias, second, _ = parameters = list(mlp.parameters())
+    rows = torch.rand(len(second), 1).double() + 0.5
+    left, right = (r @ r.T + torch.eye(len(r)) for r in (torch.randn(n, n).double() for n in first.shape))
+    blocks = {first: lambda g: left @ g @ right, bias: 4.0, second: rows}  # the last one is left out
+    inverse = torch.block_diag(
+        torch.kron(left @ left, right @ right),
+        torch.eye(len(bias)) / 4,
+        (1 / rows).expand_as(second).flatten().diag(),
+        torch.zeros(len(parameters[3]), len(parameters[3])),
+    )
+    top = torch.linalg.eigvals(inverse @ torch.autograd.functional.hessian(*flat_loss(mlp, mse, examples)))
+    objective = Objective(mlp, mse, split(examples, 6), optimizer=optim.Adagrad(parameters, lr=0.1))
+
+    def measure(**settings):
+        return probes.Stability(tol=1e-9, preconditioner=lambda _, p: blocks.get(p), **settings)(objective)
+
+    metrics = measure(threshold=lambda optimizer: 2 / optimizer.defaults["lr"])
+    assert metrics["stability/eig"] == pytest.approx(top.real.max().item(), rel=1e-7)
+    assert metrics["stability/ratio"] == pytest.approx(metrics["stability/eig"] / 20)
+    assert metrics["stability/eig_stderr"] > 0
+    assert measure(threshold=20) == pytest.approx(metrics)
+    assert measure() == pytest.approx(metrics | {"stability/threshold": None, "stability/ratio": None})
+    blocks.clear()
+    assert measure(threshold=20)["stability/eig"] is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"preconditioner": 1.0}, "Pass a function"),
+        ({"threshold": 2.0}, "belongs to a preconditioner"),
+        ({"preconditioner": lambda _, p: 1, "threshold": -1}, "threshold is -1"),
+        ({"preconditioner": lambda _, p: 1, "threshold": lambda _: 0}, "threshold gave 0"),
+        ({"preconditioner": lambda _, p: torch.zeros_like(p)}, "not positive for 0.weight"),
+        ({"preconditioner": lambda _, p: torch.ones(p.shape[-1])}, "gave the shape"),
+        ({"preconditioner": lambda _, p: torch.flatten}, "must return a tensor of the shape"),
+    ],
+)
+def test_a_bad_preconditioner_is_refused(mlp, mse, examples, settings, message):
+    with pytest.raises(InputError, match=message):
+        probes.Stability(**settings)(Objective(mlp, mse, [examples]))

@@ -451,6 +451,7 @@ class ProbeCallback(Callback):
             # Other callbacks may change either during the run.
             monitor.objective.optimizer = trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
             monitor.objective.accumulate = trainer.accumulate_grad_batches
+            monitor.objective.step_may_jump = not trainer.lightning_module.automatic_optimization
             if step := self._step(trainer):  # a resumed Trainer may go back into an epoch whose end was seen
                 epochs = max(epochs, monitor.epoch)
             with _warning_on_failure(f"measure step {step}"):

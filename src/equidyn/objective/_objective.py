@@ -71,6 +71,8 @@ class Objective:
         weights: Each batch's share of the mean. They add up to 1.
         known_sizes: `sizes`, or None where they are unclear.
         step: The optimiser steps so far, where a `Monitor` knows them.
+        step_may_jump: Whether one update of the weights may add several to `step`, as Lightning counts with
+            several optimisers. Otherwise a jump means that the monitor has missed updates.
 
     Examples:
         >>> line = nn.Linear(1, 1, bias=False)
@@ -103,6 +105,7 @@ class Objective:
         self.optimizer, self.accumulate, self.cache_bytes = optimizer, accumulate, cache_bytes
         self.intercept, self.check_derivatives = intercept, check_derivatives
         self.step: int | None = None
+        self.step_may_jump = False
         self.model, self.loss_fn, self.mode, self.seed = model, loss_fn, mode, seed
         self.batches = fixed_batches(batches, seed)
         self.known_sizes, self.weights = sizes_and_weights(self.batches, sizes, weight_fn)

@@ -16,7 +16,7 @@ from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.linalg import affordable_rows
 from equidyn.objective import Objective
 
-__all__ = ["MemoryUse", "Metrics", "Probe", "ProbeInfo", "divisible", "read_only"]
+__all__ = ["MemoryUse", "Metrics", "Probe", "ProbeInfo", "Unmeasurable", "divisible", "read_only"]
 
 Metrics = dict[str, float | None]
 """Values by name. None stands for a value that could not be had."""
@@ -27,6 +27,10 @@ Probe = Callable[[Objective], Metrics]
 Pass = Literal["forward", "loss", "gradient", "hessian", "gauss_newton"]
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Unmeasurable(InputError):
+    """The probe does not apply to this training. A monitor warns once, and gives None for `null_metrics`."""
 
 
 def divisible(call: F) -> F:
@@ -143,6 +147,16 @@ class ProbeInfo:
         """Raise `InputError`, before training starts, if the probe cannot measure this model."""
         if check := getattr(self.probe, "check_model", None):
             check(model)
+
+    def check_optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """Raise `Unmeasurable` if the probe cannot serve this optimiser. A monitor asks at its first step."""
+        if check := getattr(self.probe, "check_optimizer", None):
+            check(optimizer)
+
+    @property
+    def null_metrics(self) -> Sequence[str]:
+        """The metrics that are None where it raises `Unmeasurable`. By default none, and it has failed."""
+        return getattr(self.probe, "null_metrics", ())
 
     def memory_use(self, batches: int) -> MemoryUse:
         """Its memory on a measuring set of so many batches. By default, a forward pass and 10 vectors."""
