@@ -10,6 +10,7 @@ import torch
 from lightning import LightningDataModule, LightningModule, Trainer
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch.utils.data import DataLoader, RandomSampler
 
 from equidyn import lightning_internals as internals
@@ -147,3 +148,21 @@ def test_a_sampler_is_found_inside_lightnings_wrapper():
     wrapper = DistributedSamplerWrapper(sampler, num_replicas=2, rank=0)
     assert internals.wrapped_sampler(wrapper) is sampler
     assert not public("sampler", wrapper, wrapper.dataset)
+
+
+def test_a_logger_finds_its_trainer_and_the_step_of_logged_values():
+    found, steps = [], []
+
+    class Watching(DummyLogger):
+        @property
+        def experiment(self):
+            found.append(internals.trainer_in_setup())
+
+        def log_metrics(self, metrics, step):
+            steps.append((step, internals.logged_step(trainer), trainer.global_step))
+
+    trainer = quiet_trainer(logger=Watching())
+    trainer.fit(Model(), BATCHES, BATCHES)
+    assert set(found) == {trainer} and internals.trainer_in_setup() is None
+    assert trainer not in vars(trainer.logger).values(), "Lightning hands it over itself"
+    assert steps == [(3, 3, 4)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from equidyn import ops, plots, probes, study
-    from equidyn.callbacks import ProbeCallback
+    from equidyn.callbacks import ProbeCallback, RunLogger
     from equidyn.curvature import GaussNewton, GradientCovariance, Hessian
     from equidyn.errors import InputError, MeasurementError
     from equidyn.linalg import bottom_eigenpairs, top_eigenpairs
@@ -28,6 +28,7 @@ __all__ = [
     "Monitor",
     "Objective",
     "ProbeCallback",
+    "RunLogger",
     "assert_equivariant",
     "bottom_eigenpairs",
     "equivariance_error",
@@ -50,6 +51,7 @@ _HOMES = {
     "Monitor": "monitor",
     "Objective": "objective",
     "ProbeCallback": "callbacks",
+    "RunLogger": "callbacks",
     "assert_equivariant": "symmetry",
     "bottom_eigenpairs": "linalg",
     "equivariance_error": "symmetry",

@@ -4,6 +4,8 @@ Lightning may change these in any release. Each function has a test that fails o
 Lightning's public interface makes it needless.
 """
 
+import inspect
+import traceback
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -57,3 +59,19 @@ def before_batch_transfer(module: LightningModule, batch: Any) -> Any:
 def wrapped_sampler(wrapper: Any) -> Any:
     """The user's sampler inside a `DistributedSamplerWrapper`."""
     return wrapper.dataset._sampler
+
+
+def trainer_in_setup() -> Trainer | None:
+    """In a logger's `experiment`: the Trainer that is reading it to set up a stage, if one is.
+
+    Lightning hands a logger no Trainer. `log_graph` leads to one, but only after the checkpoint was loaded,
+    and not under `enable_autolog_hparams=False`.
+    """
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = (frame for frame, _ in stack if frame.f_code.co_name == "_call_setup_hook")
+    return next((frame.f_locals["trainer"] for frame in frames), None)
+
+
+def logged_step(trainer: Trainer) -> int:
+    """The step under which `self.log` files its values at this moment."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped

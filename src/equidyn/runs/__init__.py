@@ -32,6 +32,10 @@ from equidyn.runs._folder import read_stored_yaml as read_stored_yaml
 from equidyn.runs._folder import remove_stub as remove_stub
 from equidyn.runs._load import load_runs
 from equidyn.runs._load import read_runs as read_runs
+from equidyn.runs._logged import LOGGED as LOGGED
+from equidyn.runs._logged import LoggedRun as LoggedRun
+from equidyn.runs._logged import Position as Position
+from equidyn.runs._logged import plain_config as plain_config
 from equidyn.runs._metrics import START as START
 from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks

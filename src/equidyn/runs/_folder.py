@@ -94,7 +94,7 @@ class RunFolder:
             self._meta |= facts
             replace_text(self.path / META, json.dumps(self._meta, indent=1, allow_nan=False) + "\n")
 
-    def append(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+    def append(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         """Add a line of metrics. All lines of a step keep its first epoch, though the next may have begun."""
         if step != self._step:
             self._step, self._epoch = step, epoch

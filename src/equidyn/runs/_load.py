@@ -12,6 +12,7 @@ import numpy as np
 from equidyn.config import completed, flatten
 from equidyn.errors import InputError
 from equidyn.runs._folder import META, is_stub, measurement_file, read_json, read_settings
+from equidyn.runs._logged import LOGGED
 from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 Location = str | PathLike[str]
 
+_OWN_COLUMNS = {"run", *Columns._fields, "status", "diverged", "processes", "fingerprint", "train_examples"}
 _MAX_COPIED_CELLS = 20_000_000
 _broadcast_blocks: list["pd.DataFrame"] = []
 
@@ -99,17 +101,23 @@ def _settings_row(
         )
     config = {**config, "callbacks": record["callbacks"]} if number else config
     # So that a run from before a key was added compares with newer ones.
-    flat = completed(config) if "model" in config else flatten(config)
+    flat = completed(config) if "model" in config and LOGGED not in meta else flatten(config)
+    flat = {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in flat.items()}
     return flat | {
         "run": folder.as_posix(),
         "status": status,
         # The first release said so in the error alone.
         "diverged": bool(meta.get("diverged", "Training diverged" in str(meta.get("error")))),
         "processes": meta.get("processes", 1),
-        "model": flat.get("model.name"),
+        "model": _model_name(flat),
         "fingerprint": record.get("data", {}).get("fingerprint"),
         "train_examples": meta.get("data", {}).get("examples", {}).get("train"),
     }
+
+
+def _model_name(flat: Mapping[str, Any]) -> str | None:
+    names = (flat.get(key) for key in ("model.name", "model", "model._target_", "model.class_path"))
+    return next((str(name) for name in names if name is not None), None)
 
 
 def _repeat_rows(table: "pd.DataFrame", owner: np.ndarray) -> Iterator["pd.DataFrame"]:

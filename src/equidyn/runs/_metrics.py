@@ -32,7 +32,13 @@ Each checkpoint stores one. Lines of `equidyn measure` do not count.
 START: Mark = (0, 0)
 """The mark of an empty file."""
 
+_ESCAPED = {name: f"metric:{name}" for name in ("step", "epoch", "measurement")}
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
+
+
+def escaped(name: str) -> str:
+    """The key under which a line holds the metric `name`, which may be called like one of its own keys."""
+    return _ESCAPED.get(name, name)
 
 
 def append_metrics(folder: Path, row: Mapping[str, float | None]) -> bytes:
@@ -76,13 +82,18 @@ def next_mark(mark: Mark, line: bytes) -> Mark:
     return mark[0] + 1, zlib.crc32(line, mark[1])
 
 
-def marks(folder: Path) -> set[Mark]:
-    """Every mark that the file can be truncated to."""
-    found = [START]
+def training_rows(folder: Path) -> list[tuple[Mark, dict[str, Any]]]:
+    """Each line that training wrote, with the mark after it."""
+    found, mark = [], START
     for line, row in _rows(folder):
         if row is not None and "measurement" not in row:
-            found.append(next_mark(found[-1], line))
-    return set(found)
+            found.append((mark := next_mark(mark, line), row))
+    return found
+
+
+def marks(folder: Path) -> set[Mark]:
+    """Every mark that the file can be truncated to."""
+    return {START, *(mark for mark, _ in training_rows(folder))}
 
 
 def truncate_metrics(folder: Path, mark: Mark, aside: Path) -> dict[str, Any] | None:
@@ -175,6 +186,8 @@ def as_columns(rows: list[dict[str, Any]]) -> Columns:
     measurement = np.fromiter([row.pop("measurement", 0) for row in rows], np.int64)
     counts = np.fromiter(map(len, rows), np.int64)
     metric = np.fromiter(chain.from_iterable(rows), object, counts.sum())
+    for name, key in _ESCAPED.items():
+        metric[metric == key] = name
     value = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, counts.sum())
     return Columns(step.repeat(counts), epoch.repeat(counts), metric, value, measurement.repeat(counts))
 
