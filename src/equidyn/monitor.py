@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, forked_randomness, gathered, measure_together, world_size
 from equidyn.probes.protocol import Metrics, Probe, ProbeInfo, Unmeasurable
-from equidyn.schedules import Schedule, next_affordable_step
+from equidyn.schedules import Schedule, next_affordable_step, next_step_in_credit
 
 _NOTABLE_GAP = 1000  # steps
 _HALF_PRECISIONS = {torch.float16: "16", torch.bfloat16: "bf16"}
@@ -93,6 +93,8 @@ class Monitor:
         self._last_step: int | None = None
         self.last_measured: int | None = None
         self.epoch, self._spent, self._next_affordable = 0, 0.0, 0.0
+        self._first_cost: float | None = None
+        self._is_unfinished = False  # whether a probe's `finish` has yet to follow the last measurement
         self.missed_step_zero = False
         self._off: set[int] = set()  # positions in `probes`
         self._refuses_clashes = refuse_clashes
@@ -138,6 +140,7 @@ class Monitor:
         if self._last_step is not None and step < self._last_step:  # the count has started again
             self._last_step = self.last_measured = None
             self.epoch, self._spent, self._next_affordable = epoch, 0.0, 0.0
+            self._first_cost = None
         previous = step - 1 if self._last_step is None else self._last_step
         proposed = schedule.proposes(step, previous, epoch, self.epoch) and step >= self._next_affordable
         is_an_end = (last or step == 0) and schedule.at_steps is None
@@ -146,7 +149,11 @@ class Monitor:
         is_new, self._last_step, self.epoch = step != self._last_step, step, epoch
 
         self.objective.step = step
-        metrics = self._measure(step) if due else {}
+        is_final = last or step == self._total_steps
+        metrics = self._measure(step, finish=is_final) if due else {}
+        if is_final and self._is_unfinished and step == self.last_measured:
+            self._is_unfinished = False
+            metrics |= self._run(step, measure=False, finish=True)[0]
         for probe in self.active_probes:
             if is_new and ProbeInfo(probe).observes:
                 metrics |= _caught(probe, step, partial(self._observe, probe, step), self._report_once)
@@ -160,6 +167,8 @@ class Monitor:
             "epoch": self.epoch,
             "spent": self._spent,
             "affordable": self._next_affordable,
+            "first_cost": self._first_cost,
+            "unfinished": self._is_unfinished,
             "probes": [self._state_of(probe) for probe in self.probes],
         }
 
@@ -169,6 +178,7 @@ class Monitor:
         # The rest is missing from older checkpoints.
         self.epoch = state.get("epoch", 0)
         self._spent, self._next_affordable = state.get("spent", 0.0), state.get("affordable", 0.0)
+        self._first_cost, self._is_unfinished = state.get("first_cost"), state.get("unfinished", False)
         for probe, saved in zip(self.probes, state.get("probes", ()), strict=False):
             if saved is not None and hasattr(probe, "load_state_dict"):
                 try:
@@ -222,9 +232,36 @@ class Monitor:
         )
         switch_off([probe], reason)
 
-    def _measure(self, step: int) -> Metrics:
-        self.last_measured, together = step, self._distributed and world_size() > 1
-        self.missed_step_zero = False
+    def _measure(self, step: int, finish: bool) -> Metrics:
+        self.last_measured, self.missed_step_zero = step, False
+        is_uneven = any(ProbeInfo(probe).finishes for probe in self.active_probes)
+        self._is_unfinished = is_uneven and not finish
+        metrics, cost = self._run(step, measure=True, finish=finish)
+        self._spent += cost
+        first_cost = self._first_cost = self._first_cost or cost
+        if (share := self._schedule.share(step, self._total_steps)) is None:
+            return metrics
+        rate = share * self._passes_per_step()
+        has_rule = self._schedule.given().keys() != {"budget"}
+        if is_uneven and (cost or has_rule):
+            affordable = next_step_in_credit(self._spent, first_cost, rate, self._total_steps, has_rule)
+            gap = min(affordable, self._total_steps or affordable) - step
+        else:
+            affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
+            gap = 0 if self._next_affordable else cost / rate
+        if gap > _NOTABLE_GAP and "gap" not in self._reported:
+            self._reported.add("gap")
+            warn(
+                f"{', '.join(map(probe_name, self.probes))}: one measurement costs as much as "
+                f"{share * cost / rate:.0f} training steps, so a budget of {share:.2g} leaves at least "
+                f"{gap:.0f} steps between two. For more, raise budget or set every_n_steps."
+            )
+        self._next_affordable = affordable
+        return metrics
+
+    def _run(self, step: int, measure: bool, finish: bool) -> tuple[Metrics, float]:
+        """The probes' metrics, and their cost in passes."""
+        together = self._distributed and world_size() > 1
         # Counted from zero, or its rounding would depend on the work before, which a resumed run lacks.
         objective = self.objective
         before, objective.passes = objective.passes, 0.0
@@ -236,22 +273,14 @@ class Monitor:
                 together,
                 report=self._report_or_switch_off,
                 refuse_clashes=self._refuses_clashes and step == 0,
+                measure=measure,
+                finish=finish,
             )
         finally:
             cost, objective.passes = objective.passes, before + objective.passes
         if together:  # the others wait for the rank that has most to do
             cost = max(gathered(cost))
-        self._spent += cost
-        if (share := self._schedule.share(step, self._total_steps)) is not None:
-            rate = share * self._passes_per_step()
-            if not self._next_affordable and cost / rate > _NOTABLE_GAP:
-                warn(
-                    f"{', '.join(map(probe_name, self.probes))}: one measurement costs as much as "
-                    f"{share * cost / rate:.0f} training steps, so a budget of {share:.2g} leaves at least "
-                    f"{cost / rate:.0f} steps between two. For more, raise budget or set every_n_steps."
-                )
-            self._next_affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
-        return metrics
+        return metrics, cost
 
     def _passes_per_step(self) -> int:
         if (sizes := self.objective.known_sizes) is None:  # batches without a size count as one example each
@@ -294,19 +323,22 @@ def run_probes(
     *,
     report: Callable[[Probe, int, Exception], None] = _report,
     refuse_clashes: bool = True,
+    measure: bool = True,
+    finish: bool = True,
 ) -> Metrics:
     """All their metrics, with `failed/<probe>` and a `report`, by default a warning, for each that raises.
 
     With `together`, every rank must make this call. Without `refuse_clashes`, a probe that repeats another's
-    metric counts as failed.
+    metric counts as failed. `measure` calls the probes, and `finish` then that method of those that have it.
     """
 
-    def run(probe: Probe) -> Metrics:
+    def run(probe: Any) -> Metrics:
         with objective.measuring():  # users' own probes get the same protection as ours
-            return _floats(probe(objective))
+            found = _floats(probe(objective)) if measure else {}
+            return found | _floats(probe.finish(objective)) if finish and ProbeInfo(probe).finishes else found
 
     metrics: Metrics = {}
-    for probe in probes:
+    for probe in (probe for probe in probes if measure or ProbeInfo(probe).finishes):
         call = partial(run, probe)
         if together:
             call = partial(measure_together, objective, call, ProbeInfo(probe).divisible)

@@ -10,6 +10,7 @@ from equidyn.errors import InputError, check_integer, check_number
 DEFAULT_INTERVAL = 50
 DEFAULT_BUDGET = 0.2
 LONG_RUN = 2500  # steps; a longer run keeps to the default budget unless it is given a schedule
+_ADVANCE = 0.15  # the share of a budget that uneven measurements may spend before it is earned
 RULES = ("every_n_steps", "every_n_epochs", "per_decade", "at_steps")
 
 
@@ -79,3 +80,21 @@ def next_affordable_step(step: int, cost: float, spent: float, rate: float, tota
         return step + cost / rate
     affordable = (rate * total_steps - spent) // cost
     return step + (total_steps - step) / max(affordable, 1)
+
+
+def next_step_in_credit(
+    spent: float, first_cost: float, rate: float, total_steps: int | None, has_rule: bool
+) -> float:
+    """As `next_affordable_step`, where one measurement's cost says little about the next one's.
+
+    The first, which cost `first_cost`, is paid for over the whole run, and as much is kept for the last. The
+    others wait until the work so far is earned. Steps that a rule proposes get an advance, since curvature
+    changes fastest, and so costs most to follow, early in training.
+    """
+    if total_steps is None:
+        return (spent - first_cost * (1 + has_rule)) / rate
+    between = rate * total_steps - 2 * first_cost
+    if between <= 0:
+        return total_steps
+    advance = _ADVANCE * between * has_rule
+    return total_steps * (spent - first_cost - advance) / (between - advance)

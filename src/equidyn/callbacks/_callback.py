@@ -266,7 +266,7 @@ class ProbeCallback(Callback):
         elif self._stage == "idle" and schedule and trainer.train_dataloader is not None:
             # Resumed at its last step, a run skips the hooks above, and that step may still be unmeasured.
             self._uncounted = (self._restored or {}).get("uncounted", 0)
-            if schedule.get("measured") != self._step(trainer):
+            if schedule.get("measured") != self._step(trainer) or schedule.get("unfinished"):
                 with _on_training_device(trainer):
                     self._begin(trainer)
                     self._measure(trainer, trainer.current_epoch, last=True)

@@ -5,6 +5,8 @@ from equidyn.linalg._lanczos import Eigenpairs, bottom_eigenpairs, top_eigenpair
 from equidyn.linalg._operator import Operator
 from equidyn.linalg._rows import affordable_rows as affordable_rows
 from equidyn.linalg._rows import inner, length, to_host
+from equidyn.linalg._tracking import Track as Track
+from equidyn.linalg._tracking import follow_top_eigenpair as follow_top_eigenpair
 
 __all__ = [
     "FEWEST_TRACE_MATVECS",

@@ -17,6 +17,7 @@ from equidyn.probes.symmetry import (
     RotationEquivariance,
     SymmetrySplit,
 )
+from equidyn.probes.tracking import TrackedSpectrum
 
 __all__ = [
     "BatchSharpness",
@@ -39,4 +40,5 @@ __all__ = [
     "SpectralDensity",
     "Stability",
     "SymmetrySplit",
+    "TrackedSpectrum",
 ]

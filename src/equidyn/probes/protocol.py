@@ -124,6 +124,15 @@ class ProbeInfo:
         return hasattr(self.probe, "observe")
 
     @property
+    def finishes(self) -> bool:
+        """Whether it has `finish(objective)`, which gives costlier metrics for its latest measurement.
+
+        A monitor calls that after the last step's measurement. Its budget then expects the first and the last
+        to cost more than those between.
+        """
+        return hasattr(self.probe, "finish")
+
+    @property
     def needs_optimizer(self) -> bool:
         """Whether it reads `objective.optimizer`, and so cannot measure weights alone. By default not."""
         return getattr(self.probe, "needs_optimizer", False)
