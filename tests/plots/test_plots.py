@@ -18,10 +18,10 @@ def test_the_overview_draws_the_recorded_values(two_runs):
     runs = load_runs(two_runs)
     figure = plots.overview(runs)
     assert legend(figure)[:2] == ["cnn", "relaxed_group"]
-    assert len(figure.axes) == 6
     assert all(axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes)
     expected = runs.query("model == 'cnn' and metric == 'hessian/eig_1'")[["step", "value"]]
-    assert figure.axes[2].lines[0].get_xydata().tolist() == expected.to_numpy().tolist()
+    (panel,) = (axes for axes in figure.axes if axes.get_title("left").endswith("Top Hessian eigenvalue"))
+    assert panel.lines[0].get_xydata().tolist() == expected.to_numpy().tolist()
 
 
 def test_doubtful_values_are_marked_in_figures_and_the_table(made_up):
@@ -50,7 +50,7 @@ def test_runs_are_named_by_what_differs_and_a_model_keeps_its_colour(made_up):
     rows = {0: {"val/loss": 1.0}}
     runs = made_up(({"lr": 0.1}, rows), ({"lr": 0.1, "seed": 1}, rows), ({"lr": 0.2}, rows))
     figure = plots.loss(runs)
-    assert legend(figure) == ["cnn, lr=0.1 (n=2)", "cnn, lr=0.2 (n=1)", "95% interval over seeds"]
+    assert legend(figure) == ["cnn, lr=0.1 (n=2)", "cnn, lr=0.2 (n=1)", "single seeds"]
     assert len({line.get_color() for line in figure.axes[0].lines}) == 1
     assert list(plots.final_metrics(runs)) == ["cnn, lr=0.1, seed=0", "cnn, lr=0.1, seed=1", "cnn, lr=0.2"]
 

@@ -41,7 +41,7 @@ def band(axes, step):
     return points[points[:, 0] == step, 1].min(), points[points[:, 0] == step, 1].max()
 
 
-@pytest.mark.parametrize("seeds", [2, 3, 30])
+@pytest.mark.parametrize("seeds", [4, 5, 30])
 def test_intervals_are_students_in_the_table_and_the_curves(seeds):
     values = np.random.default_rng(seeds).normal(5, 1, (seeds, 3))
     runs = table_of(*(({}, dict(enumerate(row))) for row in values))
@@ -61,9 +61,7 @@ def test_two_seeds_give_cauchys_quantile_and_one_gives_no_interval():
     assert two["high"] == pytest.approx(2 + math.tan(0.475 * math.pi))
     assert one["mean"] == 7 and math.isnan(one["low"]) and math.isnan(one["high"])
     assert summary_table(Comparison(runs)).loc["val/loss"].tolist() == ["2 ± 13", "7"]
-    bands = plots.loss(runs).axes[0].collections
-    assert max(part.get_datalim(part.axes.transData).y1 for part in bands) == pytest.approx(two["high"])
-    assert len(bands) == 2  # the mean's band and bar; none for the other's standard error
+    assert not plots.loss(runs).axes[0].collections  # two seeds are drawn, and the one has no standard error
 
 
 @pytest.mark.parametrize(
@@ -121,7 +119,7 @@ def test_a_repeated_seed_counts_once_for_each_metric():
 
 def test_a_mean_ends_with_the_shortest_seed_and_the_others_go_on_alone():
     runs = table_of(({}, {0: 8.0, 10: 6.0}), ({}, {0: 4.0, 5: 3.0, 15: 1.0, 20: 0.5}))
-    mean, rest = plots.loss(runs).axes[0].lines
+    mean, rest = plots.metric(runs, "val/loss", spread="none").lines
     assert mean.get_xydata().tolist() == [[0, 6], [10, 4]]  # the second is 2 at step 10, by interpolation
     assert rest.get_xydata().tolist() == [[15, 1], [20, 0.5]]
     cells = summary_table(Comparison(runs))["cnn"]

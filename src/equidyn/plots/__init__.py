@@ -5,7 +5,10 @@ the columns `run`, `step`, `metric` and `value`. A figure is a Matplotlib `Figur
 its metrics that the runs have; `.savefig("name.pdf")` exports it.
 
 The runs of one model share a colour. Where runs differ only in their seeds, a line is their mean and a band
-its 95% interval (Student's t). If no runs do, a line is one run and a band is ± the metric's `_stderr`.
+its 95% interval (Student's t); under four seeds are drawn themselves. Without repeated runs, a line is one
+run and a band is ± the metric's `_stderr`.
+
+Figures follow Matplotlib's rcParams. `figure.set_figwidth(3.25)` lays one out again for a single column.
 """
 
 from equidyn.plots._comparison import MODEL_ORDER as MODEL_ORDER
@@ -32,14 +35,25 @@ from equidyn.plots._figures import (
     sharpness,
     split,
     stability,
+    tracked,
+    update,
 )
-from equidyn.plots._panels import RC as RC
-from equidyn.plots._panels import PanelGrid as PanelGrid
-from equidyn.plots._panels import model_style as model_style
-from equidyn.plots._panels import ordered_colour as ordered_colour
+from equidyn.plots._grid import PanelGrid as PanelGrid
+from equidyn.plots._meanings import value_range as value_range
+from equidyn.plots._metric import metric
 from equidyn.plots._report import report_text as report_text
 from equidyn.plots._report import sections as sections
 from equidyn.plots._report import write_report
+from equidyn.plots._strokes import FEWEST_FOR_BAND as FEWEST_FOR_BAND
+from equidyn.plots._style import NEUTRAL as NEUTRAL
+from equidyn.plots._style import RC as RC
+from equidyn.plots._style import SEEDS as SEEDS
+from equidyn.plots._style import escape_math as escape_math
+from equidyn.plots._style import model_style as model_style
+from equidyn.plots._style import model_styles as model_styles
+from equidyn.plots._style import ordered_colour as ordered_colour
+from equidyn.plots._style import page_width as page_width
+from equidyn.plots._style import styled as styled
 from equidyn.plots._tables import final_metrics, summary, text_table
 from equidyn.plots._tables import headlines as headlines
 from equidyn.plots._tables import measured_values as measured_values
@@ -54,6 +68,7 @@ __all__ = [
     "landscape",
     "layers",
     "loss",
+    "metric",
     "noise",
     "overview",
     "sharpness",
@@ -61,5 +76,7 @@ __all__ = [
     "stability",
     "summary",
     "text_table",
+    "tracked",
+    "update",
     "write_report",
 ]

@@ -95,15 +95,18 @@ def describe_runs(series: Mapping[str, Settings]) -> pd.DataFrame:
     """One row a series, in a fixed order of models: its `model`, `seed`, `status`, `label` and `title`.
 
     `label` is the model and each setting that differs among the runs, except the seed. `title` tells every
-    run apart. `status` is "diverged" for a run that failed in that way.
+    run apart. `status` is "diverged" for a run that failed in that way. `original` is the model's name in its
+    config, which decides its colour and place, whatever the user has renamed it to in the column `model`.
     """
     rank = {name: i for i, name in enumerate(MODEL_ORDER)}
-    names = sorted(series, key=lambda name: rank.get(series[name]["model"], len(rank)))
+    originals = {name: str(row.get("model.name") or row["model"]) for name, row in series.items()}
+    names = sorted(series, key=lambda name: rank.get(originals[name], len(rank)))
     rows = [series[name] for name in names]
     labels = _labels(rows)
     described = pd.DataFrame(
         {
             "model": [str(row["model"]) for row in rows],
+            "original": [originals[name] for name in names],
             "seed": [None if row.get("seed") is None else format_setting(row["seed"]) for row in rows],
             "status": ["diverged" if row.get("diverged") else row["status"] or "unknown" for row in rows],
             "label": labels,
@@ -248,6 +251,10 @@ class Comparison:
         """The group's runs that recorded `metric`, finished or not."""
         return [run for run in self.groups[label] if metric in self.records[run].metrics]
 
+    def with_values(self, metric: str) -> set[str]:
+        """The runs of any group in which `metric` is not always null."""
+        return {run for run, record in self.records.items() if record.has_values(metric)}
+
     def counted(self, label: str, metric: str | None = None) -> list[str]:
         """The runs that enter the group's mean of `metric`: the finished ones, one for each seed.
 
@@ -304,8 +311,4 @@ def centred_or_relative(runs: Comparison, metric: str) -> list[str]:
     if metric not in runs.metrics:
         return [relative]
 
-    def with_metric(name: str) -> set[str]:
-        records = ((run, record) for run, record in runs.records.items() if name in record.metrics)
-        return {run for run, record in records if np.isfinite(record.curve(name).values).any()}
-
-    return [metric, relative] if with_metric(relative) - with_metric(metric) else [metric]
+    return [metric, relative] if runs.with_values(relative) - runs.with_values(metric) else [metric]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 # The metrics that `<area>/converged` applies to. A trace in the same area comes from no iterative solver.
 _ITERATIVE = re.compile(r"eig(_\d+.*)?|gradient_share|ratio|value_\d+")
+_NULL_AT_REST = ("stability/ratio", "stability_ratio", "update/ratio")  # where the learning rate ends at 0
 
 
 def convergence_flag(metric: str, present: Container[str]) -> str | None:
@@ -34,9 +35,15 @@ class Curve:
     bound: np.ndarray  # from below, where the value is null
     unconverged: np.ndarray  # the share of the runs whose solver did not converge
     reference: np.ndarray
+    metric: str = ""
 
     def __getitem__(self, part: slice | np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[part] for field in fields(self)))
+        arrays = (array[part] for array in self.arrays())
+        return type(self)(self.steps[part], *arrays, metric=self.metric)  # type: ignore[misc]
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """All but the steps."""
+        return self.values, self.spread, self.bound, self.unconverged, self.reference
 
 
 class RunMetrics:
@@ -66,15 +73,18 @@ class RunMetrics:
 
         values, stderr, bound = (column(metric + suffix) for suffix in ("", "_stderr", "_lower_bound"))
         unconverged = (column(convergence_flag(metric, self.metrics)) == 0).astype(float)
-        return Curve(self.steps[at], values, stderr, bound, unconverged, column(reference))
+        return Curve(self.steps[at], values, stderr, bound, unconverged, column(reference), metric)
 
     def final(self, metric: str) -> Curve:
         """The curve's last point."""
         curve = self.curve(metric)
         known = ~np.isnan(curve.values)
-        if metric == "stability/ratio" and known.any():  # null where the learning rate ends at 0
+        if metric.endswith(_NULL_AT_REST) and known.any():
             curve = curve[known]
         return curve[-1:]
+
+    def has_values(self, metric: str) -> bool:
+        return metric in self.metrics and bool(np.isfinite(self._values[:, self.metrics[metric]]).any())
 
     def steps_of(self, metric: str) -> np.ndarray:
         return self.steps[self._measured[:, self.metrics[metric]]]
@@ -98,7 +108,9 @@ def mean_of(curves: Sequence[Curve]) -> Curve:
     )
     mean, spread = values.mean(0), half_interval(values)
     bound = np.where(np.isnan(mean), np.where(np.isnan(values), bound, values).mean(0), np.nan)
-    return Curve(curves[0].steps, mean, spread, bound, unconverged.mean(0), reference.mean(0))
+    return Curve(
+        curves[0].steps, mean, spread, bound, unconverged.mean(0), reference.mean(0), curves[0].metric
+    )
 
 
 def half_interval(values: np.ndarray) -> np.ndarray:
@@ -133,5 +145,7 @@ def mean_curve(curves: Sequence[Curve]) -> tuple[Curve, list[Curve]]:
 
 
 def _interpolate(curve: Curve, steps: np.ndarray) -> Curve:
-    arrays = curve.values, curve.spread, curve.bound, curve.unconverged, curve.reference
-    return Curve(steps, *(np.interp(steps, curve.steps, array) for array in arrays))
+    if np.array_equal(curve.steps, steps):
+        return curve
+    arrays = (np.interp(steps, curve.steps, array) for array in curve.arrays())
+    return Curve(steps, *arrays, metric=curve.metric)  # type: ignore[misc]

@@ -3,6 +3,8 @@
 import re
 import textwrap
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,25 +13,19 @@ from matplotlib.figure import Figure
 
 from equidyn.plots._comparison import FORMS, Comparison, Runs, centred_or_relative, compare
 from equidyn.plots._curves import convergence_flag, mean_of
-from equidyn.plots._panels import (
-    BASELINES,
-    MARKS,
-    Line,
-    Panel,
-    PanelGrid,
-    as_title,
-    draw,
-    draw_lines,
-    escape_math,
-    ordered_colour,
-)
-from equidyn.plots._tables import tested_splits
+from equidyn.plots._grid import PanelGrid
+from equidyn.plots._meanings import is_detail, is_score, value_range
+from equidyn.plots._panels import BASELINES, Line, draw, draw_lines
+from equidyn.plots._strokes import FEWEST_FOR_BAND, Panel
+from equidyn.plots._style import AUDIT, LARGE_AUDIT, NEUTRAL, STANDARD_ERROR, escape_math, ordered_colour
+from equidyn.plots._tables import own_metrics, tested_splits
 
 _TRAIN_LOSS = Panel("train/loss", "Training loss", "Loss")
 _VAL_LOSS = Panel("val/loss", "Validation loss", "Loss")
 _TOP_EIGENVALUE = Panel("hessian/eig_1", "Top Hessian eigenvalue", r"$\lambda_1$")
 _WORST_SHARPNESS = Panel("sharpness/worst", "Worst-case sharpness", "Rise in loss")
 _NOISE_SCALE = Panel("noise/scale", "Gradient noise scale", r"$\mathrm{tr}\,\Sigma\;/\;\|G\|^2$")
+_SYMMETRY = re.compile(r"(.*/)?(equivariance|split\w*)/")
 
 
 def _error_panels(
@@ -48,8 +44,49 @@ def _error_panels(
     return panels
 
 
+def _equivariance_panels(runs: Comparison) -> list[Panel]:
+    return [
+        *_error_panels(runs),
+        *_error_panels(runs, "error_on_grid", "Equivariance on the grid"),
+        *_error_panels(runs, "rotation_error", "Error at any angle"),
+        *_error_panels(runs, "lie", "Lie derivative, rotation", "Norm / output {}"),
+        *_error_panels(runs, "lie_translation", "Lie derivative, translation", "Norm / output {}"),
+        *_error_panels(runs, "lie_scale", "Lie derivative, scale", "Norm / output {}"),
+        *_error_panels(runs, "loss", "Non-equivariant loss", "Share of the loss"),
+        Panel("equivariance/error", "Absolute error", r"Mean $\|f(gx) - gf(x)\|$"),
+    ]
+
+
+def _symmetry_panels(runs: Comparison) -> list[Panel]:
+    """The fewest panels, by preference, that show something of each run whose symmetry was measured."""
+    others = [name for name in runs.metrics if _SYMMETRY.match(name) and not is_detail(name, runs.metrics)]
+    others = others or [name for name in runs.metrics if re.fullmatch(r"irreps\w*/[^/]+/weight_share", name)]
+    others.sort(key=lambda name: ("_floor" in name, not name.endswith(("_centred", "weight_share"))))
+    shown, covered = list[Panel](), set[str]()
+    for panel in (*_equivariance_panels(runs), *map(plain_panel, others)):
+        if (having := runs.with_values(panel.metric)) - covered:
+            shown.append(panel)
+            covered |= having
+    return shown
+
+
+def plain_panel(metric: str) -> Panel:
+    """A panel for a metric of which only the name is known."""
+    return Panel(metric, escape_math(metric), "Value", log=not is_score(metric))
+
+
+def panel_of(runs: Comparison, metric: str) -> Panel:
+    """How to draw `metric`: with its audits or its threshold, if it has any."""
+    tracking = [panel for area in tracked_areas(runs.metrics) for panel in _tracked_panels(area)]
+    known = *tracking, *_UPDATE, _EIGENVALUE, _RATIO
+    return next((panel for panel in known if panel.metric == metric), plain_panel(metric))
+
+
 def overview(runs: Runs) -> Figure:
-    """Loss, top Hessian eigenvalue, worst-case sharpness, gradient noise scale and equivariance error.
+    """Loss, curvature, worst-case sharpness, gradient noise scale, and whatever was measured of symmetry.
+
+    Tracked curvature is shown with its audits and their disagreement. Runs without `train/loss` or `val/loss`
+    show their own metrics with "loss" in the name.
 
     Args:
         runs: The table that `equidyn.load_runs` returns, or some of its rows.
@@ -63,8 +100,18 @@ def overview(runs: Runs) -> Figure:
         ['(a) Validation loss']
     """
     runs = compare(runs)
-    panels = [_TRAIN_LOSS, _VAL_LOSS, _TOP_EIGENVALUE, _WORST_SHARPNESS, _NOISE_SCALE]
-    return draw(runs, [*panels, *_error_panels(runs)])
+    areas = tracked_areas(runs.metrics)
+    tracking = [panel for area in areas[:1] for panel in _tracked_panels(area)[:2]]
+    edge = [_tracked_panels(area)[-1] for area in areas]
+    probes = _TOP_EIGENVALUE, *edge, _UPDATE[1], _WORST_SHARPNESS, _NOISE_SCALE, *_symmetry_panels(runs)
+    panels = [panel for panel in (*_loss_panels(runs), *tracking, *probes) if panel.metric in runs.metrics]
+    return draw(runs, panels or [*map(plain_panel, own_metrics(runs)[:6])] or [_TRAIN_LOSS])
+
+
+def _loss_panels(runs: Comparison) -> list[Panel]:
+    has_ours = runs.with_values("train/loss") | runs.with_values("val/loss")
+    own = [name for name in own_metrics(runs) if "loss" in name.lower() and runs.with_values(name) - has_ours]
+    return [_TRAIN_LOSS, _VAL_LOSS, *(replace(plain_panel(name), axis_label="Loss") for name in own[:4])]
 
 
 def loss(runs: Runs) -> Figure:
@@ -76,7 +123,7 @@ def loss(runs: Runs) -> Figure:
         runs: The table that `equidyn.load_runs` returns, or some of its rows.
     """
     runs = compare(runs)
-    panels = [_TRAIN_LOSS, _VAL_LOSS, Panel("val/accuracy", "Validation accuracy", "Accuracy", log=False)]
+    panels = [*_loss_panels(runs), Panel("val/accuracy", "Validation accuracy", "Accuracy", log=False)]
     for score in ("rmse", "mae"):
         baselines = ((f"val/{name}_{score}", mark) for name, mark in BASELINES.items())
         reference = next((pair for pair in baselines if pair[0] in runs.metrics), None)
@@ -108,6 +155,55 @@ def curvature(runs: Runs, area: str = "hessian") -> Figure:
         Panel(f"{area}_batches/eig_1_std", "Its spread over batches", "Standard deviation"),
     ]
     return draw(runs, [top, *lower, *others])
+
+
+_COORDINATES = {"tracked": "", "tracked_filter": ", filters", "tracked_preconditioned": ", preconditioned"}
+_UPDATE = (
+    Panel("update/curvature", "Curvature along the step", r"$d^\top H d\;/\;\|d\|^2$"),
+    Panel("update/ratio", "The step's ratio", r"$d^\top H d\;/\;(-2\,g^\top d)$", log=False, level=1),
+)
+
+
+def tracked_areas(metrics: Iterable[str]) -> list[str]:
+    """The prefixes under which a top eigenvalue was tracked, with the plain one first."""
+    return sorted(match[1] for name in metrics if (match := re.fullmatch(r"(tracked\w*)/eig_1", name)))
+
+
+def _tracked_panels(area: str) -> list[Panel]:
+    kind = _COORDINATES.get(area, f", {escape_math(area)}")
+    audits = (f"{area}/audit", AUDIT), (f"{area}/audit_large", LARGE_AUDIT)
+    points = partial(Panel, log=False, is_scatter=True)
+    return [
+        Panel(f"{area}/eig_1", f"Tracked eigenvalue{kind}", r"$\lambda_1$", audits=audits),
+        points(f"{area}/audit_error", "Error at the audits", "Tracked / audit - 1", level=0, is_percent=True),
+        points(f"{area}/set_bias", "Bias of the small set", "Audit / audit on a larger set", level=1),
+        Panel(
+            f"{area}/stability_ratio", "Distance to the edge", "Eigenvalue / threshold", log=False, level=1
+        ),
+    ]
+
+
+def tracked(runs: Runs, area: str = "tracked") -> Figure:
+    """The tracked top eigenvalue with its audits, their disagreement, and the bias of the small set.
+
+    A dot is a full solve on the tracker's own set, and a triangle one on a larger set. A preconditioned
+    tracker also shows its stability ratio.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+        area: The first part of the metrics' names: `"tracked"`, `"tracked_filter"` or
+            `"tracked_preconditioned"`.
+    """
+    return draw(runs, _tracked_panels(area))
+
+
+def update(runs: Runs) -> Figure:
+    """The curvature along the optimiser's step d, and its ratio: 1 where d no longer lowers the loss.
+
+    Args:
+        runs: The table that `equidyn.load_runs` returns, or some of its rows.
+    """
+    return draw(runs, _UPDATE)
 
 
 def sharpness(runs: Runs) -> Figure:
@@ -151,16 +247,7 @@ def equivariance(runs: Runs) -> Figure:
         runs: The table that `equidyn.load_runs` returns, or some of its rows.
     """
     runs = compare(runs)
-    panels = [
-        *_error_panels(runs),
-        Panel("equivariance/error", "Absolute error", r"Mean $\|f(gx) - gf(x)\|$"),
-        *_error_panels(runs, "rotation_error", "At any angle"),
-        *_error_panels(runs, "lie", "Lie derivative, rotation", "Norm / output {}"),
-        *_error_panels(runs, "lie_translation", "Lie derivative, translation", "Norm / output {}"),
-        *_error_panels(runs, "lie_scale", "Lie derivative, scale", "Norm / output {}"),
-        *_error_panels(runs, "loss", "Non-equivariant loss", "Share of the loss"),
-    ]
-    return draw(runs, panels)
+    return draw(runs, _equivariance_panels(runs))
 
 
 def split(runs: Runs, area: str = "split") -> Figure:
@@ -195,7 +282,7 @@ def split(runs: Runs, area: str = "split") -> Figure:
 
 _THRESHOLD = ("stability/threshold", "threshold")
 _EIGENVALUE = Panel("stability/eig", "Top eigenvalue", r"$\lambda_1(P^{-1} H)$", reference=_THRESHOLD)
-_RATIO = Panel("stability/ratio", "Distance to the edge", "Eigenvalue / threshold", log=False)
+_RATIO = Panel("stability/ratio", "Distance to the edge", "Eigenvalue / threshold", log=False, level=1)
 
 
 def stability(runs: Runs) -> Figure:
@@ -206,10 +293,11 @@ def stability(runs: Runs) -> Figure:
     Args:
         runs: The table that `equidyn.load_runs` returns, or some of its rows.
     """
-    figure = draw(runs, [_EIGENVALUE, _RATIO])
-    for ratios in figure.axes[1:]:
-        ratios.axhline(1, color="#555555", **MARKS["threshold"])
-    return figure
+    runs = compare(runs)
+    tracking = [_tracked_panels(area)[-1] for area in tracked_areas(runs.metrics)]
+    return draw(
+        runs, [_EIGENVALUE, _RATIO, *(replace(panel, title="Tracked distance") for panel in tracking)]
+    )
 
 
 _MAX_LEGEND_ENTRIES = 12
@@ -246,7 +334,7 @@ def layers(runs: Runs, *metrics: str) -> Figure:
                 for layer, name in curves.get((label, metric), {}).items()
             ]
             draw_lines(grid, axes, Panel(metric, "", escape_math(metric), "share" not in metric), lines)
-            axes.set_title(as_title(grid.with_count(label)))
+            axes.set_title(escape_math(grid.with_count(label)))
             grid.seeds.clear()
     return grid.figure
 
@@ -266,31 +354,33 @@ _NAMES = {"rmse": "RMSE", "mae": "MAE", "accuracy": "Accuracy"}
 
 
 def scores(runs: Runs) -> Figure:
-    """A row a group: a dot for each seed, their mean with its 95% interval, and the task's baseline."""
+    """A row a group: a dot for each seed, their mean, its 95% interval from four seeds, and the baseline."""
     grid = PanelGrid(runs)
     splits = tested_splits(grid.runs)
     shown = [(split, name) for name in _NAMES for split in splits if f"{split}/{name}" in grid.runs.metrics]
-    labels = [textwrap.fill(_with_left_out(grid.runs, label), 36) for label in grid.runs.groups]
+    groups = grid.truncate(list(grid.runs.groups), 4)
+    labels = [textwrap.fill(_with_left_out(grid.runs, label), 24) for label in groups]
     height = 0.7 + len(labels) * (0.12 + 0.12 * max(label.count("\n") + 1 for label in labels))
-    with grid.panels(len(shown), min(len(shown), 2), height) as all_axes:
-        for i, (axes, (split, name)) in enumerate(zip(all_axes, shown, strict=False)):
+    room = 0.55 * max(len(line) for label in labels for line in label.split("\n")) - 2
+    with grid.panels(len(shown), min(len(shown), 2), height, max(room, 1)) as all_axes:
+        for axes, (split, name) in zip(all_axes, shown, strict=False):
             metric = f"{split}/{name}"
-            for row, label in enumerate(grid.runs.groups):
+            for row, label in enumerate(groups):
                 records = [grid.runs.records[run] for run in grid.runs.counted(label, metric)]
                 if not records:
                     continue
                 baseline = next((b for b in BASELINES if f"{split}/{b}_{name}" in records[0].metrics), None)
                 points = [record.curve(metric, f"{split}/{baseline}_{name}")[-1:] for record in records]
                 mean, style = mean_of(points), grid.styles[label]
-                axes.errorbar(mean.values, [row], xerr=mean.spread, capsize=2, markersize=4.5, **style)
-                seeds = [point.values[0] for point in points], [row + 0.25] * len(points)
-                axes.plot(*seeds, color=style["color"], **grid.mark("one seed"))
+                seeds = np.concatenate([point.values for point in points])
+                ends = np.clip(mean.values + np.outer([-1, 1], mean.spread), *value_range(metric, seeds))
+                errors = abs(ends - mean.values) if len(seeds) >= FEWEST_FOR_BAND else None
+                axes.errorbar(mean.values, [row], xerr=errors, capsize=2, markersize=4.5, **style)
+                axes.plot(seeds, [row + 0.25] * len(seeds), color=style["color"], **grid.mark("one seed"))
                 if baseline:
-                    ends = mean.reference.repeat(2), [row - 0.5, row + 0.5]
-                    axes.plot(*ends, color="#555555", **grid.mark(BASELINES[baseline]))
-            axes.set_yticks(
-                range(len(labels)), [escape_math(label) if i % 2 == 0 else "" for label in labels]
-            )
+                    place = mean.reference.repeat(2), [row - 0.5, row + 0.5]
+                    axes.plot(*place, color=NEUTRAL, **grid.mark(BASELINES[baseline]))
+            axes.set_yticks(range(len(labels)), map(escape_math, labels))
             axes.set(title=escape_math(metric), xlabel=_NAMES[name], ylim=(len(labels) - 0.5, -0.5))
             axes.locator_params("x", nbins=4)
     return grid.figure
@@ -321,7 +411,8 @@ def density(runs: Runs, area: str = "hessian") -> Figure:
                 places = np.linspace(found[f"{name}/low"], found[f"{name}/high"], len(values))
                 _draw_profile(grid, axes, places, values, style, _is_unconverged(found, f"{name}/value_0"))
                 if len(stderr) and not grid.runs.has_seeds:
-                    band = values - stderr, values + stderr
+                    band = np.maximum(values - stderr, 0), values + stderr
+                    grid.mark(STANDARD_ERROR)
                     axes.fill_between(places, *band, color=style["color"], alpha=0.13, linewidth=0)
                 steps, peak = steps | {found.name}, max(peak, values.max())
             axes.set(title=_step_title(steps, row), xlabel="Eigenvalue", ylabel="Density")
@@ -428,7 +519,7 @@ def _draw_angles(grid: PanelGrid, axes: Axes, form: str) -> None:
             for suffix in (f"_{form}", f"_{form}_stderr", f"_floor_{form}")
         )
         degrees, style = [angle for angle, _ in own], grid.style_of(run)
-        axes.errorbar(degrees, values, stderr, **style)
+        axes.errorbar(degrees, values, [np.minimum(stderr, values), stderr], **style)
         axes.plot(degrees, floor, color=style["color"], **grid.mark(mark))
     axes.set(title="Equivariance by angle", xlabel="Angle in degrees", ylabel=f"Error / output {denominator}")
 

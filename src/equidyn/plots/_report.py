@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -16,7 +15,7 @@ from equidyn.errors import InputError
 from equidyn.files import is_disk_full, replace_text, replacing
 from equidyn.plots import _figures
 from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
-from equidyn.plots._panels import RC
+from equidyn.plots._style import styled
 from equidyn.plots._tables import (
     EXPLANATION,
     final_metrics,
@@ -33,8 +32,14 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
     (_figures.overview, ".*", "One line a run. A band is one standard error."),
     (_figures.loss, "(?:train|val)/.*", "A training value is the mean over the steps since the one before."),
     (
+        _figures.tracked,
+        r"(tracked\w*)/eig_1",
+        "Full solves audit the tracker. No tracked point is converged.",
+    ),
+    (_figures.update, "update/(?:curvature|ratio)", "Along the step that the optimiser really took."),
+    (
         _figures.curvature,
-        r"(?!noise/)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
+        r"(?!noise/|tracked)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
         "Rescaling a basis changes all but those in filter coordinates.",
     ),
     (_figures.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
@@ -74,7 +79,8 @@ def sections(metrics: Collection[str], has_seeds: bool = False) -> list[Section]
     for figure, pattern, caption in _FIGURES:
         matches = filter(None, map(re.compile(pattern).fullmatch, metrics))
         for areas in sorted({match.groups() for match in matches}, key=lambda g: (g != ("hessian",), g)):
-            name = "_".join([figure.__name__, *(a for a in areas if a not in ("hessian", figure.__name__))])
+            others = (a.removeprefix("tracked_") for a in areas if a not in ("hessian", figure.__name__))
+            name = "_".join([figure.__name__, *others])
             draw = partial(figure, area=areas[0]) if areas else figure
             found.append(Section(re.sub(r"[^\w.-]", "-", name), draw, caption))
     if has_seeds and found:
@@ -216,7 +222,7 @@ def _files(out: Path, names: set[str]) -> list[Path]:
 
 def _save_figure(section: Section, runs: Comparison, out: Path) -> str:
     name = section.name
-    with mpl.rc_context(RC):
+    with styled():
         figure = section.draw(runs)
         with replacing(out / f"{name}.png") as scratch:
             figure.savefig(scratch, format="png")

@@ -23,9 +23,11 @@ from equidyn.plots._comparison import (
     format_setting,
 )
 from equidyn.plots._curves import Curve, RunMetrics, mean_of, sample_std
+from equidyn.plots._meanings import is_detail, meaning
 
 _SCORES = ("loss", "accuracy", "rmse", "persistence_rmse", "interpolation_rmse", "mae", "interpolation_mae")
 _MEASUREMENTS = (
+    "tracked/eig_1",
     "hessian/eig_1",
     "hessian/eig_min",
     "hessian/trace",
@@ -40,10 +42,7 @@ _MEASUREMENTS = (
     "equivariance/lie_centred",
     "split/weight_share",
 )
-# Shown as part of another metric's cell, or only in figures: the layers' and the entries of arrays.
-_NO_ROW = re.compile(
-    r".*(_stderr|_residual|_lower_bound|converged|matvecs)|.*/.*/.*|landscape/.*_\d+|.*/value_\d+|.*/eig_\d+_\d+"
-)
+_MAX_OWN = 12  # of the user's own metrics among the headlines
 _MAX_STEPS = 6
 _MAX_TITLE = 50  # characters; two such columns fit on a line
 
@@ -84,7 +83,7 @@ def final_metrics(runs: Runs) -> pd.DataFrame:
 def measured_values(rows: pd.DataFrame) -> pd.DataFrame:
     """A table of text for one run: a row for each single-valued metric, a column for each late step."""
     runs = compare(rows)
-    (record,), names = runs.records.values(), _single_valued(runs)
+    (record,), names = runs.records.values(), single_valued(runs)
     curves = {name: record.curve(name) for name in names}
     columns = {
         f"step {step}": [_as_cell(curve[curve.steps == step]) for curve in curves.values()]
@@ -116,13 +115,21 @@ def tested_splits(runs: Comparison) -> list[str]:
 def headlines(runs: Comparison) -> list[str]:
     """The names of the main scores and measurements that the runs have, in the order of the tables."""
     scores = [f"{split}/{score}" for split in tested_splits(runs) for score in _SCORES]
-    names = ("early_stopping/best_step", "train/loss", "val/loss", *scores, *_MEASUREMENTS)
+    names = ("early_stopping/best_step", "train/loss", "val/loss", *scores)
+    names += (*own_metrics(runs)[:_MAX_OWN], *_MEASUREMENTS)
     names += tuple(f"best/{name}" for name in _MEASUREMENTS)
     return [shown for name in names for shown in centred_or_relative(runs, name) if shown in runs.metrics]
 
 
-def _single_valued(runs: Comparison) -> list[str]:
-    return [name for name in runs.metrics if not _NO_ROW.fullmatch(name.removeprefix("best/"))]
+def single_valued(runs: Comparison) -> list[str]:
+    """The metrics that stand alone: not the uncertainties, the layers' or the entries of arrays."""
+    present = set(runs.metrics)
+    return [name for name in runs.metrics if not is_detail(name, present)]
+
+
+def own_metrics(runs: Comparison) -> list[str]:
+    """The scalars that the user logged, or a probe of theirs."""
+    return [name for name in single_valued(runs) if meaning(name) is None]
 
 
 def _failures(runs: Comparison) -> list[str]:
@@ -236,7 +243,7 @@ def _setting_columns(runs: Comparison) -> list[str]:
 
 
 def _metric_columns(runs: Comparison) -> list[str]:
-    return [name for name in _single_valued(runs) if not name.startswith("failed/")]
+    return [name for name in single_valued(runs) if not name.startswith("failed/")]
 
 
 def _estimate(runs: Comparison, label: str, metric: str) -> dict[str, Any]:
@@ -305,8 +312,10 @@ def runs_csv(runs: Comparison) -> str:
             record, settings = runs.records[run], runs.settings[run]
             facts = {"run": run, "group": label, "seed": runs.seed[run], "status": runs.status[run]}
             facts |= {"left_out": left_out.get(run), "step": record.steps[-1]}
-            values = {name: record.final(name).values[0] for name in names if name in record.metrics}
-            rows.append(facts | {key: settings.get(key) for key in keys} | values)
+            facts |= {key: settings.get(key) for key in keys}
+            # A logged `lr` must not take the column of a configured one.
+            columns = {name: f"{name} (logged)" if name in facts else name for name in names}
+            rows.append(facts | {columns[n]: record.final(n).values[0] for n in names if n in record.metrics})
     return _as_csv(pd.DataFrame(rows))
 
 

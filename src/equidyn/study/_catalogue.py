@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
 
 from equidyn.errors import InputError, check_choice
-from equidyn.plots import RC, Runs
+from equidyn.plots import Runs, styled
 from equidyn.study import _figures, _tables
 from equidyn.study._arms import SMOKE_BY_WIDTH, TURBULENCE_BY_WIDTH, Study
 
@@ -97,7 +96,7 @@ def save(made: Result, path: str | Path) -> Result:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(made, Figure):
-            with mpl.rc_context(RC):
+            with styled():
                 made.savefig(f"{path}.png", dpi=200)
                 made.set_layout_engine("none")  # laying it out is most of the work, and is done
                 made.savefig(f"{path}.pdf", metadata={"CreationDate": None})

@@ -1,18 +1,28 @@
 """The study's figures of metrics: the page that they share, then the figures question by question."""
 
 import re
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from equidyn.plots import RC, Curve, PanelGrid, model_style, ordered_colour
+from equidyn.plots import (
+    FEWEST_FOR_BAND,
+    NEUTRAL,
+    SEEDS,
+    Curve,
+    PanelGrid,
+    escape_math,
+    model_styles,
+    ordered_colour,
+    value_range,
+)
 from equidyn.study._arms import (
     ERROR,
     LIE,
@@ -31,7 +41,6 @@ from equidyn.study._arms import (
 )
 
 Points = Mapping[int, Curve]  # one point a seed
-_CAPTION_LINE = 0.135  # inches
 _SHARPNESS = {"sharpness/random": "Random", "sharpness/worst": "Worst-case", "sharpness/adaptive": "Adaptive"}
 _DYNAMICS = {
     "filter/eig_1": ("Filter coordinates", "Top eigenvalue"),
@@ -53,27 +62,31 @@ class Page:
     def __init__(self, study: Study) -> None:
         self.study, self.grid = study, PanelGrid(study.runs)
         self.figure = self.grid.figure
-        self._is_geometric = self._has_null = False
+        self._styles = model_styles(study.runs.described["original"])
+        self._is_geometric = self._has_null = self.has_interval = False
 
     @contextmanager
     def panels(self, title: str, count: int, columns: int | None = None) -> Iterator[list[Axes]]:
         """The figure is headed by `title`, and by the scale of the runs that are drawn meanwhile."""
         with self.grid.panels(count, columns, height=2.1) as panels:
             yield panels
-        if not self.study.has_used_runs():
-            return
-        means = "Means, geometric on a logarithmic axis," if self._is_geometric else "Means"
-        text = f"{self.study.scale()} {means} with 95% intervals over seeds."
+            if self.study.has_used_runs():
+                self.figure.suptitle(
+                    escape_math(f"{title}\n{self._method()}"), x=0.008, ha="left", fontsize="small"
+                )
+
+    def _method(self) -> str:
+        text = f"{self.study.scale()} Means over seeds"
+        text += ", geometric on a logarithmic axis" if self._is_geometric else ""
+        text += ", with 95% intervals." if self.has_interval else "."
         if self._has_null:
             text += " A mean is missing where a seed's value is null, or not positive on a logarithmic axis."
-        lines = [title, *textwrap.wrap(text, 128)]
-        self.figure.suptitle("\n".join(lines), x=0.008, ha="left", fontsize=RC["ytick.labelsize"] + 0.3)
-        self.figure.set_figheight(self.figure.get_figheight() + _CAPTION_LINE * len(lines))
+        return text
 
     def style(self, arm: Arm) -> dict[str, Any]:
         dashed = {"linestyle": "--", "marker": "*", "markersize": 5.5} if arm.augment else {"markersize": 3.8}
         dotted = {"linestyle": ":", "marker": "x"} if arm.full_batch else {}
-        return self.grid.legend.setdefault(arm.name, model_style(arm.model) | dashed | dotted)
+        return self.grid.legend.setdefault(arm.name, self._styles[arm.model] | dashed | dotted)
 
     def points(
         self, axes: Axes, rows: Mapping[Arm, Sequence[Points]], labels: Sequence[str], log: bool
@@ -86,15 +99,17 @@ class Page:
         axes.set_xticks(range(len(labels)), labels)
         axes.set_xlim(-0.5, max(len(labels), 1) - 0.5)
         axes.grid(visible=False, axis="x")
+        rc = mpl.rcParams
         for border in range(1, len(labels)):
-            axes.axvline(border - 0.5, color=RC["grid.color"], linewidth=RC["grid.linewidth"], zorder=0)
+            axes.axvline(border - 0.5, color=rc["grid.color"], linewidth=rc["grid.linewidth"], zorder=0)
         self._scale(axes, log)
 
     def point(self, axes: Axes, x: float, points: Points, arm: Arm, log: bool) -> None:
         if not points:
             return
         values = np.concatenate([point.values for point in points.values()])
-        colour, found = self.style(arm)["color"], self._estimate(values, log)
+        colour = self.style(arm)["color"]
+        found = self._estimate(next(iter(points.values())).metric, values, log)
         axes.plot(np.full(len(values), x), values, color=colour, **self.grid.mark("one seed"))
         self.estimate(axes, x, found, arm)
         if any(point.unconverged.any() for point in points.values()):
@@ -102,7 +117,9 @@ class Page:
 
     def estimate(self, axes: Axes, x: float, found: Estimate, arm: Arm) -> None:
         style = self.style(arm)
-        axes.plot([x, x], [found.low, found.high], color=style["color"], linewidth=0.9, solid_capstyle="butt")
+        if found.n >= FEWEST_FOR_BAND:
+            self.has_interval, ends = True, [found.low, found.high]
+            axes.plot([x, x], ends, color=style["color"], linewidth=0.9, solid_capstyle="butt")
         axes.plot(x, found.value, **style, zorder=3)
 
     def curves(
@@ -118,12 +135,18 @@ class Page:
                 continue
             steps = np.array(sorted(set.intersection(*(set(curve.steps) for curve in curves.values()))))
             shared = [curve[np.isin(curve.steps, steps)] for curve in curves.values()]
-            found = [self._estimate(values, log) for values in np.stack([c.values for c in shared], axis=1)]
+            by_step = np.stack([curve.values for curve in shared], axis=1)
+            found = [self._estimate(shared[0].metric, values, log) for values in by_step]
             value, low, high = (
                 np.array([getattr(f, end) for f in found]) for end in ("value", "low", "high")
             )
             axes.plot(steps, value, **style, markevery=-(-len(steps) // 12))
-            axes.fill_between(steps, low, high, color=style["color"], alpha=0.13, linewidth=0)
+            if len(curves) >= FEWEST_FOR_BAND:
+                self.has_interval = True
+                axes.fill_between(steps, low, high, color=style["color"], alpha=0.13, linewidth=0)
+            elif len(curves) > 1:
+                for curve in shared:
+                    axes.plot(steps, curve.values, **style | self.grid.mark(SEEDS), zorder=1.9)
             if (unconverged := np.any([curve.unconverged for curve in shared], axis=0)).any():
                 mark = self.grid.mark("not converged")
                 axes.plot(steps[unconverged], value[unconverged], color=style["color"], zorder=4, **mark)
@@ -139,11 +162,12 @@ class Page:
         arms = self.study.models(like, metric)
         self.curves(axes, [(self.study.curves(arm, metric), self.style(arm)) for arm in arms], log, early)
 
-    def _estimate(self, values: np.ndarray, log: bool) -> Estimate:
+    def _estimate(self, metric: str, values: np.ndarray, log: bool) -> Estimate:
         self._is_geometric |= log
         found = Estimate.geometric(values) if log else Estimate.mean(values)
         self._has_null |= bool(np.isnan(found.value))
-        return found
+        least, most = value_range(metric, values)
+        return replace(found, low=max(found.low, least), high=min(found.high, most))
 
     def _scale(self, axes: Axes, log: bool) -> None:
         if not (log and axes.dataLim.ymax > 0):
@@ -195,7 +219,7 @@ def _by_penalty(study: Study, title: str, metric: str, label: str, floor: str | 
                 page.point(axes, x, study.points(arm, metric), arm, log=False)
                 if floor and len(floors := study.values(arm, floor)):
                     ends = x + np.array([-0.3, 0.3]), [floors.mean()] * 2
-                    axes.plot(*ends, color="#555555", **page.grid.mark("floor of the grid"))
+                    axes.plot(*ends, color=NEUTRAL, **page.grid.mark("floor of the grid"))
             axes.axvline(len(weights) - 0.3, color="#999999", linewidth=0.6)
             axes.set_xticks(
                 [*places[: len(weights)], np.mean(places[len(weights) :] or places[-1:])],
@@ -239,7 +263,7 @@ def smoke_test(study: Study) -> Figure:
                 arm: [study.points(arm.but(fraction=fraction), "test/rmse") for fraction in fractions]
                 for arm in study.models(like, "test/rmse", "fraction")
             }
-            page.points(axes, rows, [percent(fraction) for fraction in fractions], log=False)
+            page.points(axes, rows, [escape_math(percent(fraction)) for fraction in fractions], log=False)
             _baseline(page, axes, like, "test/persistence_rmse", "repeating the last frame")
             axes.set(title=f"Level {level}", xlabel="Share of the training set", ylabel="Rollout RMSE")
     return page.figure
@@ -254,7 +278,7 @@ def turbulence_curves(study: Study, split: str) -> Figure:
             like = TURBULENCE.but(fraction=fraction)
             page.training_curves(axes, like, metric, log=False)
             _baseline(page, axes, like, f"{split}/interpolation_mae", "interpolation")
-            axes.set(title=f"{percent(fraction)} of the training set", ylabel="MAE")
+            axes.set(title=escape_math(f"{percent(fraction)} of the training set"), ylabel="MAE")
         share_y(panels)
     return page.figure
 
@@ -263,7 +287,7 @@ def _baseline(page: Page, axes: Axes, like: Arm, metric: str, name: str) -> None
     """It depends on the data alone, so any model's runs have it."""
     for arm in page.study.models(like, metric)[:1]:
         for value in page.study.values(arm, metric)[:1]:
-            axes.axhline(value, color="#555555", **page.grid.mark(name))
+            axes.axhline(value, color=NEUTRAL, **page.grid.mark(name))
 
 
 # Is the relaxed network flatter, what are the 3D networks' spectra, and how do they evolve?
@@ -315,7 +339,7 @@ def smoke_spectra(study: Study, is_best: bool) -> Figure:
             rows = {arm: [study.points(arm, prefix + m, step) for m in metrics.values()] for arm in arms}
             page.points(axes, rows, list(metrics), log=metrics is not bottoms)
             axes.set(title=title, xlabel="Coordinates", ylabel="Eigenvalue")
-        others[-1].axhline(0, color="#555555", linewidth=0.6)
+        others[-1].axhline(0, color=NEUTRAL, linewidth=0.6)
     return page.figure
 
 
@@ -343,7 +367,7 @@ def turbulence_spectra(study: Study) -> Figure:
             page.points(row[0], rows, list(map(str, ranks)), log=True)
             row[0].set(title=f"Top, {name}", xlabel="Rank, at the best weights", ylabel="Eigenvalue")
             _early_and_best(page, row[1], TURBULENCE_BY_WIDTH, f"{area}/eig_min", early, log=False)
-            row[1].axhline(0, color="#555555", linewidth=0.6)
+            row[1].axhline(0, color=NEUTRAL, linewidth=0.6)
             row[1].set(title=f"Bottom, {name}", ylabel="Eigenvalue")
         _densities(page, panels[2])
         _early_and_best(page, panels[5], TURBULENCE_BY_WIDTH, "filter_scaled/eig_1", early, log=True)
@@ -494,7 +518,9 @@ def breaking_prediction(study: Study) -> Figure:
                 seeds = np.array([[point.values[0], growth[name][seed]] for seed, point in points.items()]).T
                 x, y = map(Estimate.mean, seeds)
                 axes.plot(*seeds, color=colour, **page.grid.mark("one seed"))
-                for ends in (([x.low, x.high], [y.value] * 2), ([x.value] * 2, [y.low, y.high])):
+                bars = ([x.low, x.high], [y.value] * 2), ([x.value] * 2, [y.low, y.high])
+                for ends in bars if x.n >= FEWEST_FOR_BAND else ():
+                    page.has_interval = True
                     axes.plot(*ends, color=colour, linewidth=0.9)
                 is_unconverged = any(point.unconverged[0] for point in points.values())
                 axes.plot(

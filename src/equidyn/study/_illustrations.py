@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from equidyn.errors import InputError
-from equidyn.plots import RC
+from equidyn.plots import escape_math, page_width, styled
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -41,12 +41,12 @@ def architecture(model: "nn.Module", example: "Tensor", name: str = "The network
     stages, skips, output = _trace(model, example)
     stages = [_Stage("data", "Input", example.shape[1:]), *stages, _Stage("data", "Output", output.shape[1:])]
     tallest, size = max(stage.shape[-1] for stage in stages), sum(p.numel() for p in model.parameters())
-    with mpl.rc_context(RC | {"axes.grid": False}):
-        figure = Figure((7, 3.9), layout="constrained")
+    with styled(), mpl.rc_context({"axes.grid": False}):
+        figure = Figure((page_width(), 3.9), layout="constrained")
         axes = figure.add_subplot()
         for x, stage in enumerate(stages):
             axes.bar(x, stage.shape[-1], 0.72, color=_COLOURS[stage.kind], edgecolor="#555555", linewidth=0.5)
-            axes.text(x, 0.02 * tallest, str(stage.shape[0]), ha="center", va="bottom", fontsize=7)
+            axes.text(x, 0.02 * tallest, str(stage.shape[0]), ha="center", va="bottom", fontsize="small")
 
         def arc(first: int, last: int, rise: float, text: str) -> None:
             start, end = ((x, stages[x].shape[-1]) for x in (first, last))
@@ -55,20 +55,32 @@ def architecture(model: "nn.Module", example: "Tensor", name: str = "The network
             axes.plot([first + 0.1, first + 0.1, last - 0.1], [start[1], top, top], **line)
             arrow = {"arrowstyle": "-|>", "shrinkA": 0, "shrinkB": 0, **line}
             axes.annotate("", (last - 0.1, end[1]), (last - 0.1, top), arrowprops=arrow)
-            axes.text((first + last) / 2, top + 0.01 * tallest, text, ha="center", va="bottom", fontsize=7)
+            axes.text(
+                (first + last) / 2, top + 0.01 * tallest, text, ha="center", va="bottom", fontsize="small"
+            )
 
         for first, last in skips:
             arc(first, last, 0.1, "+")
         if hasattr(model, "baseline"):
             how = "middle frame, interpolated" if example.shape[-1] < output.shape[-1] else "last frame"
             arc(0, len(stages) - 1, 0.14, f"+ the {how}")
-        axes.set_xticks(range(len(stages)), [stage.text for stage in stages], rotation=50, ha="right")
+        axes.set_xticks(
+            range(len(stages)),
+            [stage.text for stage in stages],
+            rotation=50 if page_width() > 5 else 90,
+            ha="right",
+            va="center",
+            rotation_mode="anchor",
+        )
         axes.set(xlabel="Layer, in order", ylabel="Cells along each side", ylim=(0, 1.24 * tallest))
         axes.set_yticks(sorted({stage.shape[-1] for stage in stages}))
-        axes.set_title(f"{name}: {size:,} parameters. A bar's number is its output's channels")
+        title = f"{name}: {size:,} parameters. A bar's number is its output's channels"
+        axes.set_title(escape_math(title), wrap=True)
         kinds = dict.fromkeys(stage.kind for stage in stages)
         handles = [Patch(facecolor=_COLOURS[kind], edgecolor="#555555", linewidth=0.5) for kind in kinds]
-        figure.legend(handles, list(kinds), loc="outside lower center", ncols=len(kinds))
+        figure.legend(
+            handles, list(kinds), loc="outside lower center", ncols=len(kinds) if page_width() > 5 else 2
+        )
     return figure
 
 
@@ -132,8 +144,11 @@ def smoke(plumes: Mapping[str, np.ndarray], frames: Sequence[int] = (0, 12, 25, 
             )
     shown = {name: np.asarray(plume, float)[list(frames)] for name, plume in plumes.items()}
     fastest = max(np.linalg.norm(plume, axis=1).max() for plume in shown.values())
-    with mpl.rc_context(RC | {"axes.grid": False}):
-        figure = Figure((7, 1.22 * len(shown) + 0.75), layout="constrained")
+    with styled(), mpl.rc_context({"axes.grid": False}):
+        figure = Figure(
+            (page_width(), 0.87 * page_width() / max(len(frames), 5) * len(shown) + 0.75),
+            layout="constrained",
+        )
         grid = figure.subplots(len(shown), len(frames), sharex=True, sharey=True, squeeze=False)
         for row, (name, plume) in zip(grid, shown.items(), strict=True):
             y, x = ((np.arange(side) + 0.5) * _BOX / side for side in plume.shape[2:])
@@ -142,7 +157,7 @@ def smoke(plumes: Mapping[str, np.ndarray], frames: Sequence[int] = (0, 12, 25, 
                 image = axes.imshow(speed, origin="lower", extent=(0, _BOX, 0, _BOX), vmin=0, vmax=fastest)
                 axes.streamplot(x, y, *velocity, density=0.45, color="white", linewidth=0.35, arrowsize=0.4)
                 axes.set(xlim=(0, _BOX), ylim=(0, _BOX), xticks=[0, 32, 64], yticks=[0, 32, 64])
-            row[0].set_ylabel(f"{name}\ny")
+            row[0].set_ylabel(f"{escape_math(name)}\ny")
         for top, bottom, frame in zip(grid[0], grid[-1], frames, strict=True):
             top.set_title(f"Frame {frame}")
             bottom.set_xlabel("x")
@@ -152,6 +167,7 @@ def smoke(plumes: Mapping[str, np.ndarray], frames: Sequence[int] = (0, 12, 25, 
             f"Smoke plumes in a box of side {_BOX}, simulated on {sides} cells",
             x=0.008,
             ha="left",
-            fontsize=RC["font.size"],
+            fontsize="medium",
+            wrap=True,
         )
     return figure

@@ -1,0 +1,130 @@
+"""What is drawn of one metric for one group of runs, whichever library then draws it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from equidyn.plots._comparison import FAILED, Comparison
+from equidyn.plots._curves import Curve, mean_curve, mean_of
+from equidyn.plots._meanings import value_range
+from equidyn.plots._style import INTERVAL, OUTSIDE, SEEDS, STANDARD_ERROR
+
+FEWEST_FOR_BAND = 4
+"""Seeds. With three, Student's interval is 2.5 standard deviations each way, and says less than they do."""
+
+LINE, POINTS = "line", "points"
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One metric against the training step, and how to label it."""
+
+    metric: str
+    title: str
+    axis_label: str
+    log: bool = True  # where every value is positive
+    reference: tuple[str, str] | None = None  # a metric to compare with, and its key in MARKS
+    audits: tuple[tuple[str, str], ...] = ()  # likewise, but at a few steps of their own
+    level: float | None = None  # a value to draw a line at
+    is_scatter: bool = False  # every run's values as points, without a mean
+    is_percent: bool = False
+
+
+@dataclass(frozen=True)
+class Stroke:
+    """A line, a band or some points. A line is broken where a value is NaN."""
+
+    kind: str  # LINE or POINTS in the group's own style, or else a key of MARKS
+    steps: np.ndarray
+    values: np.ndarray  # of a band, its lower edge
+    high: np.ndarray | None = None  # a band's upper edge
+    run: str | None = None  # unless it is of several
+    sets_scale: bool = True  # a run that blew up would flatten all others
+
+
+def strokes(runs: Comparison, label: str, panel: Panel, spread: str = "band") -> list[Stroke]:
+    """The group's mean over its seeds, with their `spread`. A run that does not count is drawn alone.
+
+    Args:
+        spread: "band", which with too few seeds is "seeds"; "seeds"; or "none".
+    """
+    reference = panel.reference and panel.reference[0]
+    curves = {
+        r: runs.records[r].curve(panel.metric, reference) for r in runs.with_metric(label, panel.metric)
+    }
+    counted = {run: curves.pop(run) for run in runs.counted(label, panel.metric)}
+    if spread == "band" and runs.has_seeds and len(counted) < FEWEST_FOR_BAND:
+        spread = "seeds"
+    found = _counted(runs, counted, panel, spread) if counted else []
+    for run, curve in curves.items():
+        reason = runs.reason(run)
+        own = _line(curve, panel, POINTS if panel.is_scatter else OUTSIDE if counted else LINE, run)
+        if not runs.has_seeds and spread == "band" and reason not in FAILED:
+            own += _band(STANDARD_ERROR, curve, [curve], panel)
+        own += _audits(runs, [run], panel, is_mean=False)
+        if len((known := curve[np.isfinite(curve.values)]).steps):
+            own.append(Stroke(reason, known.steps[-1:], known.values[-1:], run=run))
+        found += [replace(stroke, sets_scale=reason not in FAILED) for stroke in own]
+    return [stroke for stroke in found if len(stroke.steps)]
+
+
+def _counted(runs: Comparison, curves: dict[str, Curve], panel: Panel, spread: str) -> list[Stroke]:
+    if panel.is_scatter:
+        return [stroke for run, curve in curves.items() for stroke in _line(curve, panel, POINTS, run)]
+    each, audits = list(curves.values()), _audits(runs, list(curves), panel, is_mean=spread != "seeds")
+    if len(curves) == 1:
+        # No figure mixes standard errors with intervals over seeds, since their bands look alike.
+        band = _band(STANDARD_ERROR, each[0], each, panel) if spread == "band" else []
+        return [*_line(each[0], panel, LINE, next(iter(curves))), *band, *audits]
+    mean, outside = mean_curve(each)
+    found = _line(mean, panel, LINE)
+    if spread == "seeds":
+        found += [Stroke(SEEDS, curve.steps, curve.values, run=run) for run, curve in curves.items()]
+        found += [stroke for part in outside for stroke in _line(part, panel, OUTSIDE)[1:]]  # their marks
+    else:
+        found += _band(INTERVAL, mean, each, panel) if spread == "band" else []
+        found += [stroke for part in outside for stroke in _line(part, panel, OUTSIDE)]
+    return found + audits
+
+
+def _line(curve: Curve, panel: Panel, kind: str, run: str | None = None) -> list[Stroke]:
+    """The curve, then the marks of its doubtful values, and its reference."""
+    marks = {
+        "not converged": np.where(curve.unconverged > 0, curve.values, np.nan),
+        "lower bound": curve.bound,
+    }
+    if panel.reference and kind == LINE and np.nan_to_num(curve.reference).any():
+        marks[panel.reference[1]] = curve.reference
+    line = Stroke(kind, curve.steps, curve.values, run=run)
+    return [line, *(_known(name, curve.steps, values, run) for name, values in marks.items())]
+
+
+def _known(kind: str, steps: np.ndarray, values: np.ndarray, run: str | None) -> Stroke:
+    known = ~np.isnan(values)
+    return Stroke(kind, steps[known], values[known], run=run)
+
+
+def _band(kind: str, curve: Curve, each: Sequence[Curve], panel: Panel) -> list[Stroke]:
+    if not np.isfinite(curve.spread).any():
+        return []
+    limits = value_range(panel.metric, np.concatenate([one.values for one in each]))
+    low, high = (np.clip(curve.values + sign * curve.spread, *limits) for sign in (-1, 1))
+    return [Stroke(kind, curve.steps, low, high)]
+
+
+def _audits(runs: Comparison, names: list[str], panel: Panel, is_mean: bool) -> list[Stroke]:
+    """Each run's own, or their mean at the steps where all have one: an audit is never interpolated."""
+    found = []
+    for metric, mark in panel.audits:
+        records = {run: runs.records[run] for run in names}
+        curves: dict[str | None, Curve] = {
+            run: record.curve(metric) for run, record in records.items() if metric in record.metrics
+        }
+        if is_mean and len(names) > 1 and curves:
+            steps, counts = np.unique(np.concatenate([c.steps for c in curves.values()]), return_counts=True)
+            shared = steps[counts == len(names)]
+            curves = {None: mean_of([curve[np.isin(curve.steps, shared)] for curve in curves.values()])}
+        for run, curve in curves.items():
+            found += [_known(mark, curve.steps, curve.values, run), _line(curve, panel, mark, run)[1]]
+    return found
