@@ -201,13 +201,13 @@ def test_resuming_gives_the_same_bits(mlp, mse, examples, split, stop):
     assert curve(mlp, mse, examples, split, 14, stop, every_n_steps=1, budget=20)[0] == whole
 
 
-@pytest.mark.parametrize("rule", [{}, {"every_n_steps": 5}])
+@pytest.mark.parametrize("rule", [{}, {"every_n_steps": 2}])
 def test_a_budget_is_kept_and_the_first_audit_leaves_no_gap(mlp, mse, examples, split, rule):
-    found, monitor = curve(mlp, mse, examples, split, 300, budget=0.8, total_steps=300, **rule)
+    found, monitor = curve(mlp, mse, examples, split, 150, budget=3, total_steps=150, **rule)
     steps = [step for step in found if step != "end"]
     assert steps[1] <= 10
     assert len(steps) >= 20
-    assert monitor.objective.passes == pytest.approx(0.8 * 300 * 12, rel=0.1)
+    assert monitor.objective.passes == pytest.approx(3 * 150 * 12, rel=0.1)
 
 
 @pytest.mark.parametrize(
