@@ -36,6 +36,7 @@ nav:
       - Sharpness: docs/sharpness.md
       - Gradient noise: docs/noise.md
       - Symmetry: docs/symmetry.md
+      - Which symmetry breaks: docs/irreps.md
   - Reference:
       - Python:
           - equidyn: docs/reference/equidyn.md

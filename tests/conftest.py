@@ -114,7 +114,7 @@ def run(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def two_runs(run, shared_dir):
-    solvers = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split")
+    solvers = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split", "irreps")
     cheap = [f"{name}.{setting}" for name in solvers for setting in ("k=1", "max_matvecs=4", "examples=4")]
     cheap += [
         "density.steps=4",

@@ -114,6 +114,7 @@ def every_probe():
         probes.NonEquivariantLoss("scalar", "scalar"),
         probes.FilterSpectrum(k=1),
         probes.SymmetrySplit(k=1, types=types),
+        probes.IrrepSpectrum(types=types),
         covariance,
         documented_probe(),
     ]

@@ -19,3 +19,4 @@ non_equivariant_loss: {enabled: true}
 filter: {enabled: true}
 filter_scaled: {enabled: true}
 split: {enabled: if_possible} # a plain network has no split unless it starts equivariant
+irreps: {enabled: if_possible}

@@ -61,3 +61,4 @@ non_equivariant_loss: {_target_: equidyn.probes.NonEquivariantLoss, enabled: fal
 filter: {_target_: equidyn.probes.FilterSpectrum, enabled: false}
 filter_scaled: {_target_: equidyn.probes.FilterSpectrum, enabled: false, scaled: true}
 split: {_target_: equidyn.probes.SymmetrySplit, enabled: false}
+irreps: {_target_: equidyn.probes.IrrepSpectrum, enabled: false}

@@ -24,7 +24,7 @@ CASES = (
     ("turbulence", "relaxed_group", "default"),
     ("turbulence", "deformable", "default"),
 )
-_SOLVERS = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split")
+_SOLVERS = ("batch_spectra", "gauss_newton", "filter", "filter_scaled", "split", "irreps")
 _SMALL = [f"{name}.{key}" for name in _SOLVERS for key in ("k=1", "max_matvecs=4", "examples=4")]
 _SMALL += ["density.steps=4", "density.vectors=2", "trace.matvecs=8", "landscape.points=3", "lie.examples=4"]
 _SMALL += ["hessian_noise.examples=12", "noise_spectrum.examples=12"]

@@ -121,7 +121,7 @@ EVERY_PROBE = [
     *callbacks("trace.matvecs=4 landscape.points=3 sharpness.directions=2 sharpness.ascent_steps=2"),
     *callbacks("split.enabled=true split.layers=false stability.max_matvecs=3"),
 ]
-for solver in ("hessian", "batch_spectra", "gauss_newton", "filter", "filter_scaled", "split"):
+for solver in ("hessian", "batch_spectra", "gauss_newton", "filter", "filter_scaled", "split", "irreps"):
     EVERY_PROBE += callbacks(f"{solver}.k=1 {solver}.max_matvecs=3")
 
 

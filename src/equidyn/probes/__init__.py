@@ -12,6 +12,7 @@ from equidyn.probes.stability import Stability
 from equidyn.probes.symmetry import (
     Equivariance,
     FilterSpectrum,
+    IrrepSpectrum,
     LieDerivative,
     NonEquivariantLoss,
     RotationEquivariance,
@@ -28,6 +29,7 @@ __all__ = [
     "HessianNoise",
     "HessianSpectrum",
     "HessianTrace",
+    "IrrepSpectrum",
     "LayerNorms",
     "LieDerivative",
     "LossLandscape",

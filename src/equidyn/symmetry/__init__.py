@@ -31,7 +31,10 @@ from equidyn.symmetry._fields import FieldType, FilterLayer, Undefined
 from equidyn.symmetry._fields import move_pixels as move_pixels
 from equidyn.symmetry._fields import positions as positions
 from equidyn.symmetry._groups import Group, exact_tensor, named_group, random_rotations, rotation
+from equidyn.symmetry._isotypic import IrrepSplit as IrrepSplit
 from equidyn.symmetry._lie import Jacobian, lie_gaps
+from equidyn.symmetry._point_groups import PointGroup as PointGroup
+from equidyn.symmetry._point_groups import point_group as point_group
 from equidyn.symmetry._subspace import FilterSplit
 
 __all__ = [

@@ -34,7 +34,7 @@ class FilterSplit:
         first, sign = entries, torch.ones_like(entries)
         cancels = torch.zeros_like(entries, dtype=torch.bool)
         for g in group.grid_elements:
-            origin, flip = _moved_entries(like.shape, source, target, group.matrix(g), groups)
+            origin, flip = moved_entries(like.shape, source, target, group.matrix(g), groups)
             cancels |= (origin == entries) & (flip < 0)  # such an entry averages to zero, and its orbit too
             first, sign = first.minimum(origin), torch.where(origin < first, flip, sign)
         is_kept = (first == entries) & ~cancels
@@ -49,12 +49,12 @@ class FilterSplit:
 
     def parts(self, filter: Tensor) -> tuple[Tensor, Tensor]:
         """A filter's coordinates in the equivariant subspace, and those in the complement."""
-        coordinates = _Linear.apply(filter.flatten(), self._to_coordinates, self._to_filter)
+        coordinates = Linear.apply(filter.flatten(), self._to_coordinates, self._to_filter)
         return coordinates[: self._kept].clone(), coordinates[self._kept :].clone()
 
     def filter(self, equivariant: Tensor, breaking: Tensor) -> Tensor:
         """The flat filter that has these `parts`."""
-        return _Linear.apply(torch.cat([equivariant, breaking]), self._to_filter, self._to_coordinates)
+        return Linear.apply(torch.cat([equivariant, breaking]), self._to_filter, self._to_coordinates)
 
     def _to_coordinates(self, filter: Tensor) -> Tensor:
         return self._reflect(filter).index_select(0, self._order)
@@ -69,7 +69,7 @@ class FilterSplit:
         return vector - overlaps.index_select(0, self._orbit) * self._normal
 
 
-class _Linear(torch.autograd.Function):
+class Linear(torch.autograd.Function):
     """A linear map whose derivative is its given transpose.
 
     Autograd would differentiate a gather by `index_add`, which on a GPU is either not deterministic, slow, or
@@ -88,11 +88,11 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(gradient, ctx.rmatvec, ctx.matvec), None, None
+        return Linear.apply(gradient, ctx.rmatvec, ctx.matvec), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        return _Linear.apply(tangent, ctx.matvec, ctx.rmatvec)
+        return Linear.apply(tangent, ctx.matvec, ctx.rmatvec)
 
 
 def _orbits(first: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +108,7 @@ def _orbits(first: Tensor) -> tuple[Tensor, Tensor]:
     return orbit, members
 
 
-def _moved_entries(
+def moved_entries(
     shape: torch.Size, source: Action, target: Action, matrix: Tensor, groups: int
 ) -> tuple[Tensor, Tensor]:
     """For each entry of the moved filter, the flat index of the one that it comes from, and its sign."""

@@ -3,12 +3,14 @@
 from equidyn.probes.symmetry._averaging import NonEquivariantLoss
 from equidyn.probes.symmetry._equivariance import Equivariance, InputProbe, RotationEquivariance
 from equidyn.probes.symmetry._filter_curvature import FilterSpectrum, SymmetrySplit
+from equidyn.probes.symmetry._irreps import IrrepSpectrum
 from equidyn.probes.symmetry._lie import LieDerivative
 
 __all__ = [
     "Equivariance",
     "FilterSpectrum",
     "InputProbe",
+    "IrrepSpectrum",
     "LieDerivative",
     "NonEquivariantLoss",
     "RotationEquivariance",

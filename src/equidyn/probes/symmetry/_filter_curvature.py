@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.curvature import Hessian
-from equidyn.errors import InputError
 from equidyn.linalg import Eigenpairs, length, top_eigenpairs
 from equidyn.objective import Objective, standard_error
 from equidyn.probes.curvature import HessianSpectrum
@@ -19,13 +18,13 @@ from equidyn.probes.filter_space import (
     current_filters,
     filter_unit,
     filter_view,
-    is_transposed,
     zero_parameter,
 )
 from equidyn.probes.kinks import warn_about_kinks
-from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, own_types, typed_layers
+from equidyn.probes.layers import LayerTypes
 from equidyn.probes.noise import noise_terms
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.symmetry._filter_actions import check_action, filter_types, split_filters
 from equidyn.probes.uncertainty import (
     degrees_of_freedom,
     jackknife,
@@ -35,12 +34,7 @@ from equidyn.probes.uncertainty import (
     student_quantile,
 )
 from equidyn.symmetry import (
-    Declared,
     FilterSplit,
-    declared_action,
-    declared_group,
-    default_group,
-    named_group,
 )
 
 
@@ -228,14 +222,11 @@ class SymmetrySplit(WarmStarted):
 
     def __post_init__(self) -> None:
         check_solver(self.k, self.tol, self.max_matvecs, self.seed)
-        if self.types is not None:
-            check_layer_types("types", self.types)
-        if self.group is not None:
-            named_group(self.group)
+        check_action(self.types, self.group)
 
     def check(self, model: nn.Module) -> None:
         """Raise InputError now if a convolution of `model` has no declared action."""
-        self._declared(model, list(convolutions(model)))
+        filter_types(model, list(convolutions(model)), self.types)
 
     def check_model(self, model: nn.Module) -> None:
         """`check`, under its name in the probe protocol."""
@@ -250,7 +241,7 @@ class SymmetrySplit(WarmStarted):
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring():
             filters = current_filters(objective)
-            splits = self._splits(objective.model, filters)
+            splits = split_filters(FilterSplit, objective.model, filters, self.types, self.group)
             leaves: dict[str, nn.Parameter] = {}
             weights, changes = [], {}
             for i, (name, filter) in enumerate(filters.items()):
@@ -271,45 +262,6 @@ class SymmetrySplit(WarmStarted):
                 metrics |= self._curvature(view, leaves, list(filters), shares)
         prefix = "split_scaled" if self.scaled else "split"
         return {f"{prefix}/{name}": value for name, value in metrics.items()}
-
-    def _declared(self, model: nn.Module, names: Sequence[str]) -> dict[str, Sequence[Declared]]:
-        layers, given = convolutions(model), typed_layers(model, self.types) if self.types else {}
-        declared = {}
-        for name in names:
-            if name not in given and not has_action(layers[name]):
-                raise InputError(
-                    "The split needs a group action on every layer's channels, and a plain network has one "
-                    "only if it starts equivariant. Train cnn or deformable with model.init=equivariant, or "
-                    "use FilterSpectrum."
-                )
-            types = given.get(name) or own_types(layers[name])
-            if types is None or any(isinstance(one, str) and one == "invariant" for one in types):
-                raise InputError(
-                    f"The split needs a group action on the channels of the layer {name!r}. If the network "
-                    f"started equivariant, declare it, as in types={{{name!r}: ('scalar', 'regular')}}."
-                )
-            declared[name] = types
-        return declared
-
-    def _splits(self, model: nn.Module, filters: Mapping[str, Tensor]) -> dict[str, FilterSplit]:
-        layers, declared = convolutions(model), self._declared(model, list(filters))
-        every = [one for types in declared.values() for one in types]
-        shared = named_group(self.group) if self.group else declared_group(every)
-        splits = {}
-        for name, filter in filters.items():
-            if filter.is_complex():
-                raise InputError(
-                    f"The layer {name!r} has a complex filter, and the split is of real ones. Use "
-                    "FilterSpectrum, or leave the layer out with objective.restricted."
-                )
-            group = shared or default_group(filter.ndim - 2)
-            types = declared[name][:: -1 if is_transposed(layers[name]) else 1]
-            source, target = (declared_action(one, group) for one in types)
-            try:
-                splits[name] = FilterSplit(filter, source, target, group, getattr(layers[name], "groups", 1))
-            except InputError as error:
-                raise InputError(f"In the layer {name!r}: {error}") from None
-        return splits
 
     def _curvature(
         self, view: Objective, leaves: Mapping[str, Tensor], layers: Sequence[str], shares: _Shares
