@@ -207,7 +207,7 @@ def test_a_budget_is_kept_and_the_first_audit_leaves_no_gap(mlp, mse, examples, 
     steps = [step for step in found if step != "end"]
     assert steps[1] <= 10
     assert len(steps) >= 20
-    assert monitor.objective.passes == pytest.approx(3 * 150 * 12, rel=0.1)
+    assert 0.75 < monitor.objective.passes / (3 * 150 * 12) <= 1  # the last audit is warm, and so cheaper
 
 
 @pytest.mark.parametrize(
