@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from equidyn.linalg import bottom_eigenpairs, top_eigenpairs
     from equidyn.models import load_model
     from equidyn.monitor import Monitor
+    from equidyn.muon import Muon
     from equidyn.objective import Objective
     from equidyn.runs import load_runs
     from equidyn.symmetry import FieldType, assert_equivariant, equivariance_error
@@ -26,6 +27,7 @@ __all__ = [
     "InputError",
     "MeasurementError",
     "Monitor",
+    "Muon",
     "Objective",
     "ProbeCallback",
     "RunLogger",
@@ -49,6 +51,7 @@ _HOMES = {
     "InputError": "errors",
     "MeasurementError": "errors",
     "Monitor": "monitor",
+    "Muon": "muon",
     "Objective": "objective",
     "ProbeCallback": "callbacks",
     "RunLogger": "callbacks",

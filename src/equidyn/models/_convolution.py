@@ -70,6 +70,9 @@ class Convolution(Layer):
 
     groups = 1
 
+    stacked_filters = 1
+    """How many independent filters follow each other along the output channels."""
+
     bias_spread: Tensor
 
     def __init__(self, in_type: FieldType, out_type: FieldType, kernel_size: int = 3) -> None:
@@ -91,6 +94,13 @@ class Convolution(Layer):
     def dense_filter(self) -> Tensor:
         """The `[out channels, in channels / groups, (z,) y, x]` filter."""
         raise NotImplementedError
+
+    def weight_matrices(self, tensor: Tensor) -> Tensor | None:
+        """For `Muon`: a view of `tensor`, which has the shape of `weight`, as `[matrices, outputs, *inputs]`.
+
+        By default `weight` is one matrix, with the outputs along its first axis. None leaves it to AdamW.
+        """
+        return tensor.unflatten(0, (self.stacked_filters, -1)) if tensor.ndim > 1 else None
 
     def dense_bias(self) -> Tensor | None:
         """The `[out channels]` bias, or None if no field has one."""
@@ -219,6 +229,7 @@ class RelaxedTranslationConv(Layer):
         self.cells = (grid,) * in_type.group.dim
         self.mixing = equal_mixing(banks, math.prod(self.cells))  # flat, or probes would take it for a filter
         self.banks = PlainConv(in_type, FieldType(out_type.group, out_type.fields * banks), kernel_size)
+        self.banks.stacked_filters = banks
 
     def forward(self, x: Tensor) -> Tensor:
         mixing = resize(self.mixing.view(1, -1, *self.cells), x.shape[2:])[0]

@@ -44,6 +44,13 @@ class _GroupConvBase(Convolution):
         self.free_shape = (len(regular.fields), other.size, *kernel)
         self._rotate = _FilterRotation(other, kernel_size)
 
+    def weight_matrices(self, tensor: Tensor) -> Tensor | None:
+        """One for each bank. A depthwise layer's rows act on different channels, and so form no matrix."""
+        if self.groups > 1:
+            return None
+        banks = tensor if tensor.ndim > len(self.free_shape) else tensor[None]
+        return banks.transpose(1, 2) if self.transposed else banks
+
     def _as_dense(self, rotated: Tensor) -> Tensor:
         dense = rotated.reshape(-1, *self.free_shape[1:])
         return dense.transpose(0, 1) if self.transposed else dense
@@ -306,6 +313,10 @@ class _ScaleConvBase(Convolution):
         hats = [(1 - (largest ** (s / (scales - 1)) * taps[:, None] - pixels).abs()) for s in range(scales)]
         stretch = torch.stack([reduce(torch.kron, [hat.relu()] * dim) for hat in hats])
         self.register_buffer("stretch", stretch.to(torch.get_default_dtype()), persistent=False)
+
+    def weight_matrices(self, tensor: Tensor) -> Tensor:
+        """One for each bank."""
+        return tensor if tensor.ndim > len(self.free_shape) else tensor[None]
 
     def _as_dense(self, free: Tensor) -> Tensor:
         """From `[scales or 1, out fields, in fields, taps]`. A grouped filter has the scales outermost."""
