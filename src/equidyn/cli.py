@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from equidyn.config import is_incidental, upgrade, validate
 from equidyn.config.compose import Composer, read_value, resolve_config, split_override, typed_path
+from equidyn.config.hydra_flags import ConfigView, add_hydra_flags
+from equidyn.config.resuming import resolve_resumed
 from equidyn.config.targets import check_trusted
 from equidyn.config.yaml_files import OWN_FOLDERS, choices, entries, put, search_path
 from equidyn.errors import InputError, MeasurementError, check_choice, nearest
@@ -25,6 +25,8 @@ from equidyn.launch.process import exit_status, prepare_process
 _TRAIN_EXAMPLES = """examples:
   equidyn train experiment=smoke model=group seed=1
   equidyn train run_dir=runs/first resume=true
+  equidyn train run_dir=runs/first resume=true trainer.max_steps=5000
+  equidyn train init_from=runs/first optimizer.name=muon
   equidyn train --repeat runs/first
   equidyn train -m model=cnn,group seed=0,1,2
   equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu"""
@@ -57,7 +59,9 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         metavar="DIR",
         help=f"a folder of your own experiment/, model/ and data/ files; or set {OWN_FOLDERS}",
     )
-    parser = _parser(config_dir, config_dir.parse_known_args(argv)[0].config_dir)
+    # argparse would take Hydra's -c for the start of -cd.
+    own_folders = config_dir.parse_known_args([word for word in argv if word != "-c"])[0].config_dir
+    parser = _parser(config_dir, own_folders)
     # Overrides that follow an option are left over, as `unknown`.
     arguments, unknown = parser.parse_known_args(argv)
     if unknown and arguments.command not in ("train", "measure"):
@@ -65,8 +69,8 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if arguments.command == "train":
         return _dispatch_train([*arguments.overrides, *unknown], arguments)
     if arguments.command == "measure":
-        measure([*arguments.overrides, *unknown])
-    elif arguments.command == "report":
+        return measure([*arguments.overrides, *unknown], ConfigView.of(arguments))
+    if arguments.command == "report":
         report(arguments.runs, arguments.out)
     else:
         info()
@@ -91,7 +95,8 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     train.add_argument("overrides", nargs="*", metavar="key=value")
-    train.add_argument("--print-config", action="store_true", help="show every key and its value, and stop")
+    train.add_argument("--print-config", action="store_true", help="short for --cfg job --resolve")
+    add_hydra_flags(train)
     train.add_argument(
         "-m", "--multirun", action="store_true", help="run each combination of key=a,b, or of a sweep file"
     )
@@ -104,12 +109,14 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
     )
     measure = commands.add_parser(
         "measure",
-        help="measure a checkpoint, or all of a run's, and add the results to the run",
+        help="measure a checkpoint, or all of a run's or a sweep's, and add the results to the runs",
         epilog="example: equidyn measure ckpt_path=runs/group callbacks=none callbacks.trace.enabled=true\n\n"
-        f"keys: {', '.join(MEASURE_KEYS)}, callbacks.*",
+        f"keys: {', '.join(MEASURE_KEYS)}, callbacks.*\n"
+        "for a folder of runs: hydra.launcher.n_jobs, hydra.launcher.cpus_per_task",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     measure.add_argument("overrides", nargs="*", metavar="key=value")
+    add_hydra_flags(measure)
     report = commands.add_parser("report", help="compare runs in figures and a table")
     report.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders of them")
     report.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
@@ -118,8 +125,11 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
 
 
 def _dispatch_train(overrides: Sequence[str], options: argparse.Namespace) -> int | None:
-    if options.multirun and options.print_config:
-        raise InputError("--print-config shows one run. For a sweep, use --dry-run.")
+    view = ConfigView.of(options)
+    if options.multirun and view:
+        raise InputError(
+            f"{'--cfg' if options.cfg else '--print-config'} shows one run. For a sweep, use --dry-run."
+        )
     if options.dry_run and not options.multirun:
         raise InputError("--dry-run lists a sweep. Add -m, or use --print-config.")
     if options.multirun and options.repeat:
@@ -129,9 +139,9 @@ def _dispatch_train(overrides: Sequence[str], options: argparse.Namespace) -> in
 
         return sweep(overrides, options.config_dir, options.dry_run)
     if options.repeat:
-        repeat(options.repeat.expanduser(), overrides, options.config_dir, options.print_config)
+        repeat(options.repeat.expanduser(), overrides, options.config_dir, view)
     else:
-        train(overrides, options.config_dir, options.print_config)
+        train(overrides, options.config_dir, view)
     return None
 
 
@@ -141,18 +151,22 @@ _DEVICE_KEYS = ("trainer.accelerator", "trainer.devices")
 MEASURE_KEYS = ("ckpt_path", "batch_size", "callbacks", *_PATH_KEYS, *_DEVICE_KEYS, "trust")
 
 
-def train(overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
-    """Train one run, or resume it, and print its final metrics."""
+def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigView | None) -> None:
+    """Train one run, or resume it, and print its final metrics. With a `view`, only print its config."""
+    from equidyn.runs import META, read_settings
+
     typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
     folder = typed_path("run_dir", typed.get("run_dir", "null"))
     resumes = folder and read_value("resume", typed.get("resume", "false")) is True
-    if folder and resumes and all(map(is_incidental, typed)):  # then the stored config describes the run
+    if folder and resumes and all(map(is_incidental, typed)):
         _require_run(Path(folder), "resume", "Check the path, or add experiment=... to start a run there.")
-        config = _stored_config(Path(folder), typed, composer)
+    if folder and resumes and Path(folder, META).is_file():
+        stored = upgrade(read_settings(Path(folder))[0])
+        config = resolve_resumed(stored, Path(folder, "config.yaml"), typed, composer)
     else:
-        config = composer.resolve(typed)
-    if print_config:
-        _print_config(config)
+        config = composer.resolve(typed, interpolated=view is None or view.resolved)
+    if view:
+        print(view.text(config), end="")
     elif run_dir := _train(config):
         from equidyn.plots import final_metrics, text_table
         from equidyn.runs import load_runs
@@ -173,10 +187,6 @@ def _stored_config(folder: Path, typed: Mapping[str, str], composer: Composer) -
     return composer.resolve_stored(upgrade(read_settings(folder)[0]), folder / "config.yaml", typed)
 
 
-def _print_config(config: Mapping[str, Any]) -> None:
-    print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), end="")
-
-
 def _train(config: Mapping[str, Any]) -> Path | None:
     """Returns the run folder on rank 0, which alone prints."""
     from equidyn import training
@@ -187,7 +197,9 @@ def _train(config: Mapping[str, Any]) -> Path | None:
     return run_dir if is_first() else None
 
 
-def repeat(stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], print_config: bool) -> None:
+def repeat(
+    stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigView | None
+) -> None:
     """Train the config of the run `stored` again, in a fresh folder, and print how the metrics compare."""
     typed = dict(map(split_override, overrides))
     _require_run(stored, "repeat", "Name the folder of one run.")
@@ -203,8 +215,8 @@ def repeat(stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], 
     meta = read_settings(stored)[1]
     fresh = {"run_dir": "null", "resume": "false", "sweep": "null", "logger": "none"}
     config = as_recorded(_stored_config(stored, fresh | typed, Composer(own_folders)), meta.get("data", {}))
-    if print_config:
-        _print_config(config)
+    if view:
+        print(view.text(config), end="")
         return
     # The thread count changes rounding, so repeat with the stored one.
     if isinstance(threads := meta.get("hardware", {}).get("threads"), int) and 0 < threads <= 1024:
@@ -230,7 +242,7 @@ def _describe_repeat(stored: Path, repeated: Path) -> str:
         *(f"  {metric}: {differences[metric]:.2g}" for metric in shown),
     ]
     old, new = (read_settings(folder)[1] for folder in (stored, repeated))
-    for section in ("versions", "hardware", "data"):
+    for section in ("versions", "hardware", "data", "init_from"):
         lines += [
             f"{section}.{key} was {old[section][key]} and is now {value}."
             for key, value in new.get(section, {}).items()
@@ -239,21 +251,37 @@ def _describe_repeat(stored: Path, repeated: Path) -> str:
     return "\n".join(lines) + note
 
 
-def measure(overrides: Sequence[str]) -> None:
-    """Run probes on a checkpoint, or on all of a run's, and print what they add to the run."""
+def measure(overrides: Sequence[str], view: ConfigView | None = None) -> int | None:
+    """Run probes on a checkpoint, on all of a run's, or on those of many runs, and print what they add."""
     arguments = _MeasureArguments(overrides)
+    from equidyn.sweep import measure_runs, runs_below
+
+    if runs_below(arguments.path):
+        if view or arguments.has_run_dir:
+            raise InputError(
+                f"{arguments.path} is a folder of runs, and {'--cfg' if view else 'run_dir'} is for one. "
+                "Leave that out, or name one run."
+            )
+        return measure_runs(arguments.path, arguments.applied_to, arguments.launcher, arguments.trust)
+    for key in arguments.launcher:
+        raise InputError(f"{key} is for a folder of runs, and {arguments.path} is none. Leave it out.")
     from equidyn import training
     from equidyn.plots import measured_values, text_table
     from equidyn.runs import load_runs
 
     prepare_process()
     checkpoints = training.find_checkpoints(arguments.path)
-    run_dir, number = training.measure(checkpoints, arguments.applied_to(checkpoints.config), arguments.trust)
+    config = arguments.applied_to(checkpoints.config)
+    if view:
+        print(view.text(config), end="")
+        return None
+    run_dir, number = training.measure(checkpoints, config, arguments.trust)
     runs = load_runs(run_dir)
     rows = runs[(runs["run"] == run_dir.as_posix()) & (runs["measurement"] == number)]
     print(f"\n{text_table(measured_values(rows))}\n\nRun: {run_dir} (measurement {number})")
     if failed := sorted(set(rows["metric"][rows["metric"].str.startswith("failed/")])):
         raise MeasurementError(f"The run records {', '.join(failed)}; the warnings above say why.")
+    return None
 
 
 class _MeasureArguments:
@@ -261,6 +289,8 @@ class _MeasureArguments:
 
     def __init__(self, overrides: Sequence[str]) -> None:
         typed = dict(map(split_override, overrides))
+        self.launcher = {key: typed.pop(key) for key in list(typed) if key.startswith(("hydra.", "hydra/"))}
+        self.has_run_dir = "run_dir" in typed
         for key in typed:
             if key not in MEASURE_KEYS and not key.startswith("callbacks."):
                 raise InputError(
@@ -269,7 +299,7 @@ class _MeasureArguments:
                 )
         if "ckpt_path" not in typed:
             raise InputError(
-                "Say what to measure: ckpt_path=<a .ckpt file, the folder of one run, or a W&B artifact>."
+                "Say what to measure: ckpt_path=<a .ckpt file, a run or sweep folder, or a W&B artifact>."
             )
         self.path = Path(str(typed_path("ckpt_path", typed.pop("ckpt_path"))))
         trust = typed.pop("trust", "false").lower()

@@ -112,7 +112,8 @@ def test_a_failed_probe_is_recorded_and_fails_the_command(folder):
         (["batch_size=0"], "batch_size is 0"),
         (["ckpt_path=nowhere"], "does not exist"),
         (["trainer.accelerator=cpu", "trainer.devices=2"], "measure uses one device"),
-        (["ckpt_path=."], "has no checkpoints"),
+        (["ckpt_path=.", "run_dir=new"], "is a folder of runs"),
+        (["hydra.launcher.n_jobs=2"], "is for a folder of runs"),
     ],
 )
 def test_mistakes_are_refused_before_anything_is_written(folder, capsys, arguments, message):

@@ -159,7 +159,8 @@ def test_a_stored_config_resumes_as_plain_data_and_needs_trust_for_foreign_code(
         config_to_train(arguments)
     typed = {"run_dir": str(tmp_path), "resume": True, "data_dir": "moved"}
     assert config_to_train([*arguments, "trust=true"]) == stored | typed
-    assert config_to_train([*arguments, "seed=4"])["model"]["name"] == "cnn"  # which `train` then refuses
+    with pytest.raises(InputError, match="and is now 4"):
+        config_to_train([*arguments, "seed=4"])
 
 
 def test_a_stored_loggers_keys_may_be_typed_and_a_mistyped_folder_starts_nothing(tmp_path, config_to_train):

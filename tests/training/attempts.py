@@ -189,8 +189,8 @@ def assert_same_run(folder, unbroken):
     assert [line for line in lines if '"measurement"' not in line] == (
         (unbroken / "metrics.jsonl").read_text().splitlines()
     )
-    names = sorted(path.name for path in (unbroken / "checkpoints").iterdir())
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == names
+    names = sorted(path.name for path in unbroken.glob("checkpoints/*.ckpt"))
+    assert sorted(path.name for path in folder.glob("checkpoints/*.ckpt")) == names
     for name in names:
         ours, theirs = (checkpoint(run, name.removesuffix(".ckpt")) for run in (folder, unbroken))
         assert ours["fingerprint"] == meta(folder)["data"]["fingerprint"]

@@ -5,8 +5,8 @@ from equidyn.models import build_network
 from equidyn.training import _memory
 from equidyn.training._data import load_splits as load_splits
 from equidyn.training._loggers import build_mirror as build_mirror
+from equidyn.training._optimizers import build_optimizer as build_optimizer
 from equidyn.training._probes import plan_probes
-from equidyn.training._tasks import build_optimizer as build_optimizer
 from equidyn.training._tasks import build_task
 
 

@@ -60,7 +60,7 @@ def test_the_experiment_runs_and_every_model_takes_a_step_downhill(experiment, d
         task.adapt_to(splits)
         before = task.training_scores(batch)["loss"]
         task.penalised_scores(batch)["loss"].backward()
-        build_optimizer(task.config["optimizer"], task.parameters()).step()
+        build_optimizer(task.config["optimizer"], task.network).step()
         assert task.training_scores(batch)["loss"] < before, name
 
 

@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler as peers
 from equidyn import InputError, load_model, load_runs
 from equidyn.config import defaults
 from equidyn.training import check
-from equidyn.training._tasks import RateByStep, build_optimizer, learning_rate
+from equidyn.training._optimizers import RateByStep, build_optimizer, learning_rate
 
 from .attempts import configured
 
@@ -40,7 +40,9 @@ def rates(make_scheduler, steps):
 )
 def test_schedules_are_torchs(settings, peer):
     ours = defaults("optimizer") | {"lr": 0.3, **settings}
-    found = rates(lambda optimizer: RateByStep(optimizer, lambda step: learning_rate(ours, step, 20, 3)), 20)
+    found = rates(
+        lambda optimizer: RateByStep(optimizer, lambda step: learning_rate(ours, step, 20, 3), 0.3), 20
+    )
     assert found == pytest.approx(rates(peer, 20), rel=1e-12)
 
 
@@ -53,9 +55,10 @@ def test_schedules_are_torchs(settings, peer):
     ],
 )
 def test_the_first_step_has_its_closed_form(name, momentum, expected):
-    weight = torch.tensor(2.0, dtype=torch.float64)
+    weight = torch.nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
     weight.grad = torch.tensor(3.0, dtype=torch.float64)
-    build_optimizer({"name": name, "lr": 0.1, "weight_decay": 0.5, "momentum": momentum}, [weight]).step()
+    settings = {"name": name, "lr": 0.1, "weight_decay": 0.5, "momentum": momentum}
+    build_optimizer(settings, torch.nn.ParameterList([weight])).step()
     assert weight.item() == pytest.approx(expected)
 
 

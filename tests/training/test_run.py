@@ -123,7 +123,7 @@ def test_last_is_last_and_best_is_best(run):
     losses = series(folder, "val/loss").drop(0)
     assert losses.idxmin() != 9, "the run must get worse for this test to mean anything"
     steps = {
-        path.stem: checkpoint(folder, path.stem)["global_step"] for path in (folder / "checkpoints").iterdir()
+        path.stem: checkpoint(folder, path.stem)["global_step"] for path in folder.glob("checkpoints/*.ckpt")
     }
     assert steps == {"last": 9, "best": losses.idxmin(), "step_0": 0, "step_4": 4, "step_8": 8}
 

@@ -13,7 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from equidyn.config.length import LENGTH_KEYS
 from equidyn.config.limits import check_content, check_counts, check_text
+from equidyn.config.optimizer_classes import settle_classes
 from equidyn.config.schema import OFFERED, UNSET, dotted_keys
 from equidyn.config.targets import bind, check_trusted
 from equidyn.config.yaml_files import (
@@ -32,9 +34,8 @@ from equidyn.config.yaml_files import (
 from equidyn.errors import InputError, check_choice, nearest
 from equidyn.schedules import RULES
 
-_LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 _ORDER = ("data", "model", "callbacks", "logger", "experiment", "scale")  # as in train.yaml
-_PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels")
+_PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels|init_from")
 # Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
 _DERIVED_KEYS = {
     "model.name": "model",
@@ -45,7 +46,8 @@ _DERIVED_KEYS = {
 }
 # Keys that other programs built on Hydra have, and what to type instead.
 _KEYS_OF_OTHER_PROGRAMS = {
-    "ckpt_path": "To go on with a run, type run_dir=<its folder> resume=true",
+    "ckpt_path": "To go on with a run, type run_dir=<its folder> resume=true. To start from stored weights, "
+    "type init_from=<a run or a checkpoint>",
     "config_dir": "Type --config-dir DIR",
     "hydra.searchpath": "Type --config-dir DIR",
     "hydra.run.dir": "Set run_dir",
@@ -82,8 +84,11 @@ class Composer:
         self._composed = {} if self._has_own else _composed_from_shipped  # own files may change
         self._given: dict[frozenset[tuple[str, str]], dict[Path, dict[str, Any]]] = {}  # by own files
 
-    def resolve(self, overrides: Mapping[str, str]) -> dict[str, Any]:
-        """The config for these `overrides`, which map each key or config group to its text as typed."""
+    def resolve(self, overrides: Mapping[str, str], interpolated: bool = True) -> dict[str, Any]:
+        """The config for these `overrides`, which map each key or config group to its text as typed.
+
+        Without `interpolated` it is only fit to be shown: each `${...}` and `???` stays as it is written.
+        """
         from equidyn.config.hydra_api import interpolate
 
         typed = {key: text for key, text in overrides.items() if key not in self._options}
@@ -94,20 +99,22 @@ class Composer:
         defaults = dict(entries(config))
         for key in typed:
             _check_typed_key(key, defaults, typed)
-        _warn_of_replaced(
-            self._given.get(frozenset(selection.items()), {}), defaults, _implied(typed) | typed
-        )
+        given = self._given.get(frozenset(selection.items()), {})
+        _warn_of_replaced(given, defaults, _implied(typed) | typed)
         for key, text in (_implied(typed) | typed).items():
             put(config, key, read_value(key, text, defaults.get(key)))
         check_content(config, "The config")
-        config = interpolate(config)
+        config = interpolate(config) if interpolated else config
+        settle_classes(config, typed, {key for keys in given.values() for key in keys})
+        if not interpolated:
+            return config
         check_counts(config)
         for key, value in list(entries(config)):
             if value == "???":
                 raise InputError(f"{key} has no default. Add {key}=...")
             if key in typed and key in defaults:
                 _check_type(key, value, defaults[key])
-            elif key in ("run_dir", "data_dir") and value is not None:
+            elif key in ("run_dir", "data_dir", "init_from") and value is not None:
                 config[key] = str(Path(str(value)).expanduser())
         _warn_of_unread(config["model"], typed)
         return config
@@ -122,7 +129,7 @@ class Composer:
         fresh = self.resolve({"logger": stored["logger"]["name"], **overrides})  # it has the logger.* keys
         check_trusted(stored, source, fresh["trust"])
         config, values = copy.deepcopy(dict(stored)), dict(entries(fresh))
-        for key in overrides:
+        for key in _implied(overrides) | dict(overrides):
             put(config, key, values[key])
         check_counts(config)
         return config
@@ -192,8 +199,8 @@ def _warn_of_replaced(
 def _implied(typed: Mapping[str, str]) -> dict[str, str]:
     """What a typed key means for others, unless they are typed too."""
     implied: dict[str, str] = {}
-    if typed.keys() & _LENGTH_KEYS:  # or the experiment's own limit would cut the run short
-        implied |= dict.fromkeys(_LENGTH_KEYS, "-1")
+    if typed.keys() & LENGTH_KEYS:  # or the experiment's own limit would cut the run short
+        implied |= dict.fromkeys(LENGTH_KEYS, "-1")
     if "model.width" in typed:  # or the experiment's budget would pick another
         implied["model.parameters"] = "null"
     if typed.get("trainer.check_val_every_n_epoch", "null") != "null":
@@ -327,7 +334,7 @@ def _check_composed_key(key: str, composed: Mapping[str, Any]) -> None:
         _check_type(key, value, shipped[key])
     elif key in _DERIVED_KEYS:
         raise InputError(f"{key} follows from another key. Set {_DERIVED_KEYS[key]} instead.")
-    elif key != "model._target_" and not _is_argument(key, composed):
+    elif key not in ("model._target_", "scheduler") and not _is_argument(key, composed):
         is_new_probe = key.rpartition(".")[0] == "callbacks" and f"{key}._target_" in composed
         if not is_new_probe:
             raise _unknown(key, shipped)
@@ -344,12 +351,15 @@ def _is_argument(key: str, known: Mapping[str, Any]) -> bool:
 
 
 def _takes_target(section: str) -> bool:
-    return section in ("data", "model", "model.layer") or section.rpartition(".")[0] == "callbacks"
+    is_probe = section.rpartition(".")[0] == "callbacks"
+    return is_probe or section in ("data", "model", "model.layer", "optimizer", "scheduler")
 
 
 def _unknown(key: str, known: Mapping[str, Any]) -> InputError:
     same_ending = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean {same_ending[0]!r}?" if same_ending else nearest(key, [*known, *groups()])
+    if (section := key.partition(".")[0]) in ("optimizer", "scheduler"):
+        hint += f" The arguments of a class need {section}._target_."
     return InputError(f"Unknown key {key!r}.{hint} --print-config lists the keys.")
 
 

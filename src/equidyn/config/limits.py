@@ -41,6 +41,7 @@ MOST_COUNTS = {
     "hydra.launcher.cpus_per_task": 10_000,
     "hydra.launcher.cpus_per_gpu": 10_000,
     "per_decade": 10_000,
+    "checkpoints_per_decade": 10_000,
 }
 """By dotted key. A key without a dot is that key of any section."""
 

@@ -84,18 +84,33 @@ class Model:
 class Optimizer:
     """The optimiser and its learning rates."""
 
-    name: Literal["adam", "adamw", "sgd"] = key("The optimiser of that name in `torch.optim`", "adam")
+    name: Literal["adam", "adamw", "sgd", "muon", "custom"] = key(
+        "That of `torch.optim`, or `equidyn.Muon`. Setting `_target_` makes it `custom`", "adam"
+    )
+    _target_: str | None = key("Any optimiser class. Keys that are not listed here are its arguments")
     lr: float = key("The learning rate", 1e-3, above=0)
     weight_decay: float = key("The optimiser's `weight_decay`", 0.0, least=0)
     momentum: float | None = key(
-        "SGD's momentum, by default 0; or Adam's first beta, by default 0.9", None, least=0, below=1
+        "By default 0 for SGD and 0.95 for Muon; or Adam's first beta, by default 0.9", None, least=0, below=1
     )
-    schedule: Literal["cosine", "constant", "linear", "exponential"] = key(
-        "The learning-rate schedule. `cosine` and `linear` reach 0 at the run's planned end", "cosine"
+    schedule: Literal["cosine", "constant", "linear", "exponential", "custom"] = key(
+        "`cosine` and `linear` reach 0 at the planned end. Setting `scheduler._target_` makes it `custom`",
+        "cosine",
     )
     decay: float = key("`exponential` multiplies the rate by this", 0.9, above=0, most=1)
     decay_every_n_epochs: int = key("The epochs between those decays", 1, least=1)
     warmup_steps: int = key("The rate first rises linearly over these steps", 0, least=0)
+
+
+@dataclass
+class Scheduler:
+    """A learning-rate scheduler of any class, in place of `optimizer.schedule`."""
+
+    _target_: str | None = key("The class. Keys that are not listed here are its arguments")
+    interval: Literal["step", "epoch"] = key("When it steps; by default, after each optimiser step")
+    monitor: Literal["val/loss", "val/rmse", "val/mae", "val/accuracy"] = key(
+        "What a plateau scheduler gets after each validation; by default `val/loss`"
+    )
 
 
 @dataclass
@@ -193,6 +208,7 @@ class Config:
     run_dir: str | None = key("The run folder; by default a fresh one in `runs/`", None, incidental=True)
     data_dir: str = key("Where data is read and cached", "data", incidental=True)
     resume: bool = key("Go on with the run in `run_dir`", False, incidental=True)
+    init_from: str | None = key("Start from the weights of this run folder or checkpoint", None)
     trust: bool = key("Let a stored config import code from outside equidyn", False, incidental=True)
     sweep: str | None = key("The name of the sweep that the run belongs to", None, incidental=True)
     batch_size: int = key("The examples in a batch, per device", 8, least=1, most=2**31)
@@ -208,8 +224,12 @@ class Config:
     checkpoint_every_n_steps: int | None = key(
         "Keep `step_<n>.ckpt` files besides `last.ckpt` and `best.ckpt`", None, least=1, incidental=True
     )
+    checkpoints_per_decade: int | None = key(
+        "Keep so many of them for each factor of ten in steps", None, least=1, incidental=True
+    )
     model: Model
     optimizer: Optimizer
+    scheduler: Scheduler
     early_stopping: EarlyStopping
     trainer: Trainer
     task: Task
@@ -223,8 +243,8 @@ SECTIONS: dict[str, Any] = {"": Config} | {f.name: f.type for f in fields(Config
 OFFERED = tuple(f.name for f in fields(Model) if f.metadata["key"].offered)
 """The keys of `model` that a user's module gets, if its signature names them."""
 
-# A file of a config group sets these sections. The others start from their defaults.
-_SET_BY_FILES = ("task", "callbacks", "logger")
+# A file of a config group sets these sections, or only the user does. The others start from their defaults.
+_SET_BY_FILES = ("task", "callbacks", "logger", "scheduler")
 
 # equidyn has always stored these. A config without one was written by hand, and no value is assumed for it.
 _ALWAYS_STORED = {

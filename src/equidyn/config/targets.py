@@ -14,7 +14,8 @@ from equidyn.config.limits import check_content
 from equidyn.errors import InputError, nearest
 
 # Data sets, and the classes of layers and probes. Not `load_model`, whose own arguments could grant trust.
-_OWN_TARGET = re.compile(r"equidyn\.(data\.[a-z]|(models|probes)\.[A-Z])\w*", re.ASCII)
+_OWN_TARGET = re.compile(r"equidyn\.(data\.[a-z]|(models|probes)\.[A-Z])\w*|equidyn\.Muon", re.ASCII)
+_TORCH_OPTIMIZER = re.compile(r"torch\.optim\.(lr_scheduler\.)?[A-Z]\w*", re.ASCII)
 
 
 def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> partial[Any]:
@@ -67,6 +68,7 @@ def check_trusted(
 ) -> None:
     """Refuse a stored config that would import code from outside equidyn, unless the caller says `trust`.
 
+    torch's own optimisers and schedulers need none, in their sections.
     The config's own `trust` key counts for nothing. Stored configs are plain data and must never go through
     OmegaConf, so `${...}` in them is text, and in a `_target_` is refused like any foreign name.
 
@@ -80,7 +82,7 @@ def check_trusted(
     if trust:
         return
     for key, target in _targets(config, ""):
-        if key not in typed and not _is_own(target):
+        if key not in typed and not _is_own(target) and not _is_torchs(key, target):
             raise InputError(f"{source} asks to import {target} (in {key}). If you trust it, {fix}.")
 
 
@@ -91,6 +93,16 @@ def _targets(node: object, prefix: str) -> Iterator[tuple[str, object]]:
                 yield f"{prefix}{key}", value
             else:
                 yield from _targets(value, f"{prefix}{key}.")
+
+
+def _is_torchs(key: str, target: object) -> bool:
+    if not key.startswith(("optimizer.", "scheduler.")) or not _TORCH_OPTIMIZER.fullmatch(str(target)):
+        return False
+    from torch import optim
+
+    *_, module, name = str(target).split(".")
+    found = getattr(optim if module == "optim" else optim.lr_scheduler, name, None)
+    return isinstance(found, type) and issubclass(found, optim.Optimizer | optim.lr_scheduler.LRScheduler)
 
 
 def _is_own(target: object) -> bool:

@@ -72,7 +72,7 @@ _FLOAT = rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?{_DIG
 _QUOTED_OR_NUMBER = re.compile(rf"""'[^']*'|"[^"]*"|(?<![^[(,]) *({_INTEGER}|{_FLOAT}) *(?![^]),])""")
 _NAMES = {
     *("defaults", "experiment", "model", "data", "sweep", "name", "key", "labels"),
-    *("path", "run_dir", "data_dir", "config_dir", "dir", "grids"),
+    *("path", "run_dir", "data_dir", "config_dir", "dir", "grids", "init_from"),
     *("project", "entity", "group", "tags"),
     *("partition", "account", "qos", "comment", "constraint", "nodelist", "exclude", "reservation"),
 }

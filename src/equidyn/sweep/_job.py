@@ -16,7 +16,7 @@ import sys
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from equidyn.config import completed, flatten, is_incidental
+from equidyn.config.length import is_longer, length_of, with_length_of
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import replace_text
 from equidyn.launch.process import exit_status, prepare_process
@@ -48,6 +49,7 @@ class State(StrEnum):
     QUEUED = "queued"
     RUNNING = "running"
     INTERRUPTED = "interrupted"
+    TO_LENGTHEN = "to lengthen"
     FAILED = "failed"
     DIVERGED = "diverged"
     FINISHED = "finished"
@@ -72,10 +74,15 @@ class Status(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """A resolved `config`, whose `run_dir` is in the sweep's folder, and its SLURM id once submitted."""
+    """A resolved `config`, whose `run_dir` is in the sweep's folder, and its SLURM id once submitted.
+
+    Attributes:
+        lengthens: The folder held this run with an earlier end when the job was planned.
+    """
 
     config: dict[str, Any]
     slurm_id: str | None = None
+    lengthens: bool = False
 
     @property
     def folder(self) -> Path:
@@ -101,6 +108,10 @@ class Job:
         cwd = str(Path.cwd())
         content = {"config": self.config, "slurm_id": self.slurm_id, "threads": threads, "cwd": cwd}
         replace_text(self.file, yaml.dump(content, Dumper=_DUMPER, sort_keys=False))
+
+    def main(self) -> Callable[[], None]:
+        """What the job's process runs."""
+        return partial(run_job, self.file)
 
     def set_failure(self, reason: str | None) -> None:
         """Record or clear a failure. A job may have no run folder yet, or die before it can write there."""
@@ -133,7 +144,8 @@ class Job:
         meta = self.meta()
         error = str(meta.get("error", ""))
         if meta.get("status") == "finished":
-            return Status(State.FINISHED)
+            is_short = self.lengthens and is_longer(read_settings(self.folder)[0], self.config)
+            return Status(State.TO_LENGTHEN if is_short else State.FINISHED)
         if meta.get("diverged"):
             return Status(State.DIVERGED, error.partition(": ")[2])
         if meta.get("status") == "failed":
@@ -164,6 +176,7 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
     """One job for each distinct config: the one that `folder` has for it, or a new one. Writes nothing.
 
     A run is recognised by its config, never by its folder's name, so a sweep may grow between commands.
+    A config that says `resume=true` also takes the folder of the same run with an earlier end.
 
     Args:
         runs: Labels and configs, from `compose_runs`.
@@ -177,6 +190,10 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
     taken = {name: _identity(job.config, swept) for name, job in stored.items()}
     stored_names = defaultdict(list)
     for name, identity in taken.items():
+        stored_names[identity].append(name)
+
+    lengthened = _shorter_runs([config for _, config in runs], stored, swept, folder)
+    for identity, name in lengthened.items():
         stored_names[identity].append(name)
 
     new_names: dict[_Identity, str] = {}
@@ -195,17 +212,40 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
             taken[name] = identity
         sweep = config["sweep"] or folder.resolve().name
         placed = {"run_dir": str(folder / name), "resume": True, "sweep": sweep}
-        jobs[name] = Job(config | placed, stored[name].slurm_id if name in stored else None)
+        slurm_id = stored[name].slurm_id if name in stored else None
+        jobs[name] = Job(config | placed, slurm_id, lengthens=identity in lengthened)
 
     if len(jobs) < len(runs):
         warnings.warn(f"{len(runs) - len(jobs)} of the runs repeat another, and are left out.", stacklevel=1)
     if others := sorted(name for name in stored.keys() - jobs.keys() if (folder / name).is_dir()):
         warnings.warn(
             f"{folder} also holds {len(others)} runs with other settings, such as {others[0]}. "
-            "They are left as they are, and a report of the folder includes them.",
+            "They are left as they are, and a report of the folder includes them. If only their length "
+            "differs, resume=true makes them longer instead.",
             stacklevel=1,
         )
     return list(jobs.values())
+
+
+def _shorter_runs(
+    configs: Sequence[Mapping[str, Any]], stored: Mapping[str, Job], swept: Collection[str], folder: Path
+) -> dict[_Identity, str]:
+    """For each config that says `resume=true` and has no run: a shorter one that no other config wants."""
+    wanted = {_identity(config, swept): config for config in configs if config["resume"]}
+    identities = {name: _identity(job.config, swept) for name, job in stored.items()} if wanted else {}
+    present, shorter = set(identities.values()), defaultdict(list)
+    for name, job in stored.items():
+        if wanted and identities[name] not in wanted and (folder / name / META).exists():
+            shorter[_identity(with_length_of(job.config, {}), swept)].append(name)
+    found = {}
+    for identity, config in wanted.items():
+        alike = [] if identity in present else shorter[_identity(with_length_of(config, {}), swept)]
+        if names := [name for name in alike if is_longer(stored[name].config, config)]:
+            found[identity] = max(
+                names, key=lambda n: [x or -1 for x in length_of(stored[n].config).values()]
+            )
+            alike.remove(found[identity])
+    return found
 
 
 def _stored_jobs(folder: Path) -> dict[str, Job]:
@@ -263,15 +303,22 @@ def run_job(file: Path) -> None:
 
 
 def _train(job: Job, threads: int) -> None:
+    with working_on(job, threads):
+        from equidyn.training import train
+
+        train(job.config)
+
+
+@contextmanager
+def working_on(job: Job, threads: int) -> Iterator[None]:
+    """Set up the job's process, and record an error in the block as the job's failure."""
     try:
         import torch
-
-        from equidyn.training import train
 
         torch.set_num_threads(threads)
         prepare_process()
         job.set_failure(None)
-        train(job.config)
+        yield
     except Exception as error:
         expected = isinstance(error, InputError | MeasurementError)
         job.set_failure(str(error) if expected else f"{type(error).__name__}: {error}")

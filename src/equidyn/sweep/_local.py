@@ -17,7 +17,7 @@ from typing import Any
 from submitit.core.utils import environment_variables
 
 from equidyn.launch import signals
-from equidyn.sweep._job import STOP_SIGNALS, Job, State, caught_signals, run_job, thread_variables
+from equidyn.sweep._job import STOP_SIGNALS, Job, State, caught_signals, thread_variables
 
 # Jobs are forked from a server that has imported these, which saves seconds a job. It has run nothing, so
 # unlike this process it has no threads, CUDA context or caches to hand down.
@@ -76,7 +76,9 @@ class LocalLauncher:
                             on_end(job)
                             continue
                         steps_before[job], slot = job.saved_steps(), free.pop()
-                        process = context.Process(target=_work, args=(job.file, job.log, environment | slot))
+                        process = context.Process(
+                            target=_work, args=(job.main(), job.log, environment | slot)
+                        )
                         process.start()
                         workers.append(_Worker(job, slot, process))
                         continue
@@ -157,7 +159,7 @@ def _start_fork_server(threads: int) -> ForkServerContext:
     return context
 
 
-def _work(job_file: Path, log: Path, environment: Mapping[str, str]) -> None:
+def _work(main: Callable[[], None], log: Path, environment: Mapping[str, str]) -> None:
     """The main function of a worker's process."""
     os.setsid()  # or Ctrl-C would come twice, from the terminal and from the sweep
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training handles it, there is nothing to save
@@ -169,4 +171,4 @@ def _work(job_file: Path, log: Path, environment: Mapping[str, str]) -> None:
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
-    run_job(job_file)
+    main()

@@ -132,6 +132,8 @@ def _check(statuses: Statuses, launcher: Launcher) -> None:
     for job in pending:
         try:
             validate(job.config)
+            if job.lengthens:
+                training.check_length(job.config)
             # Building the model is slow, and one seed stands for all.
             if (without_seed := repr(job.config | {"seed": None, "run_dir": None})) not in checked:
                 training.check(job.config, elsewhere=isinstance(launcher, SlurmLauncher))

@@ -6,7 +6,7 @@ The names of those with a state are keys in stored checkpoints.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,20 +17,26 @@ from torch import Tensor
 from tqdm import tqdm
 
 from equidyn.callbacks import publish
+from equidyn.config.length import depends_on_length
 from equidyn.launch.ranks import Ranks
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.lightning_internals import uncount_coming_batch
+from equidyn.schedules import Schedule
 from equidyn.training._data import TrainingBatches
 from equidyn.training._tasks import Diverged
 
 RESUME = "resume"
 """A checkpoint's key for what Lightning does not save. Only those that a run can resume from have it."""
 
+BEFORE_END = "before_end"
+"""The folder, among the checkpoints, for the run as it was before its last step."""
+
 Sums = dict[str, float]
 """Each score's sum over examples, and under `_COUNT` their number."""
 
 _COUNT = ""
 _MAX_UNSAVED = 300  # seconds of training
+_CHECKPOINT_RULES = {"checkpoint_every_n_steps": "every_n_steps", "checkpoints_per_decade": "per_decade"}
 _SHOWN = ("train/loss", "val/loss", "hessian/eig_1")  # beside the progress bar
 
 
@@ -214,6 +220,7 @@ class Checkpoints(Checkpoint):
     gradient is pending.
 
     Args:
+        config: The run's, which says what is kept.
         save: Writes a checkpoint under each of some names.
         resumed: The checkpoint that the fit starts from, if any.
 
@@ -223,7 +230,7 @@ class Checkpoints(Checkpoint):
 
     def __init__(
         self,
-        every_n_steps: int | None,
+        config: Mapping[str, Any],
         save: Callable[[dict[str, Any], list[str]], None],
         batches: TrainingBatches,
         ranks: Ranks,
@@ -231,9 +238,13 @@ class Checkpoints(Checkpoint):
         resumed: dict[str, Any] | None,
     ) -> None:
         self.io, self.best_loss = _InMemory(resumed or {}), math.inf
-        self._every_n_steps, self._save, self._batches = every_n_steps, save, batches
+        self._schedules = [
+            Schedule(**{rule: config[key]}) for key, rule in _CHECKPOINT_RULES.items() if config[key]
+        ]
+        self._save, self._batches, self._may_lengthen = save, batches, not depends_on_length(config)
         self._ranks, self._signals = ranks, signals
-        self._is_due, self._saved_at, self._epoch = False, time.monotonic(), 0
+        self._is_due, self._saved_at, self._epoch = False, time.monotonic(), (resumed or {}).get("epoch", 0)
+        self._last_step = math.inf
         self._is_resuming = resumed is not None
         self._is_trained = resumed is not None and resumed[RESUME]["places"] is None
 
@@ -246,6 +257,9 @@ class Checkpoints(Checkpoint):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_trained:
             trainer.should_stop = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_step = trainer.estimated_stepping_batches
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -271,7 +285,10 @@ class Checkpoints(Checkpoint):
         is_late = time.monotonic() > self._saved_at + _MAX_UNSAVED
         received, late = self._ranks.all_max(self._signals.received, int(is_late))
         step, is_saved, self._is_resuming = trainer.global_step, self._is_resuming and not is_trained, False
-        names = [f"step_{step}"] if self._every_n_steps and step % self._every_n_steps == 0 else []
+        if self._may_lengthen and step + 1 == self._last_step and not is_trained:
+            self._save(self._resumable(trainer, is_trained), [f"{BEFORE_END}/last"])
+        is_kept = any(not step or one.proposes(step, step - 1, 0, 0) for one in self._schedules)
+        names = [f"step_{step}"] if is_kept else []
         if (names or self._is_due or received or late) and not is_saved:
             self._save(self._resumable(trainer, is_trained), [*names, "last"])
             self._is_due, self._saved_at = False, time.monotonic()

@@ -15,9 +15,11 @@ from equidyn.errors import InputError
 from equidyn.launch.ranks import Devices
 from equidyn.models import build_network
 from equidyn.objective import forked_randomness
+from equidyn.runs import CHECKPOINTS
 from equidyn.training._data import load_splits
 from equidyn.training._loggers import check_logger
 from equidyn.training._memory import BoundedTensors, check_sizes, check_weights
+from equidyn.training._origin import read_origin
 from equidyn.training._probes import ProbePlan, plan_probes
 from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import (
@@ -26,6 +28,7 @@ from equidyn.training._trainer import (
     check_trainer,
     expected_devices,
 )
+from equidyn.training._trial import check_optimizer, try_optimizer
 
 _DATA_KEYS = ("data", "data_dir", "train_fraction", "subset_seed")
 
@@ -43,8 +46,9 @@ def check(config: Mapping[str, Any], *, elsewhere: bool = False) -> None:
     devices = expected_devices(config["trainer"], elsewhere)
     with forked_randomness():
         task, _ = build_task_and_plans(config, devices)
-    if not elsewhere:
-        check_weights(task, devices.local)
+    fit_optimizer(task, devices, elsewhere)
+    if not (config["run_dir"] and Path(config["run_dir"], CHECKPOINTS, "last.ckpt").exists()):
+        read_origin(task)
     check_settings(bind(config["data"], "data"), Path(config["data_dir"]))
 
 
@@ -53,6 +57,7 @@ def checked(config: Mapping[str, Any]) -> dict[str, Any]:
     config = upgrade(config)
     validate(config)
     bind(config["data"], "data")
+    check_optimizer(config)
     check_sizes(config)
     check_logger(config["logger"])
     check_trainer(config["trainer"])
@@ -79,6 +84,15 @@ def build_task_and_plans(config: Mapping[str, Any], devices: Devices) -> tuple[T
     check_precision(config["trainer"], network)
     task = build_task(network, config)
     return task, plan_probes(config["callbacks"], task, devices.world_size)
+
+
+def fit_optimizer(task: Task, devices: Devices, elsewhere: bool = False) -> None:
+    """Tell `task` how its optimiser steps. Refuse one that fails, or whose state does not fit in memory."""
+    if not elsewhere:  # the trial allocates that state
+        check_weights(task, devices.local)
+    task.stepping = try_optimizer(task, devices.world_size)
+    if not elsewhere:
+        check_weights(task, devices.local)
 
 
 def check_unchanged(runs: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> None:

@@ -1,28 +1,33 @@
 """Measuring checkpoints. Whatever can be refused is refused before anything is written."""
 
+import json
 import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from equidyn import provenance
 from equidyn.callbacks import draw_objective
 from equidyn.config import differences, upgrade, validate
+from equidyn.config.length import equal_but_for_length
+from equidyn.config.targets import check_trusted
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import is_disk_full
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
 from equidyn.objective import Objective
+from equidyn.probes.protocol import Metrics
 from equidyn.runs import (
     FORMAT,
     META,
@@ -33,6 +38,7 @@ from equidyn.runs import (
     fresh_folder,
     holding,
     is_stub,
+    read_json,
     read_metrics,
     read_settings,
     remove_stub,
@@ -40,8 +46,10 @@ from equidyn.runs import (
 from equidyn.training._data import load_splits
 from equidyn.training._loggers import ARTIFACT, download_checkpoint
 from equidyn.training._memory import fit_probes
+from equidyn.training._optimizers import build_optimizer
 from equidyn.training._probes import ProbePlan, plan_probes
-from equidyn.training._tasks import Task, build_optimizer, build_task
+from equidyn.training._stepping import TRAINING_WEIGHTS, set_parameters
+from equidyn.training._tasks import Task, build_task
 from equidyn.training._trainer import build_trainer, check_trainer, devices_of
 
 
@@ -75,11 +83,12 @@ def find_checkpoints(path: Path) -> SavedCheckpoints:
     for file in paths:
         # The others are replaced while a run goes on, and a mapped file on a network does not survive that.
         content = read_checkpoint(file, lazy=file.stem.startswith("step_"))
-        if config is not None and content["config"] != config:
+        if config is not None and not equal_but_for_length(content["config"], config):
             if not path.is_file():
                 raise InputError(f"{file} has another config than its run. Move it, or measure it alone.")
             run_dir = None
-        config = content["config"]
+        if run_dir is None:
+            config = content["config"]
         files[content["global_step"]], contents[content["global_step"]] = file, content
     assert config is not None
     return SavedCheckpoints(dict(sorted(files.items())), config, run_dir, contents)
@@ -113,65 +122,147 @@ def measure(saved: SavedCheckpoints, config: Mapping[str, Any], trust: bool) -> 
     validate(config)
     if config["run_dir"] is not None:
         _earlier_attempt(Path(config["run_dir"]), saved, config)
-    device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
-    task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
-    ranks = saved.contents[step].get("ranks", 1)
-    plans = plan_probes(config["callbacks"], task, ranks)
-    if not plans:
-        raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
-    trained_on = read_settings(saved.run_dir)[1]["data"] if saved.run_dir else saved.contents[step]
-    splits = load_splits(config, trained_on)
-    data = {"fingerprint": splits.fingerprint()}
-    if trained_on.get("fingerprint") not in (None, data["fingerprint"]):  # older checkpoints have none
-        path = config["data"].get("path")
-        key, place = ("data.path", path) if path else ("data_dir", config["data_dir"])
-        warnings.warn(
-            f"The data in {place} is not, to the bit, what this run was trained on. "
-            f"The results are kept apart. Set {key} to the run's own data to measure on that.",
-            stacklevel=1,
-        )
-    plans, left_out = fit_probes(plans, task, splits.train, device, ranks)
-    if not plans:
-        raise InputError(" ".join(left_out.values()))
-    for reason in left_out.values():
-        warnings.warn(reason, stacklevel=1)
-
-    loader = task.measuring_loader(splits.train, augment=plans[0].group_order is not None)
-    objectives, sets = [], {}
-    for plan in plans:
-        make = partial(_objective, task, plan)
-        objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)
-        objectives.append(objective)
-        sets[plan.name] = plan.describe_set(indices)
-
-    facts = provenance.circumstances(device) | {"data": data}
+    measurer = _Measurer(saved, config, trust)
     folder = saved.run_dir if config["run_dir"] is None else None
-    epochs = {step: epoch for step, epoch, *_ in read_metrics(folder)} if folder else {}
-    files = {str(step): str(file) for step, file in saved.files.items()}
-    record = facts | {"checkpoints": files, "callbacks": config["callbacks"], "measuring_sets": sets}
-    if left_out:
-        record["left_out_probes"] = {
-            name: {"from_step": step, "reason": reason} for name, reason in left_out.items()
-        }
+    epochs = _epochs(folder) if folder else {}
     with Signals(), ExitStack() as stack:
         own_run = None
         if folder is None:
             folder = Path(config["run_dir"] or _fresh_folder(config))
             stack.enter_context(holding(folder))
-            own_run = _open_run(folder, saved, config, facts | {"processes": ranks})
-        measurement = Measurement(folder, record)
+            own_run = _open_run(folder, saved, config, measurer.facts | {"processes": measurer.ranks})
+        measurement = Measurement(folder, measurer.record(saved.files))
         stack.enter_context(_marking_the_end(measurement, own_run))
-        for step, file in saved.files.items():
-            print(f"Measuring {file} (step {step}): {', '.join(sets)}", file=sys.stderr)
-            content = saved.contents[step]
-            task.load_state_dict(content["state_dict"])
-            optimizer = build_optimizer(config["optimizer"], task.parameters())
-            optimizer.load_state_dict(content["optimizer_states"][0])
-            for plan, objective in zip(plans, objectives, strict=True):
-                objective.optimizer = optimizer
-                metrics = plan.named(run_probes(objective, [plan.probe], step))
+        for step, content in sorted(saved.contents.items()):
+            for metrics in measurer.measure(step, measurer.plans):
                 measurement.append(step, epochs.get(step, content["epoch"]), metrics)
     return folder, measurement.number
+
+
+def measure_remaining(folder: Path, config: Mapping[str, Any], trust: bool) -> tuple[int, list[int]]:
+    """Measure those checkpoints of a run that have no values yet for these `callbacks` and this data.
+
+    Each checkpoint gets fresh probes and one line, so no value depends on where an attempt was cut short.
+
+    Returns:
+        How many were measured, and the numbers of all the run's measurements with these settings.
+    """
+    saved, config = find_checkpoints(folder), upgrade(config)
+    measurer, epochs = _Measurer(saved, config, trust), _epochs(folder)
+    with Signals(), FileLock(folder / ".measuring.lock"):
+        earlier = _alike_measurements(folder, measurer.record({}))
+        done = {step for step, *_, number in read_metrics(folder) if number in earlier}
+        files = {step: file for step, file in saved.files.items() if step not in done}
+        record = measurer.record(files) | {"resumable": True}
+        number = next((n for n, one in earlier.items() if one.get("status", "finished") != "finished"), None)
+        measurement: Measurement
+        if number is not None:
+            record["checkpoints"] = earlier[number]["checkpoints"] | record["checkpoints"]
+            measurement = _ContinuedMeasurement(folder, record, number)
+        elif files:
+            measurement = Measurement(folder, record)
+        else:
+            return 0, list(earlier)
+        with _marking_the_end(measurement, None):
+            for step in files:
+                fresh = plan_probes(config["callbacks"], measurer.task, measurer.ranks)
+                probes = {plan.name: plan.probe for plan in fresh}
+                plans = [replace(plan, probe=probes[plan.name]) for plan in measurer.plans]
+                line = {name: v for metrics in measurer.measure(step, plans) for name, v in metrics.items()}
+                measurement.append(step, epochs.get(step, saved.contents[step]["epoch"]), line)
+    return len(files), [*earlier, measurement.number]
+
+
+def _alike_measurements(folder: Path, record: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """By number: the records of those with the same settings, if they have finished or can be continued."""
+    found, wanted = {}, json.loads(json.dumps(record))
+    for file in (folder / "measurements").glob("*.json"):
+        if file.stem.isdigit() and file.stat().st_size:  # an empty one has only reserved its number
+            earlier = read_json(file)
+            is_usable = earlier.get("status", "finished") == "finished" or earlier.get("resumable")
+            if is_usable and all(
+                earlier.get(key) == wanted[key] for key in ("callbacks", "data", "measuring_sets")
+            ):
+                found[int(file.stem)] = earlier
+    return found
+
+
+class _ContinuedMeasurement(Measurement):
+    """Goes on under the `number` of one that was cut short."""
+
+    def __init__(self, folder: Path, record: Mapping[str, Any], number: int) -> None:
+        self.folder, self._record, self.number = folder, dict(record), number
+        self._write(status="running")
+
+
+def _epochs(folder: Path) -> dict[int, int]:
+    return {step: epoch for step, epoch, *_ in read_metrics(folder)}
+
+
+class _Measurer:
+    """The network, the probes and their measuring sets, for the checkpoints of one run. It writes nothing."""
+
+    def __init__(self, saved: SavedCheckpoints, config: Mapping[str, Any], trust: bool) -> None:
+        self._saved, self._config = saved, config
+        device, (step, file) = _device(config["trainer"]), next(iter(saved.files.items()))
+        check_trusted({"optimizer": config["optimizer"]}, file, trust, fix="pass trust=True")
+        task = build_task(restore_network(saved.contents[step], file, trust), config).to(device).train()
+        self.task, self.ranks = task, saved.contents[step].get("ranks", 1)
+        plans = plan_probes(config["callbacks"], task, self.ranks)
+        if not plans:
+            raise InputError("No probe is enabled. Add callbacks=default, or callbacks.hessian.enabled=true.")
+        trained_on = read_settings(saved.run_dir)[1]["data"] if saved.run_dir else saved.contents[step]
+        splits = load_splits(config, trained_on)
+        data = {"fingerprint": splits.fingerprint()}
+        if trained_on.get("fingerprint") not in (None, data["fingerprint"]):  # older checkpoints have none
+            path = config["data"].get("path")
+            key, place = ("data.path", path) if path else ("data_dir", config["data_dir"])
+            warnings.warn(
+                f"The data in {place} is not, to the bit, what this run was trained on. "
+                f"The results are kept apart. Set {key} to the run's own data to measure on that.",
+                stacklevel=1,
+            )
+        self.plans, self._left_out = fit_probes(plans, task, splits.train, device, self.ranks)
+        if not self.plans:
+            raise InputError(" ".join(self._left_out.values()))
+        for reason in self._left_out.values():
+            warnings.warn(reason, stacklevel=1)
+
+        loader = task.measuring_loader(splits.train, augment=self.plans[0].group_order is not None)
+        self._objectives, self._sets = {}, {}
+        for plan in self.plans:
+            make = partial(_objective, task, plan)
+            objective, indices = draw_objective(loader, make, plan.examples, plan.batch_size, plan.seed)
+            self._objectives[plan.name], self._sets[plan.name] = objective, plan.describe_set(indices)
+        self.facts = provenance.circumstances(device) | {"data": data}
+
+    def record(self, files: Mapping[int, Path]) -> dict[str, Any]:
+        """For measurements/<n>.json, if these `files` are measured."""
+        record = self.facts | {
+            "checkpoints": {str(step): str(file) for step, file in files.items()},
+            "callbacks": self._config["callbacks"],
+            "measuring_sets": self._sets,
+        }
+        if self._left_out:
+            step = min(self._saved.files)
+            record["left_out_probes"] = {
+                name: {"from_step": step, "reason": reason} for name, reason in self._left_out.items()
+            }
+        return record
+
+    def measure(self, step: int, plans: Sequence[ProbePlan]) -> Iterator[Metrics]:
+        """Each plan's metrics at the checkpoint of `step`, at the weights that training's probes saw."""
+        print(f"Measuring {self._saved.files[step]} (step {step}): {', '.join(self._sets)}", file=sys.stderr)
+        content = self._saved.contents[step]
+        self.task.load_state_dict(content["state_dict"])
+        if TRAINING_WEIGHTS in content:
+            set_parameters(self.task, content[TRAINING_WEIGHTS])
+        optimizer = build_optimizer(self._config["optimizer"], self.task.network)
+        optimizer.load_state_dict(content["optimizer_states"][0])
+        for plan in plans:
+            objective = self._objectives[plan.name]
+            objective.optimizer = optimizer
+            yield plan.named(run_probes(objective, [plan.probe], step))
 
 
 @contextmanager

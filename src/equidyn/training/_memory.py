@@ -5,6 +5,7 @@ meta tensors, which hold no data.
 """
 
 import copy
+import inspect
 import math
 import warnings
 import weakref
@@ -37,6 +38,7 @@ from equidyn.objective import (
 )
 from equidyn.ops import has_kernels, meta_as
 from equidyn.probes.protocol import MemoryUse, Pass, ProbeInfo
+from equidyn.training._optimizers import bind_optimizer
 from equidyn.training._probes import ProbePlan, plan_probes, total_loss, uses_batch_statistics
 from equidyn.training._tasks import Task
 
@@ -71,7 +73,7 @@ def check_sizes(config: Mapping[str, Any]) -> None:
     # At equal width a network has fewer parameters than the plain one, but filters of that size.
     copies = _copies(config) if model["match"] == "parameters" or "parameters" in sizes else 1
     what = "A network of " + ", ".join(f"model.{name}={model[name]}" for name in names)
-    check_fits(4 * copies * weights + _LAYER_BYTES * sizes["depth"], what, _SMALLER_MODEL)
+    check_fits(4 * copies * weights + _LAYER_BYTES * sizes["depth"], what, _smaller(config))
 
 
 class BoundedTensors(TorchFunctionMode):
@@ -93,17 +95,28 @@ class BoundedTensors(TorchFunctionMode):
 def check_weights(task: Task, devices: Sequence[torch.device]) -> None:
     """Refuse a network whose training state does not fit on one node's `devices`."""
     what = f"Training a network of {sum(p.numel() for p in task.parameters()):,} parameters"
-    _check_device(_weight_bytes(task), devices[0], len(devices), what, _SMALLER_MODEL)
+    _check_device(_weight_bytes(task), devices[0], len(devices), what, _smaller(task.config))
+
+
+def _smaller(config: Mapping[str, Any]) -> str:
+    target = config["optimizer"].get("_target_")
+    return _SMALLER_MODEL + (f" The state of {target} counts too." if target else "")
 
 
 def _weight_bytes(task: Task) -> int:
     """Of the weights, their gradients and the optimiser's state."""
-    return sum(p.nbytes * (_copies(task.config) if p.requires_grad else 1) for p in task.parameters())
+    trained = sum(p.nbytes for p in task.parameters() if p.requires_grad)
+    state = max((_copies(task.config) - 2) * trained, task.stepping.state_bytes or 0)
+    return sum(p.nbytes for p in task.parameters()) + trained + state
 
 
 def _copies(config: Mapping[str, Any]) -> int:
-    """Of each weight: itself, its gradient, and Adam's two moments."""
-    return 2 if config["optimizer"]["name"] == "sgd" else 4
+    """Of each weight: itself, its gradient, and the optimiser's state as far as it is known untried."""
+    if not (settings := config["optimizer"]).get("_target_"):
+        return {"sgd": 2, "muon": 3}.get(settings["name"], 4)
+    # L-BFGS keeps two vectors for each step of its history, which a trial is too short to fill.
+    history = inspect.signature(bind_optimizer(settings)).parameters.get("history_size")
+    return 2 + (2 * history.default if history and isinstance(history.default, int) else 0)
 
 
 def _check_device(size: int, device: torch.device, processes: int, what: str, fix: str) -> None:

@@ -1,33 +1,33 @@
 """A run's folder over its attempts: whether it can be resumed and from where, and writing into it."""
 
 import io
-import os
-import shutil
+import json
 import sys
 import time
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from lightning.pytorch.loggers import Logger
 
 from equidyn import provenance
 from equidyn.config import differences, flatten
 from equidyn.config.identity import DATA_PLACES
+from equidyn.config.length import is_longer, length_of, why_not_longer, with_length_of
+from equidyn.config.resuming import another_run
 from equidyn.errors import InputError
-from equidyn.files import check_archive, replacing
+from equidyn.files import replace_text, replacing
 from equidyn.launch.ranks import AlreadyFinished
 from equidyn.launch.signals import job_id, restarts
 from equidyn.runs import (
     CHECKPOINTS,
     META,
     START,
-    Mark,
     RunFolder,
     check_unused,
     fresh_folder,
@@ -35,21 +35,23 @@ from equidyn.runs import (
     in_use,
     is_held,
     is_stub,
-    marks,
     read_settings,
     remove_stub,
 )
-from equidyn.training._callbacks import RESUME
+from equidyn.training._callbacks import BEFORE_END, RESUME
 from equidyn.training._check import check_unchanged
 from equidyn.training._loggers import Mirror, build_mirror
+from equidyn.training._resume import (
+    ASIDE,
+    PREVIOUS,
+    forget_earlier_end,
+    keep_best_before_end,
+    latest_checkpoint,
+    link_or_copy,
+)
 from equidyn.training._tasks import Diverged
 
-PREVIOUS = ".previous.ckpt"
-"""In the folder of an unfinished run: what last.ckpt was before, in case that is damaged."""
-
 _LEFT_OUT = "left_out_probes"  # in meta.json
-_ASIDE = "set_aside"
-_MISSING = "is missing"
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class RunRecord:
         """Make or reopen the folder. Returns it, and the checkpoint to resume from if there is one.
 
         Args:
-            facts: For meta.json: the sections `data`, `model` and `processes`.
+            facts: For meta.json: the sections `data`, `model`, `processes` and any `init_from`.
         """
         config, fingerprint, checkpoint = self._config, facts["data"]["fingerprint"], None
         path, circumstances = (
@@ -115,11 +117,15 @@ class RunRecord:
         else:
             check_data(run, config, fingerprint)
             try:
+                if is_longer(run.config, config):
+                    run = _lengthened(run, config)
                 self._folder, checkpoint = _reopen(run, circumstances)
             except OSError as error:
                 raise InputError(f"Cannot resume in {path}: {error}. Mend that, and try again.") from None
             stored, self._earlier_meta = run.config, run.meta
         self.path, self._identity = path, {"config": stored, "fingerprint": fingerprint}
+        if origin := (self._earlier_meta or facts).get("init_from"):
+            self._identity["init_from"] = origin
         self.first_step = self.saved_step = checkpoint["global_step"] if checkpoint else 0
         self._start = time.monotonic() - self._earlier_meta.get("seconds", 0)
         self._announce(facts, is_resumed=checkpoint is not None)
@@ -177,11 +183,13 @@ class RunRecord:
         content = io.BytesIO()  # to a file, torch would report a full disk as an internal error
         torch.save(checkpoint | self._identity, content)
         for name in names:
+            if name.startswith(BEFORE_END):
+                keep_best_before_end(self._folder.checkpoints)
             path = self._folder.checkpoints / f"{name}.ckpt"
             with replacing(path) as scratch:
                 scratch.write_bytes(content.getbuffer())
                 if name == "last" and path.exists():
-                    _link_or_copy(path, self._folder.path / PREVIOUS)
+                    link_or_copy(path, self._folder.path / PREVIOUS)
         if "last" in names:
             self.saved_step = checkpoint["global_step"]
 
@@ -255,22 +263,19 @@ def find_stored_run(config: Mapping[str, Any], processes: int, is_locked: bool =
             "the order of the data, so it cannot be resumed. It was left as it is, and can still be loaded "
             "and measured. Train it again in another run_dir."
         )
-    changed = differences(stored, config)
+    changed = differences(with_length_of(stored, config), config)
     if meta.get("processes", 1) != processes:
         changed.append(
             f"trainer.devices x trainer.num_nodes was {meta.get('processes', 1)} and is now {processes}"
         )
     if changed:
-        more = f"; and {len(changed) - 8} more" if len(changed) > 8 else ""
-        raise InputError(
-            f"{path} holds another run, which was left as it is: {'; '.join(changed[:8])}{more}. To go on "
-            "with that run, give only run_dir and resume=true. For a new one, choose another run_dir."
-        )
+        raise another_run(path, changed)
+    check_length(config)
     run = StoredRun(path, stored, meta)
     is_over = meta.get("status") == "finished" or meta.get("diverged")
     if is_over and _is_same_run_and_data(stored, config):  # data in another place is compared by `check_data`
         check_unchanged([(config, meta)])
-        _check_not_over(run)
+        _check_not_over(run, config)
     return run
 
 
@@ -282,13 +287,48 @@ def check_data(run: StoredRun, config: Mapping[str, Any], fingerprint: str) -> N
             f"{run.config['data_dir']}), and data_dir={config['data_dir']} now gives {fingerprint[:12]}. "
             "The run was left as it is. Point to the same data, or choose another run_dir."
         )
-    _check_not_over(run)
+    _check_not_over(run, config)
+
+
+def check_length(config: Mapping[str, Any]) -> None:
+    """Refuse to give the run in `run_dir` the length that `config` has, if it is another and it cannot."""
+    path = Path(config["run_dir"])
+    stored, meta = read_settings(path)
+    if not differences(stored, config):
+        return
+    reason = why_not_longer(stored, config)
+    has_checkpoint = "resumes" in meta and (path / CHECKPOINTS / "last.ckpt").exists()
+    if reason is None and meta.get("status") == "finished" and not has_checkpoint:
+        reason = "It has no checkpoint with the random generators and the order of the data"
+    if reason:
+        raise InputError(
+            f"{path} cannot be made that long, and was left as it is. {reason}. To train on from its weights "
+            f"with a new optimiser and schedule, give a new run_dir its settings and init_from={path}."
+        )
+
+
+def _lengthened(run: StoredRun, config: Mapping[str, Any]) -> StoredRun:
+    """Store the new length. meta.json comes first, so that a kill never leaves the longer run finished."""
+    entry = {"from": length_of(run.config), "to": length_of(config), "status": run.meta["status"]}
+    meta = run.meta | {"status": "interrupted", "lengthened": [*run.meta.get("lengthened", []), entry]}
+    stored = with_length_of(run.config, config)
+    replace_text(run.path / META, json.dumps(meta, indent=1) + "\n")
+    replace_text(run.path / "config.yaml", yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+    return StoredRun(run.path, stored, meta)
 
 
 def _reopen(run: StoredRun, circumstances: Mapping[str, Any]) -> tuple[RunFolder, dict[str, Any] | None]:
     """The folder, taken back to its latest usable checkpoint, and that checkpoint if there is one."""
     path, resumes = run.path, run.meta["resumes"]
-    checkpoint = _latest_checkpoint(run)
+    checkpoint = latest_checkpoint(path, run.config, len(resumes) + 1)
+    if "lengthened" in run.meta:
+        forget_earlier_end(path, run.config)
+    if checkpoint and not checkpoint[RESUME]["places"] and checkpoint["config"] != run.config:
+        warnings.warn(
+            f"{path} stopped early, at step {checkpoint['global_step']}, as a longer run would have. It gets "
+            f"the new length, and no further step. To train on, start a new run with init_from={path}.",
+            stacklevel=1,
+        )
     for part in ("versions", "hardware"):
         old, new = run.meta[part], circumstances[part]
         keys = ("equidyn", "torch") if part == "versions" else ("cpu_capability", "threads", "device")
@@ -298,7 +338,7 @@ def _reopen(run: StoredRun, circumstances: Mapping[str, Any]) -> tuple[RunFolder
     meta = {key: value for key, value in run.meta.items() if key != "error"}
     meta |= {"resumes": [*resumes, resume], "slurm_job": job_id()}
     mark = checkpoint[RESUME]["mark"] if checkpoint else START
-    return RunFolder.reopen(path, meta, mark, path / _ASIDE / "lines.txt"), checkpoint
+    return RunFolder.reopen(path, meta, mark, path / ASIDE / "lines.txt"), checkpoint
 
 
 def _is_same_run_and_data(stored: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
@@ -307,66 +347,9 @@ def _is_same_run_and_data(stored: Mapping[str, Any], config: Mapping[str, Any]) 
     return not differences(stored, config) and all(old.get(key) == new.get(key) for key in DATA_PLACES)
 
 
-def _check_not_over(run: StoredRun) -> None:
-    if run.meta.get("status") == "finished":
+def _check_not_over(run: StoredRun, config: Mapping[str, Any]) -> None:
+    if run.meta.get("status") == "finished" and not is_longer(run.config, config):
         raise AlreadyFinished(run.path)
     if run.meta.get("diverged"):
         cause = run.meta["error"].partition(": ")[2]
         raise Diverged(f"{run.path} would end as it did before, so it was left as it is. {cause}")
-
-
-def _latest_checkpoint(run: StoredRun) -> dict[str, Any] | None:
-    """The content of last.ckpt. If that is of no use, it is set aside and the best other takes its place."""
-    path, reachable = run.path, marks(run.path)
-    last = path / CHECKPOINTS / "last.ckpt"
-    found = _read(last, run, reachable)
-    if isinstance(found, dict):
-        return found
-    scheduled = [file for file in last.parent.glob("step_*.ckpt") if file.stem[5:].isdigit()]
-    scheduled.sort(key=lambda file: int(file.stem[5:]), reverse=True)
-    usable: list[tuple[Path, Any]] = []
-    for files in ([path / PREVIOUS], scheduled):
-        contents = ((file, _read(file, run, reachable)) for file in files)
-        usable += islice((pair for pair in contents if isinstance(pair[1], dict)), 1)
-    file, content = max(usable, key=lambda pair: pair[1]["global_step"], default=(None, None))
-    if last.exists():
-        aside = path / _ASIDE / f"last.ckpt.{len(run.meta['resumes']) + 1}"
-        aside.parent.mkdir(exist_ok=True)
-        last.replace(aside)
-        found = f"{found}, and was moved to {aside}"
-    if file is not None or found != _MISSING:
-        step = content["global_step"] if content else 0
-        warnings.warn(
-            f"{last} {found}. The run goes on from step {step}, and repeats the rest.", stacklevel=1
-        )
-    if file is not None:
-        last.parent.mkdir(exist_ok=True)
-        with replacing(last) as scratch:
-            shutil.copyfile(file, scratch)
-    return content
-
-
-def _read(file: Path, run: StoredRun, reachable: set[Mark]) -> Any:
-    """The checkpoint, or the reason why the run cannot go on from it."""
-    try:
-        check_archive(file)
-        content = torch.load(file, map_location="cpu", weights_only=True)
-    except FileNotFoundError:
-        return _MISSING
-    except (OSError, MemoryError):  # no fault of the file's
-        raise
-    except Exception:  # torch has no one type for a file that it cannot read
-        return "is damaged"
-    if not isinstance(content, dict) or RESUME not in content or content.get("config") != run.config:
-        return "is not a checkpoint that this run can go on from"
-    if content[RESUME]["mark"] not in reachable:
-        return "follows lines of metrics.jsonl that are now damaged or missing"
-    return content
-
-
-def _link_or_copy(path: Path, copy: Path) -> None:
-    with replacing(copy) as scratch:
-        try:
-            os.link(path, scratch)
-        except OSError:  # not every file system has hard links
-            shutil.copyfile(path, scratch)

@@ -2,13 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from lightning import LightningModule
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 from equidyn.config import defaults
@@ -19,6 +19,15 @@ from equidyn.models import Network
 from equidyn.runs import FORMAT
 from equidyn.seeds import private_generator
 from equidyn.training._data import named_splits
+from equidyn.training._optimizers import RateByStep, build_optimizer, learning_rate, sets_rates
+from equidyn.training._stepping import (
+    TRAINING_WEIGHTS,
+    Stepping,
+    averaged_parameters,
+    is_averaging,
+    parameters_of,
+    set_parameters,
+)
 
 Batch = Sequence[Tensor]
 """Inputs and targets."""
@@ -46,6 +55,9 @@ class Task(LightningModule):
         self.in_type, self.out_type = network.in_type, network.out_type
         self.loss, self.augment = config["loss"] or self.losses[0], config["augment"]
         check_choice("loss", self.loss, self.losses)
+        self.stepping = Stepping()
+        self._batch_scores: Scores | None = None  # at the weights before the step
+        self._training_weights: dict[str, Tensor] | None = None  # while averaged ones take their place
 
     @property
     def scale(self) -> Tensor:
@@ -163,14 +175,18 @@ class Task(LightningModule):
         scores, penalty = self.training_scores(batch), self.penalty()
         return scores if penalty is None else scores | {"loss": scores["loss"] + penalty, "penalty": penalty}
 
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._batch_scores = None
+
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Any]:
         if self.augment:
             batch = self.transform_each(batch, self._random_elements(len(batch[0]), batch_idx))
         scores = self.penalised_scores(batch)
-        if not self.trainer.strategy.reduce_boolean_decision(bool(scores["loss"].isfinite())):
-            raise Diverged.at(self.global_step, "the loss")
-        detached = {name: value.detach() for name, value in scores.items()}
-        return {"loss": scores["loss"], "scores": detached, "examples": len(batch[0])}
+        if self._batch_scores is None:  # an optimiser such as L-BFGS comes back with trial weights
+            if not self.trainer.strategy.reduce_boolean_decision(bool(scores["loss"].isfinite())):
+                raise Diverged.at(self.global_step, "the loss")
+            self._batch_scores = {name: value.detach() for name, value in scores.items()}
+        return {"loss": scores["loss"], "scores": self._batch_scores, "examples": len(batch[0])}
 
     def _random_elements(self, count: int, batch_idx: int) -> Tensor:
         """Seeded by the step, so there is no state to save, and no other generator is drawn from."""
@@ -194,7 +210,10 @@ class Task(LightningModule):
 
     def configure_optimizers(self) -> Any:
         settings, trainer = self.config["optimizer"], self.trainer
-        optimizer = build_optimizer(settings, self.parameters())
+        optimizer = build_optimizer(settings, self.network)
+        self.stepping.prepare(optimizer)
+        if not sets_rates(self.config):
+            return optimizer
         total_steps = int(trainer.estimated_stepping_batches)
 
         def rate(step: int) -> float:
@@ -204,10 +223,34 @@ class Task(LightningModule):
             )
             return learning_rate(settings, step, total_steps, epoch_steps)
 
-        return [optimizer], [{"scheduler": RateByStep(optimizer, rate), "interval": "step"}]
+        return [optimizer], [{"scheduler": RateByStep(optimizer, rate, settings["lr"]), "interval": "step"}]
+
+    def use_averaged_weights(self) -> None:
+        """Under an averaging optimiser, swap in the weights that it offers for evaluation."""
+        if self._training_weights is None and is_averaging(optimizer := self.trainer.optimizers[0]):
+            self._training_weights = parameters_of(self)
+            set_parameters(self, averaged_parameters(self, optimizer))
+
+    def on_validation_model_eval(self) -> None:
+        self.use_averaged_weights()  # first, since escnn's layers cache their filters in eval()
+        super().on_validation_model_eval()
+
+    def on_validation_end(self) -> None:
+        """This follows the callbacks, which so keep and save the weights that were validated."""
+        if self._training_weights is not None:
+            set_parameters(self, self._training_weights)
+            self._training_weights = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(format=FORMAT, config=dict(self.config), ranks=self.trainer.world_size)
+        if self._training_weights is not None:
+            checkpoint[TRAINING_WEIGHTS] = self._training_weights
+        elif is_averaging(optimizer := self.trainer.optimizers[0]):
+            checkpoint[TRAINING_WEIGHTS] = parameters_of(self)
+            checkpoint["state_dict"].update(averaged_parameters(self, optimizer))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"].update(checkpoint.get(TRAINING_WEIGHTS, {}))
 
 
 class Regression(Task):
@@ -380,44 +423,3 @@ class Orbits(Dataset[Any]):
         example, g = divmod(index, self.order)
         with torch.no_grad():
             return tuple(part[0] for part in self.transform(default_collate([self.examples[example]]), g))
-
-
-def build_optimizer(settings: Mapping[str, Any], parameters: Iterable[Tensor]) -> optim.Optimizer:
-    """The optimiser that the config's section `optimizer` describes."""
-    lr, momentum, decay = settings["lr"], settings["momentum"], settings["weight_decay"]
-    if settings["name"] == "sgd":
-        return optim.SGD(parameters, lr, momentum or 0, weight_decay=decay)
-    kind = optim.Adam if settings["name"] == "adam" else optim.AdamW
-    return kind(parameters, lr, (0.9 if momentum is None else float(momentum), 0.999), weight_decay=decay)
-
-
-def learning_rate(settings: Mapping[str, Any], step: int, total_steps: int, epoch_steps: int) -> float:
-    """The learning rate of the step that follows `step` others.
-
-    The warm-up rises in equal parts to `lr`. `cosine` and `linear` then fall to 0 over the other steps.
-    """
-    lr, warmup = settings["lr"], settings["warmup_steps"]
-    if step < warmup:
-        return lr * (step + 1) / warmup
-    if settings["schedule"] == "exponential":
-        return lr * settings["decay"] ** (step // (epoch_steps * settings["decay_every_n_epochs"]))
-    done = min((step - warmup) / max(total_steps - warmup, 1), 1)
-    factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return lr * factors[settings["schedule"]]
-
-
-class RateByStep(optim.lr_scheduler.LRScheduler):
-    """Sets the rate to `rate(step)`. Its only state is that count, so it resumes anywhere in an epoch."""
-
-    def __init__(self, optimizer: optim.Optimizer, rate: Callable[[int], float]) -> None:
-        self._rate = rate
-        super().__init__(optimizer)
-
-    def get_lr(self) -> list[float | Tensor]:
-        return [self._rate(self.last_epoch)] * len(self.optimizer.param_groups)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch}  # torch's name for the number of steps
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self.last_epoch = state_dict["last_epoch"]

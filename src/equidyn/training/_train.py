@@ -18,13 +18,16 @@ from equidyn.launch.ranks import AlreadyFinished, PeerFailed, Ranks
 from equidyn.launch.signals import Interrupted, Signals, requeue
 from equidyn.seeds import salted
 from equidyn.training._callbacks import RESUME, Checkpoints, EarlyStopping, ScoreKeeper, StepProgress
-from equidyn.training._check import build_task_and_plans, checked
+from equidyn.training._check import build_task_and_plans, checked, fit_optimizer
 from equidyn.training._data import TrainingBatches, evaluation_batches, load_splits, named_splits, test_splits
-from equidyn.training._memory import check_weights, fit_training
+from equidyn.training._memory import fit_training
+from equidyn.training._origin import read_origin
 from equidyn.training._probes import ProbePlan, SectionCallback
 from equidyn.training._record import RecordLogger, RunRecord, check_data, find_stored_run, resumed_if_requeued
+from equidyn.training._scheduling import Scheduling
 from equidyn.training._tasks import Diverged, Task
-from equidyn.training._trainer import build_trainer, check_batch_limits, devices_of
+from equidyn.training._trainer import build_trainer, check_batch_limits, devices_of, planned_length
+from equidyn.training._trial import check_scheduler_length
 
 _WORKER = "equidyn.training.worker"
 # Lightning's advice on what is taken care of here.
@@ -61,8 +64,9 @@ def train(config: Mapping[str, Any]) -> Path:
     try:
         with signals, ranks, record, attempt, ranks.sharing_failures():
             task, plans = build_task_and_plans(config, devices)
-            check_weights(task, devices.local)
+            fit_optimizer(task, devices)
             stored = ranks.on_rank_zero(lambda: find_stored_run(config, ranks.size))
+            origin = read_origin(task) if stored is None else None
 
             # Load the data, and check that it fits the other ranks', the stored run, the task and the memory.
             splits = load_splits(config)
@@ -73,6 +77,7 @@ def train(config: Mapping[str, Any]) -> Path:
                 ranks.on_rank_zero(lambda: check_data(stored, config, fingerprint))
             task.adapt_to(splits)
             check_batch_limits(bare, splits, config["batch_size"], ranks)
+            check_scheduler_length(task, *planned_length(bare, splits, config["batch_size"], ranks))
             plans, left_out = fit_training(
                 task, plans, splits.train, ranks, stored.left_out if stored else {}
             )
@@ -80,10 +85,14 @@ def train(config: Mapping[str, Any]) -> Path:
 
             # Open the folder. From here on, a signal waits until the run can save.
             signals.defer()
-            path, resumed = ranks.on_rank_zero(
-                lambda: record.open(_facts(task, splits, fingerprint, ranks), ranks.device)
-            )
+            facts = _facts(task, splits, fingerprint, ranks) | ({"init_from": origin.facts} if origin else {})
+            path, resumed = ranks.on_rank_zero(lambda: record.open(facts, ranks.device))
             record.note_left_out(left_out)
+            if stored is not None and resumed is None:  # it saved nothing, and starts again
+                origin = read_origin(task, stored.meta.get("init_from"))
+            if origin is not None:
+                bare.precision_plugin.convert_module(task)  # or float64 weights would be rounded
+                origin.load_into(task, fingerprint)
 
             # Train from the start or from the checkpoint, and test.
             positions = resumed and resumed[RESUME]["places"]
@@ -95,12 +104,10 @@ def train(config: Mapping[str, Any]) -> Path:
                 shuffle=not config["trainer"].get("overfit_batches"),
                 start=positions[ranks.rank] if positions else None,
             )
-            checkpoints = Checkpoints(
-                config["checkpoint_every_n_steps"], record.save_checkpoint, batches, ranks, signals, resumed
-            )
+            checkpoints = Checkpoints(config, record.save_checkpoint, batches, ranks, signals, resumed)
             callbacks.append(checkpoints)
             is_resumed = resumed is not None
-            del resumed  # so that its tensors are freed once they are loaded
+            del resumed, origin  # so that their tensors are freed once they are loaded
             # A resumed run has validated step 0 already.
             settings = config["trainer"] | ({"num_sanity_val_steps": 0} if is_resumed else {})
             trainer = build_trainer(settings, ranks, callbacks, [RecordLogger(record)], checkpoints.io)
@@ -143,6 +150,7 @@ def _callbacks(
 
     callbacks = [
         ScoreKeeper(ranks, config["trainer"]["log_every_n_steps"], list(test_splits(splits))),
+        Scheduling(config["scheduler"]) if config.get("scheduler", {}).get("_target_") else None,
         *probes,
         StepProgress(config["model"]["name"]) if config["trainer"]["enable_progress_bar"] else None,
         stopping,
@@ -167,6 +175,7 @@ def _fit_and_test(
         # Seeding again makes dropout independent of whether the data was cached, and the test of any resume.
         seed_everything(seed, verbose=False)
         trainer.fit(task, batches, validation, ckpt_path="last.ckpt" if is_resumed else None)
+        task.use_averaged_weights()
         seed_everything(seed, verbose=False)
         trainer.test(task, tests, verbose=False)
 

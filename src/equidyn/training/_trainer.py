@@ -197,6 +197,15 @@ def check_batch_limits(trainer: Trainer, splits: Splits, batch_size: int, ranks:
             )
 
 
+def planned_length(trainer: Trainer, splits: Splits, batch_size: int, ranks: Ranks) -> tuple[int, int]:
+    """The optimiser steps and the whole epochs that the run will have, unless it stops early."""
+    limit, batches = trainer.limit_train_batches, math.ceil(len(splits.train) / (batch_size * ranks.size))
+    kept = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+    epoch_steps = math.ceil(kept / trainer.accumulate_grad_batches)
+    steps = min(n for n in (trainer.max_steps, (trainer.max_epochs or -1) * epoch_steps) if n > 0)
+    return steps, steps // epoch_steps
+
+
 def _strategy(settings: Mapping[str, Any]) -> str:
     return str(settings.get("strategy", "auto")).lower()
 
