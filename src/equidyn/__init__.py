@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from equidyn.muon import Muon
     from equidyn.objective import Objective
     from equidyn.runs import load_runs
-    from equidyn.symmetry import FieldType, assert_equivariant, equivariance_error
+    from equidyn.symmetry import FieldType, PointSymmetry, assert_equivariant, equivariance_error
 
 __all__ = [
     "FieldType",
@@ -29,6 +29,7 @@ __all__ = [
     "Monitor",
     "Muon",
     "Objective",
+    "PointSymmetry",
     "ProbeCallback",
     "RunLogger",
     "assert_equivariant",
@@ -53,6 +54,7 @@ _HOMES = {
     "Monitor": "monitor",
     "Muon": "muon",
     "Objective": "objective",
+    "PointSymmetry": "symmetry",
     "ProbeCallback": "callbacks",
     "RunLogger": "callbacks",
     "assert_equivariant": "symmetry",

@@ -14,6 +14,8 @@ from equidyn.symmetry._declared import (
     plain_tensor,
 )
 from equidyn.symmetry._declared import call_on_copy as call_on_copy
+from equidyn.symmetry._entries import entries as entries
+from equidyn.symmetry._entries import with_entries as with_entries
 from equidyn.symmetry._equivariance import (
     EquivarianceGap,
     Gaps,
@@ -30,11 +32,20 @@ from equidyn.symmetry._equivariance import rows_interact as rows_interact
 from equidyn.symmetry._fields import FieldType, FilterLayer, Undefined
 from equidyn.symmetry._fields import move_pixels as move_pixels
 from equidyn.symmetry._fields import positions as positions
+from equidyn.symmetry._graphs import Graphs as Graphs
+from equidyn.symmetry._graphs import UnclearRows as UnclearRows
 from equidyn.symmetry._groups import Group, exact_tensor, named_group, random_rotations, rotation
 from equidyn.symmetry._isotypic import IrrepSplit as IrrepSplit
 from equidyn.symmetry._lie import Jacobian, lie_gaps
+from equidyn.symmetry._point_gaps import PointMap as PointMap
+from equidyn.symmetry._point_gaps import per_graph as per_graph
 from equidyn.symmetry._point_groups import PointGroup as PointGroup
 from equidyn.symmetry._point_groups import point_group as point_group
+from equidyn.symmetry._point_kinds import Kind as Kind
+from equidyn.symmetry._point_kinds import Motion as Motion
+from equidyn.symmetry._points import Points as Points
+from equidyn.symmetry._points import PointSymmetry as PointSymmetry
+from equidyn.symmetry._points import parse_kinds as parse_kinds
 from equidyn.symmetry._subspace import FilterSplit
 
 __all__ = [

@@ -154,12 +154,14 @@ class Moments:
 
     `means` is `[examples, channels]`, over an example's `pixels`. `deviation` is `[examples]`: the norm that
     is left without those means. `roundoff` is the relative rounding error of the outputs' dtype.
+    Graphs differ in size, so for them `counts`, shaped like `means`, takes the place of `pixels`.
     """
 
     means: Tensor
     deviation: Tensor
     pixels: int
     roundoff: float
+    counts: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,7 @@ class Gaps:
         moments: The statistics of f(x), for the centred error.
         about_mean: Where the corners are masked, the same with the input faded to its mean, not to zero.
         is_one_example: Whether the rows interact, as the points of one cloud do.
+        largest: The largest entry of any difference, where that is reported.
     """
 
     error: Tensor
@@ -181,6 +184,7 @@ class Gaps:
     moments: Moments | None = None
     about_mean: "Gaps | None" = None
     is_one_example: bool = False
+    largest: float | None = None
 
     @property
     def examples(self) -> int:
@@ -371,10 +375,14 @@ def spreads(batches: Sequence[Moments]) -> tuple[Tensor, Tensor]:
     for width in {one.means.shape[1] for one in batches}:
         alike = [one for one in batches if one.means.shape[1] == width]
         means = torch.cat([one.means for one in alike])
-        pixels = torch.cat([torch.full_like(one.deviation, one.pixels) for one in alike])
-        shifts = means - means.mean(0)
-        size = torch.cat([one.deviation for one in alike]).hypot(pixels.sqrt() * shifts.norm(dim=1))
-        slope = (shifts * torch.where(size > 0, pixels / size, 0)[:, None]).mean(0)
+        shifts, deviation = means - means.mean(0), torch.cat([one.deviation for one in alike])
+        if given := [one.counts for one in alike if one.counts is not None]:
+            counts = torch.cat(given)
+            size = deviation.hypot((counts.sqrt() * shifts).norm(dim=1))
+        else:
+            counts = torch.cat([torch.full_like(one.deviation, one.pixels) for one in alike])[:, None]
+            size = deviation.hypot(counts[:, 0].sqrt() * shifts.norm(dim=1))
+        slope = (shifts * torch.where(size[:, None] > 0, counts / size[:, None], 0)).mean(0)
         sizes[widths == width], influences[widths == width] = size, size - shifts @ slope
     return sizes, influences
 

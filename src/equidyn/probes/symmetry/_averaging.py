@@ -8,16 +8,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from equidyn.errors import InputError, MeasurementError, check_choice
-from equidyn.objective import Objective, copy_batch
+from equidyn.errors import InputError, MeasurementError, check_choice, check_integer
+from equidyn.objective import Objective, copy_batch, map_tensors
 from equidyn.probes.layers import named_modules, overridden, own_types
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.symmetry._equivariance import gap_metrics
+from equidyn.probes.symmetry._equivariance import check_symmetry, first_item, gap_metrics
+from equidyn.probes.symmetry._point_averaging import PointAveraging
+from equidyn.probes.symmetry._slots import Call, Slots, Watched, check_slots, input_slots, output_slots
 from equidyn.probes.uncertainty import loss_stderr, mean_stderr
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
     FieldMap,
+    Group,
+    PointSymmetry,
     check_given,
     declared_types,
     group_average,
@@ -35,22 +39,42 @@ class NonEquivariantLoss:
     and `_stderr` is over batches. `_centred` differs from `_relative` only off the grid, where its mask fades
     the input to its mean. The model runs in eval mode. The measure follows Shen et al. (2025).
 
+    With a `symmetry`, the mean is over random rotations and reflections, `equivariance/loss_samples` of them
+    for each graph, and is extrapolated to the whole group. That has no bias under MSE. There is also
+    `equivariance/augmented_loss`, the mean loss of x -> g^-1 f(g x), and `equivariance/loss_on_orbits`, which
+    is that minus the averaged predictor's loss: under MSE, the prediction's variance over the group. Its
+    `_relative` is the non-equivariant share of the loss under data augmentation.
+
     Args:
         in_type: As for `Equivariance`.
         out_type: As for `Equivariance`.
+        input_fn: As for `Equivariance`.
+        forward_fn: As for `Equivariance`. It shows where the declared input and output lie in the call of
+            `module`, whose result it may reshape, rescale or differentiate.
         group: As for `Equivariance`.
         module: The name of the module that is f. By default it is the model or, if `loss_fn` does not call
-            that, the one module with field types that it does call.
+            that, the one module that it does call. On a grid without `forward_fn`, that needs field types.
+        symmetry: For points, graphs and molecules, in place of the types and the group.
+        samples: With a `symmetry`, the number of random elements for each graph.
+        seed: Fixes those elements.
     """
 
     in_type: Declared = None
     out_type: Declared = None
+    input_fn: Callable[[Any], Any] | None = None
     _: KW_ONLY
+    forward_fn: Callable[[Any, Any], Any] | None = None
     group: str | None = None
     module: str | None = None
+    symmetry: PointSymmetry | None = None
+    samples: int = 8
+    seed: int = 0
 
     def __post_init__(self) -> None:
+        check_symmetry(self.symmetry, in_type=self.in_type, out_type=self.out_type, group=self.group)
         check_given(self.in_type, self.out_type)
+        check_integer("samples", self.samples, least=2)
+        check_integer("seed", self.seed, least=0)
         if self.group is not None:
             named_group(self.group)
 
@@ -62,7 +86,10 @@ class NonEquivariantLoss:
     def __call__(self, objective: Objective) -> Metrics:
         with objective.measuring("eval"):
             module = self._predictor(objective)
-            types = declared_types(module, self.in_type, self.out_type)
+            if self.symmetry is not None:
+                return self._on_points(objective, self.symmetry, module)
+            owner = objective.model if self.forward_fn and not own_types(module) else module
+            types = declared_types(owner, self.in_type, self.out_type)
             own = objective.batch_losses()
             losses = partial(self._losses, objective, module, types)
             averaged, interpolates = losses()
@@ -80,13 +107,36 @@ class NonEquivariantLoss:
             "equivariance/averaged_loss_stderr": loss_stderr(objective, averaged),
         }
 
+    def _on_points(self, objective: Objective, symmetry: PointSymmetry, module: nn.Module) -> Metrics:
+        own = objective.batch_losses()
+        averaging = PointAveraging(symmetry, self.input_fn, self.forward_fn, module, self.samples, self.seed)
+        augmented, averaged = averaging.losses(objective)
+        # The group is sampled too, so the errors do not vanish when the set holds every example.
+        sampled = objective.on_batches(range(len(own)))
+        sampled.population = None
+        metrics: Metrics = {"equivariance/loss_samples": self.samples}
+        for name, losses in (("loss", own), ("loss_on_orbits", augmented)):
+            gap = _gain(sampled, losses, averaged, losses)
+            gap = replace(
+                gap,
+                centred=gap.relative,
+                centred_stderr=gap.relative_stderr,
+                floor_centred=gap.floor_relative,
+            )
+            metrics |= gap_metrics(f"equivariance/{name}", gap)
+        for name, losses in (("averaged_loss", averaged), ("augmented_loss", augmented)):
+            metrics[f"equivariance/{name}"] = sampled.mean(losses)
+            metrics[f"equivariance/{name}_stderr"] = loss_stderr(sampled, losses)
+        return metrics
+
     def _predictor(self, objective: Objective) -> nn.Module:
         modules = named_modules(objective.model)
         if self.module is not None:
             check_choice("module", self.module, modules)
             return modules[self.module]
         called = _outermost_calls(objective)
-        typed = [name for name in called if not name or own_types(modules[name])]
+        is_declared = self.symmetry is not None or self.forward_fn is not None
+        typed = [name for name in called if not name or is_declared or own_types(modules[name])]
         if len(called) != 1 or not typed:
             raise InputError(
                 f"loss_fn calls {called or 'no module'}, so it is unclear what to average. "
@@ -105,28 +155,25 @@ class NonEquivariantLoss:
         """Each batch's loss under the averaged predictor, and whether that had to interpolate."""
         forward, group = module.forward, named_group(self.group) if self.group else None
         forwards_per_call: list[float] = []
-        interpolates = False
+        interpolates, slots = False, None
 
         def predict(*args: Any, **kwargs: Any) -> Any:
             nonlocal interpolates
-            x, output = _only_field(args, kwargs), None
-            unused, untouched = [(args[1:], kwargs)], _copies(args[1:], kwargs)
-
-            def run(moved: Tensor) -> Any:
-                nonlocal output
-                # `forward` may change its other arguments. The caller sees what the first call does to them.
-                others, named = unused.pop() if unused else _copies(*untouched)
-                output = forward(_like(args[0], moved), *others, **named)
-                return output
-
+            if slots is None:
+                x, run, result_with = _first_argument(forward, args, kwargs)
+            else:
+                x, run, result_with = _in_slots(slots, forward, Call(forward, args, kwargs))
             f = FieldMap(run, types, group, x)
             y = group_average(f, x, floor, to_mean)
             f.refuse_trivial_action(x)
             forwards_per_call.append(f.examples / len(x))
             interpolates = not f.group.keeps_grid
-            return _like(output, y)
+            return result_with(y)
 
         def measure(index: int) -> tuple[float, bool]:
+            nonlocal slots
+            if self.input_fn or self.forward_fn:
+                slots = self._slots(objective, index, module, forward, types, group)
             forwards_per_call.clear()
             loss = _loss_without_activations(view.on_batches([index]))
             if not forwards_per_call:
@@ -137,6 +184,68 @@ class NonEquivariantLoss:
         with overridden(objective, lambda: {(module, "forward"): predict}) as view:
             found = view.divide(measure)
         return [loss for loss, _ in found], any(interpolated for _, interpolated in found)
+
+    def _slots(
+        self,
+        objective: Objective,
+        index: int,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        types: Sequence[Declared],
+        group: Group | None,
+    ) -> Slots:
+        x = (self.input_fn or first_item)(copy_batch(objective.batches[index]))
+        caller = partial(self.forward_fn, objective.model) if self.forward_fn else objective.model
+        f = FieldMap(caller, types, group, x)
+        f.source.check(x)
+        matrix = f.group.matrix(f.group.grid_elements[min(1, len(f.group.grid_elements) - 1)])
+
+        def move(key: str, values: Tensor) -> Tensor:
+            if key:
+                raise InputError("Only the declared input is moved.")
+            return f.source.apply(values, matrix)
+
+        def back(_: str, values: Tensor) -> Tensor:
+            return f.target.apply(values, matrix.T)
+
+        own, moved = (Watched.of(module, forward, partial(f, at)) for at in (x, move("", x)))
+        slots = Slots(input_slots(own, moved, {"": x}, move), output_slots(own.result, {"": own.output}))
+        if len(slots.inputs) > 1:
+            raise InputError(
+                "The module gets its input in several arguments. Pass module=<the name of one that takes "
+                "it as one tensor>."
+            )
+        check_slots(slots, module, forward, lambda: {"": f(x)}, {"": moved.output}, move, back)
+        objective.count(4 / 3, index)
+        return slots
+
+
+_AsFieldMap = tuple[Tensor, Callable[[Tensor], Any], Callable[[Tensor], Any]]
+"""A call's input field, the module as a function of it, and the module's result with another output field."""
+
+
+def _first_argument(forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> _AsFieldMap:
+    x, output = _only_field(args, kwargs), None
+    unused, untouched = [(args[1:], kwargs)], _copies(args[1:], kwargs)
+
+    def run(moved: Tensor) -> Any:
+        nonlocal output
+        # `forward` may change its other arguments. The caller sees what the first call does to them.
+        others, named = unused.pop() if unused else _copies(*untouched)
+        output = forward(_like(args[0], moved), *others, **named)
+        return output
+
+    return x, run, lambda y: _like(output, y)
+
+
+def _in_slots(slots: Slots, forward: Callable[..., Any], call: Call) -> _AsFieldMap:
+    arguments, results = map_tensors(Tensor.clone, call.arguments), []
+
+    def run(moved: Tensor) -> Tensor:
+        results[1:] = [call(forward, slots.with_inputs(arguments, [moved]))]
+        return slots.read_outputs(results[-1])[0]
+
+    return slots.read_inputs(arguments)[0], run, lambda y: slots.with_outputs(results[0], [y])
 
 
 def _loss_without_activations(objective: Objective) -> float:

@@ -17,6 +17,8 @@ from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.symmetry._point_layers import LayerKinds, check_layer_kinds
+from equidyn.probes.symmetry._points import BatchGaps, PointMeasurement
 from equidyn.probes.uncertainty import log_stderr
 from equidyn.seeds import private_generator
 from equidyn.symmetry import (
@@ -25,6 +27,7 @@ from equidyn.symmetry import (
     FieldMap,
     Gaps,
     Group,
+    PointSymmetry,
     Undefined,
     averaged,
     call_on_copy,
@@ -79,6 +82,29 @@ def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
     return {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
 
 
+def mean_metrics(by_batch: Sequence[BatchGaps]) -> Metrics:
+    """Each name's mean over all batches, with its suffixes. It is None if any batch's is."""
+    metrics: Metrics = {}
+    for name in dict.fromkeys(name for found in by_batch for name in found):
+        every = [found[name] for found in by_batch if name in found]
+        known = [gaps for gaps in every if gaps is not None]
+        metrics |= gap_metrics(name, _gap_with_stderr(known) if len(known) == len(every) else None)
+        if largest := [gaps.largest for gaps in known if gaps.largest is not None]:
+            metrics[f"{name}_max"] = max(largest) if len(known) == len(every) else None
+    return metrics
+
+
+def check_symmetry(symmetry: object, **of_grids: object) -> None:
+    """Raise `InputError` unless `symmetry` is a `PointSymmetry` or None, and is given without `of_grids`."""
+    if any(isinstance(value, PointSymmetry) for value in of_grids.values()):
+        raise InputError("Pass a PointSymmetry by name, as symmetry=...")
+    if not isinstance(symmetry, PointSymmetry | None):
+        raise InputError(f"symmetry is {symmetry!r}. Pass equidyn.PointSymmetry(group, inputs, outputs).")
+    for name, value in of_grids.items():
+        if symmetry is not None and value is not None:
+            raise InputError(f"{name} is for grids, and symmetry describes points. Leave out one of them.")
+
+
 @dataclass(frozen=True)
 class InputProbe:
     """The base of a probe that transforms the model's inputs, and needs no loss.
@@ -95,19 +121,27 @@ class InputProbe:
             carry field types, and gives None for those of a plain network that did not start equivariant.
             A dict gives `(in_type, out_type)` for module names or globs.
         margin: The output's pixels next to the border that are left out, as padding reaches them.
+        symmetry: For points, graphs and molecules, in place of the types. The input is then the whole
+            batch, and `layers=True` takes the layers that carry irreps; see the guide to points.
     """
 
     in_type: Declared = None
     out_type: Declared = None
-    input_fn: Callable[[Any], Tensor] | None = None
+    input_fn: Callable[[Any], Any] | None = None
     _: KW_ONLY
-    forward_fn: Callable[[Any, Tensor], Tensor] | None = None
-    layers: bool | LayerTypes = False
+    forward_fn: Callable[[Any, Any], Any] | None = None
+    layers: bool | LayerTypes | LayerKinds = False
     margin: int = 0
+    symmetry: PointSymmetry | None = None
 
     def __post_init__(self) -> None:
+        check_symmetry(
+            self.symmetry, in_type=self.in_type, out_type=self.out_type, margin=self.margin or None
+        )
         check_given(self.in_type, self.out_type)
-        if not isinstance(self.layers, bool):
+        if self.symmetry is not None and not isinstance(self.layers, bool):
+            check_layer_kinds(self.layers, int(self.symmetry.group[-1]))
+        elif not isinstance(self.layers, bool):
             check_layer_types("layers", self.layers)
         check_integer("margin", self.margin, least=0)
 
@@ -133,7 +167,7 @@ class InputProbe:
         measured: dict[str, _Measured] = {}
 
         def input_of(index: int) -> Tensor:
-            return (self.input_fn or _first_item)(copy_batch(objective.batches[index]))
+            return (self.input_fn or first_item)(copy_batch(objective.batches[index]))
 
         def measure(index: int) -> dict[str, Gaps | None]:
             nonlocal group
@@ -160,12 +194,11 @@ class InputProbe:
         with objective.measuring("eval"), torch.no_grad():
             starts = [0, *accumulate(len(input_of(index)) for index in range(len(objective.batches) - 1))]
             by_batch = objective.divide(measure)
-        metrics: Metrics = {}
-        for name in dict.fromkeys(name for found in by_batch for name in found):
-            every = [found[name] for found in by_batch if name in found]
-            known = [gaps for gaps in every if gaps is not None]
-            metrics |= gap_metrics(name, _gap_with_stderr(known) if len(known) == len(every) else None)
-        return metrics
+        return mean_metrics(by_batch)
+
+    def _on_points(self) -> PointMeasurement:
+        assert self.symmetry is not None
+        return PointMeasurement(self.symmetry, self.input_fn, self.forward_fn, self.layers)
 
     def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
         if not self.layers:
@@ -186,7 +219,7 @@ def _gap_with_stderr(batches: Sequence[Gaps]) -> EquivarianceGap:
     return replace(gap, stderr=stderr, relative_stderr=relative, centred_stderr=centred)
 
 
-def _first_item(batch: Any) -> Tensor:
+def first_item(batch: Any) -> Tensor:
     item = batch[0] if isinstance(batch, tuple | list) else batch
     if not isinstance(item, Tensor):
         raise InputError("It is unclear which part of a batch is the input. Pass input_fn=lambda batch: ...")
@@ -224,9 +257,15 @@ class Equivariance(InputProbe):
     If the types' own group leaves the grid, `error_on_grid` is the error under the subgroup that keeps it.
     `error` is then None for inputs that are too small to be rotated by interpolation.
 
+    With a `symmetry`, `error` is under its whole group, and `rotation_error`, `reflection_error`,
+    `translation_error` and `permutation_error` are under one kind of motion each. Each output has all of them
+    too, as `equivariance/<output>/error`. `_max` is the largest entry of any difference.
+
     Args:
         group: By default that of the field types, or else the rotations of the grid.
         name: Takes the place of `error` in the metrics, so that several groups can be measured together.
+        samples: With a `symmetry`, the number of random elements for each graph and kind of motion.
+        seed: Fixes those elements.
 
     Examples:
         >>> model = nn.Conv2d(1, 1, 1)  # a 1x1 convolution commutes with rotations
@@ -237,9 +276,14 @@ class Equivariance(InputProbe):
 
     group: str | None = None
     name: str = "error"
+    samples: int = 4
+    seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_symmetry(self.symmetry, group=self.group)
+        check_integer("samples", self.samples, most=_MAX_ANGLES)
+        check_integer("seed", self.seed, least=0)
         if self.group is not None:
             named_group(self.group)
         if not isinstance(self.name, str) or not re.fullmatch(r"\w+", self.name):
@@ -247,6 +291,9 @@ class Equivariance(InputProbe):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
+        if self.symmetry is not None:
+            return mean_metrics(self._on_points().errors(objective, self.name, self.samples, self.seed))
+
         def estimators(f: FieldMap, is_layer: bool) -> Estimators:
             if self.group or is_layer or f.group.keeps_grid:
                 return {(self.name,): lambda x, _: [group_gaps(f, x, self.margin)]}
@@ -285,6 +332,8 @@ class RotationEquivariance(InputProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.symmetry is not None:
+            raise InputError("Pass symmetry to Equivariance, which then gives equivariance/rotation_error.")
         check_integer("seed", self.seed, least=0)
         if not isinstance(self.angles, Sequence):
             check_integer("angles (a count, or a list of degrees)", self.angles, most=_MAX_ANGLES)
@@ -328,7 +377,7 @@ def _refuse_interacting_rows(f: FieldMap, x: Tensor, is_first: bool, is_layer: b
         raise (Undefined if is_layer else InputError)(
             f"The rows of an input of shape {tuple(x.shape)} interact, as the points of one cloud or the "
             "nodes of a graph do, so they cannot have rotations of their own. List the angles, as in "
-            "angles=[30, 100], to rotate each batch as a whole."
+            "angles=[30, 100], to rotate each batch as a whole, or use Equivariance with a PointSymmetry."
         )
 
 

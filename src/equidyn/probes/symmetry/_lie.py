@@ -9,7 +9,7 @@ from torch import Tensor
 from equidyn.errors import InputError, check_choice, check_number
 from equidyn.objective import Objective
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.symmetry._equivariance import Estimators, InputProbe
+from equidyn.probes.symmetry._equivariance import Estimators, InputProbe, mean_metrics
 from equidyn.symmetry import FieldMap, Gaps, Jacobian, Undefined, lie_gaps
 
 _NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
@@ -23,6 +23,9 @@ class LieDerivative(InputProbe):
     `equivariance/lie_scale` (per unit of log scale), with the suffixes of `Equivariance`. The generator L
     uses central differences and rotates the vectors. `InputProbe` describes the other arguments.
     Translation and scale move pixels, so they are refused for inputs that have none, such as points.
+
+    With a `symmetry` there is `lie` and, if its group has them, `lie_translation` (per unit of length), for
+    all outputs and for each. They are always central differences of the exact action, in float64.
 
     Args:
         stride: The model's input pixels to one output pixel, if it takes only one size of input.
@@ -43,6 +46,9 @@ class LieDerivative(InputProbe):
             check_choice("motion", motion, _NAMES)
         if self.stride is not None:
             check_number("stride", self.stride)
+        is_chosen = tuple(self.motions) != tuple(_NAMES)
+        if self.symmetry is not None and (self.stride or (is_chosen and "scale" in self.motions)):
+            raise InputError("stride and the motion 'scale' are for grids. Leave them out with a symmetry.")
 
     def memory_use(self, batches: int) -> MemoryUse:
         """See `ProbeInfo.memory_use`."""
@@ -51,6 +57,10 @@ class LieDerivative(InputProbe):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
+        if self.symmetry is not None:
+            names = {motion: _NAMES[motion] for motion in self.motions if motion != "scale"}
+            by_batch = self._on_points().lie_derivatives(objective, names)
+            return mean_metrics(by_batch) | {"equivariance/lie_finite_difference": 1}
         jacobians = []
 
         def estimators(f: FieldMap, is_layer: bool) -> Estimators:

@@ -1,0 +1,159 @@
+"""The losses of a model of points under random rotations and reflections, and of its mean over them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from equidyn.objective import Objective, map_tensors
+from equidyn.probes.layers import overridden
+from equidyn.probes.symmetry._points import call_on_points, model_input
+from equidyn.probes.symmetry._slots import Call, Slot, Slots, Watched, check_slots, input_slots, output_slots
+from equidyn.seeds import private_generator
+from equidyn.symmetry import Kind, Motion, Points, PointSymmetry, entries, with_entries
+
+_VECTOR, _INVARIANT = Kind("vector"), Kind("invariant")
+
+
+class _NeedsGraph(RuntimeError):
+    """The loss differentiates the prediction, whose graph was not kept."""
+
+
+@dataclass
+class PointAveraging:
+    """`NonEquivariantLoss` with a `PointSymmetry`. `module` is the one that is averaged."""
+
+    symmetry: PointSymmetry
+    input_fn: Callable[[Any], Any] | None
+    forward_fn: Callable[[Any, Any], Any] | None
+    module: nn.Module
+    samples: int
+    seed: int
+
+    def losses(self, objective: Objective) -> tuple[list[float], list[float]]:
+        """Each batch's mean loss under f_g = g^-1 f(g x) over the group, and its loss under the mean of f_g.
+
+        Under MSE, the mean of K samples of f_g has the latter loss plus V / K, and one sample has it plus V,
+        where V is the variance over the group. The two together give it without bias.
+        """
+        forward, keeps_graph = self.module.forward, False
+        slots, points, motions = Slots([], []), None, list[Motion]()
+
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            assert points is not None
+            return _averaged(forward, Call(forward, args, kwargs), slots, points, motions, keeps_graph)
+
+        def loss(index: int, chosen: Sequence[Motion]) -> float:
+            nonlocal keeps_graph
+            motions[:] = chosen
+            objective.count(len(chosen) / 3, index)  # the view counts the call on the unmoved input
+            try:
+                return view.on_batches([index]).loss()
+            except _NeedsGraph:
+                keeps_graph = True
+                return view.on_batches([index]).loss()
+
+        def measure(index: int) -> tuple[float, float]:
+            nonlocal slots, points, keeps_graph
+            points, keeps_graph = model_input(self.symmetry, self.input_fn, objective.batches[index]), False
+            slots = self._slots(objective, objective.batches[index], points, forward)
+            objective.count(2 / 3 if self.forward_fn is None else 4 / 3, index)
+            drawn = points.draw(
+                "linear", self.samples, private_generator(self.seed, f"loss of batch {index}")
+            )
+            augmented = sum(loss(index, [motion]) for motion in drawn) / self.samples
+            of_mean = loss(index, drawn)
+            return augmented, of_mean - (augmented - of_mean) / (self.samples - 1)
+
+        with overridden(objective, lambda: {(self.module, "forward"): predict}) as view:
+            found = view.divide(measure)
+        return [augmented for augmented, _ in found], [averaged for _, averaged in found]
+
+    def _slots(self, objective: Objective, batch: Any, points: Points, forward: Callable[..., Any]) -> Slots:
+        model = objective.model
+
+        def caller(x: Any) -> Any:
+            if self.forward_fn:
+                return self.forward_fn(model, x)
+            if self.input_fn:
+                return model(x)
+            is_part = Points.is_first_item(self.symmetry, batch)
+            return objective.loss_fn(model, with_entries(_copy(batch), {"0": x}) if is_part else x)
+
+        def watch(x: Any) -> Watched:
+            return Watched.of(self.module, forward, partial(call_on_points, caller, points, x))
+
+        # A rotation times a reflection tells every kind from every other.
+        generator = private_generator(0, "slots")
+        matrix = points.draw("rotation", 1, generator)[0].matrix
+        if points.reflects:
+            matrix = matrix @ points.draw("reflection", 1, generator)[0].matrix
+        motion = Motion.linear(matrix)
+        move, back = _moves(points, motion)
+        own, moved = watch(points.x), watch(points.moved(motion))
+        declared = {k: x for k, x in points.read_inputs(points.x).items() if not points.inputs[k].is_constant}
+        inputs = input_slots(own, moved, declared, move)
+        if self.forward_fn is None:
+            outputs, paths = points.read_outputs(own.result), points.output_paths(own.result)
+            return Slots(inputs, [Slot(paths[key], key, tuple(range(y.ndim))) for key, y in outputs.items()])
+        found = output_slots(own.result, points.read_outputs(own.output))
+        if not found and isinstance(own.result, Tensor):  # such as the atoms' energies, before their sum
+            found = [Slot("", "<invariant>", tuple(range(own.result.ndim)))]
+        slots = Slots(inputs, found)
+
+        def run() -> dict[str, Tensor]:
+            return points.read_outputs(call_on_points(caller, points, points.x))
+
+        check_slots(slots, self.module, forward, run, points.read_outputs(moved.output), move, back)
+        return slots
+
+
+def _moves(points: Points, motion: Motion) -> tuple[Callable[[str, Tensor], Tensor], ...]:
+    """The motion's action on the inputs, and its inverse's on the outputs."""
+    inverse = motion.inverse()
+
+    def move(key: str, x: Tensor) -> Tensor:
+        kind = points.inputs.get(key, _VECTOR)
+        kind.check(x, f"The argument {key!r}", points.dim)
+        return points.act(key, kind, x, motion)
+
+    return move, lambda key, y: points.act(key, points.outputs.get(key, _INVARIANT), y, inverse)
+
+
+def _copy(arguments: Any) -> Any:
+    """Tensors keep their graphs, since the loss may differentiate by them."""
+    return map_tensors(Tensor.clone, arguments)
+
+
+def _averaged(
+    forward: Callable[..., Any],
+    call: Call,
+    slots: Slots,
+    points: Points,
+    motions: Sequence[Motion],
+    keeps_graph: bool,
+) -> Any:
+    """The module's result, with its declared outputs replaced by their mean of g^-1 f(g x)."""
+    given, arguments = entries(call.arguments), _copy(call.arguments)
+    result = call(forward, call.arguments)
+    # The module may be what marks the positions by which the loss then differentiates.
+    marked = {s.path: given[s.path] for s in slots.inputs if s.path in given and given[s.path].requires_grad}
+    arguments = with_entries(arguments, marked)
+    own = slots.read_outputs(result)
+    totals = [0 * y.detach() for y in own]  # of the differences from f(x), so that an offset costs no digits
+    for motion in motions:
+        values = slots.pulled_back(partial(call, forward), arguments, *_moves(points, motion))
+        changes = [value - y for value, y in zip(values, own, strict=True)]
+        totals = [t + (c if keeps_graph else c.detach()) for t, c in zip(totals, changes, strict=True)]
+        del values, changes  # and their graphs with them, before the next is built
+    means = [y + total / len(motions) for y, total in zip(own, totals, strict=True)]
+    for mean in means:
+        if mean.requires_grad and not keeps_graph:
+            mean.register_hook(_ask_for_graph)
+    return slots.with_outputs(result, means)
+
+
+def _ask_for_graph(_: Tensor) -> None:
+    raise _NeedsGraph
