@@ -6,11 +6,20 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
+
+Location: TypeAlias = str | os.PathLike[str]
+"""A path as a public function takes it."""
 
 SCRATCH = ".*.part"
 """Matches what a writer leaves behind if it is killed."""
 
 _DIRECTORY_FLAG = 0x10  # of a zip entry's attributes
+
+
+def as_path(location: Location) -> Path:
+    """With `~` expanded, as a shell would."""
+    return Path(location).expanduser()
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from torch.utils.data import TensorDataset
 from equidyn.data._cache import download
 from equidyn.data._splits import Load, Splits, staged
 from equidyn.errors import InputError, check_choice, check_integer, check_number
+from equidyn.files import Location, as_path
 from equidyn.seeds import private_generator
 from equidyn.symmetry import FieldType
 
@@ -62,7 +63,7 @@ _SOURCES = {
 
 @staged
 def idx_images(
-    data_dir: Path, fallback: str | None = "mnist", mirror: str | None = None, val_fraction: float = 0.05
+    data_dir: Location, fallback: str | None = "mnist", mirror: str | None = None, val_fraction: float = 0.05
 ) -> Load:
     """Images to classify, from the four IDX files of MNIST or of a set in its format.
 
@@ -76,13 +77,14 @@ def idx_images(
     Returns:
         Images `[1, y, x]` in [0, 1], and their class indices.
     """
+    data_dir = as_path(data_dir)
     _check(fallback, val_fraction)
     return lambda: _load(data_dir, fallback, mirror, val_fraction)
 
 
 @staged
 def rotated_images(
-    data_dir: Path,
+    data_dir: Location,
     fallback: str | None = "mnist",
     mirror: str | None = None,
     val_fraction: float = 0.05,
@@ -97,6 +99,7 @@ def rotated_images(
         seed: Chooses the angles.
         upright_training: Whether to rotate only the test images.
     """
+    data_dir = as_path(data_dir)
     _check(fallback, val_fraction)
     check_integer("data.seed", seed, least=0)
     if not isinstance(upright_training, bool):

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, ParamSpec
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from equidyn.errors import InputError
+from equidyn.files import Location
 from equidyn.seeds import private_generator
 
 Examples = Any
@@ -110,7 +110,7 @@ def staged(plan: Callable[Settings, Load]) -> Callable[Settings, Splits]:
     return load
 
 
-def check_settings(data: partial[Any], data_dir: Path) -> None:
+def check_settings(data: partial[Any], data_dir: Location) -> None:
     """Check a data set's arguments without simulating, downloading or reading anything.
 
     Args:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from equidyn.data._windows import (
     split_ranges,
 )
 from equidyn.errors import InputError, check_integer, check_number
+from equidyn.files import Location, as_path
 from equidyn.memory import check_fits
 from equidyn.seeds import private_generator
 
@@ -30,7 +30,7 @@ _SPIN_UP = 25  # intervals
 
 @staged
 def turbulence(
-    data_dir: Path,
+    data_dir: Location,
     resolution: int = 32,
     length: int = 50,
     anisotropy: float = 0.0,
@@ -66,6 +66,7 @@ def turbulence(
         Velocities: coarse inputs `[frames * 3, z, y, x]`, and as targets the middle frame `[3, z, y, x]` on
         the fine grid.
     """
+    data_dir = as_path(data_dir)
     check_integer("data.resolution", resolution, least=8)
     if resolution % 2:
         raise InputError(f"data.resolution is {resolution}. Set it to an even number.")

@@ -23,6 +23,7 @@ from equidyn.data._splits import Load, Splits, staged
 from equidyn.data._windows import ForecastWindows
 from equidyn.data.files import files_in, only_part
 from equidyn.errors import InputError, check_choice, check_integer
+from equidyn.files import Location, as_path
 from equidyn.memory import check_fits
 from equidyn.symmetry import FieldType
 
@@ -32,7 +33,7 @@ _VAL_START, _TEST_START = 30, 40
 
 @staged
 def smoke_plumes(
-    data_dir: Path,
+    data_dir: Location,
     level: int = 0,
     resolution: int = 32,
     rollout: int = 6,
@@ -59,6 +60,7 @@ def smoke_plumes(
         Velocities: inputs `[2, y, x]` and targets `[steps, 2, y, x]`. `facts["equivariance_error"]` is the
         mean absolute difference between two plumes that are rotated to point the same way.
     """
+    data_dir = as_path(data_dir)
     check_integer("data.level", level, least=0, most=9)
     check_integer("data.resolution", resolution, least=8)
     check_integer("data.rollout", rollout, most=_FRAMES - _TEST_START)
@@ -153,7 +155,7 @@ _LENGTH, _BOUNDARIES = 310, (12, 172, 212, 281, 131)
 
 @staged
 def smoke_family(
-    data_dir: Path,
+    data_dir: Location,
     symmetry: str,
     resolution: int = 32,
     length: int = 100,
@@ -177,6 +179,7 @@ def smoke_family(
     Returns:
         Velocities: inputs `[frames * 2, y, x]` and targets `[steps, 2, y, x]`.
     """
+    data_dir = as_path(data_dir)
     check_choice("data.symmetry", symmetry, _SIMULATIONS)
     check_integer("data.resolution", resolution, least=8)
     check_integer("data.length", length, least=8)

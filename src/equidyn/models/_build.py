@@ -17,7 +17,7 @@ from equidyn.config import defaults, upgrade, validate
 from equidyn.config.schema import OFFERED
 from equidyn.config.targets import bind, check_trusted
 from equidyn.errors import InputError, check_choice, check_integer
-from equidyn.files import check_archive
+from equidyn.files import Location, as_path, check_archive
 from equidyn.models._convolution import Convolution, Layer, PlainConv, forked_rng
 from equidyn.models._group import (
     GroupConv,
@@ -349,7 +349,7 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
     return restore_network(read_checkpoint(path), path, trust)
 
 
-def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Network:
+def restore_network(content: Mapping[str, Any], path: Location, trust: bool) -> Network:
     """Rebuild a checkpoint's network in eval mode, without advancing torch's generators.
 
     Args:
@@ -357,6 +357,7 @@ def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Netw
         path: The checkpoint's file, to name in messages.
         trust: As in `load_model`.
     """
+    path = as_path(path)
     config = content["config"]
     check_trusted({"model": config["model"]}, path, trust, fix="pass trust=True")
     with forked_rng():
@@ -380,13 +381,14 @@ def restore_network(content: Mapping[str, Any], path: Path, trust: bool) -> Netw
     return network.train().eval()  # so that those filters are of the loaded weights
 
 
-def read_checkpoint(path: Path, lazy: bool = False) -> Any:
+def read_checkpoint(path: Location, lazy: bool = False) -> Any:
     """Read a checkpoint's dict of plain data and CPU tensors. No code in the file is run.
 
     Args:
         path: A `.ckpt` file that equidyn wrote.
         lazy: Memory-map the tensors, so that only those that are used are read.
     """
+    path = as_path(path)
     try:
         check_archive(path)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)

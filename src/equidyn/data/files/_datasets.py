@@ -42,6 +42,7 @@ from equidyn.data.files._series import (
     units_of,
 )
 from equidyn.errors import InputError, check_choice, check_integer
+from equidyn.files import Location, as_path
 from equidyn.memory import check_fits
 from equidyn.seeds import private_generator
 
@@ -51,8 +52,8 @@ READER = 2
 
 @staged
 def fields(
-    data_dir: Path,
-    path: str | Path,
+    data_dir: Location,
+    path: Location,
     task: Mapping[str, Any],
     key: str | Sequence[str] | None = None,
     axes: str | None = None,
@@ -103,10 +104,11 @@ def fields(
         >>> import numpy, tempfile
         >>> with tempfile.TemporaryDirectory() as name:
         ...     numpy.save(path := Path(name, "flow.npy"), numpy.ones((20, 2, 4, 5)))
-        ...     splits = fields(Path(name), path, {"name": "forecast", "inputs": ["vector"], "frames": 3})
+        ...     splits = fields(name, path, {"name": "forecast", "inputs": ["vector"], "frames": 3})
         >>> [tuple(part.shape) for part in splits.train[0]]
         [(6, 4, 5), (1, 2, 4, 5)]
     """
+    data_dir = as_path(data_dir)
     check_choice("task.name", task["name"], ("forecast", "super_resolve", "classify"))
     sizes, dimensions = _field_sizes(task), task.get("dimensions", 2)
     successive = task["name"] == "forecast" or task.get("frames", 1) != 1
@@ -176,8 +178,8 @@ _VELOCITY = re.compile(r"[Vv]elocity_(\d+)")
 
 @staged
 def jhtdb_cutouts(
-    data_dir: Path,
-    path: str | Path,
+    data_dir: Location,
+    path: Location,
     task: Mapping[str, Any],
     val_fraction: float = 0.15,
     test_fraction: float = 0.15,
@@ -192,6 +194,7 @@ def jhtdb_cutouts(
 
     The arguments and the shapes of the examples are those of `fields`.
     """
+    data_dir = as_path(data_dir)
     if _field_sizes(task) != [3]:
         raise InputError("Cutouts hold one 3D velocity. Set task.inputs=[vector] and task.dimensions=3.")
     windowing = _Windowing(task, val_fraction, test_fraction, patch, stride)
