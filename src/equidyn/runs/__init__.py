@@ -8,10 +8,12 @@ checkpoints/
 measurements/N.json  the settings and status of the N-th `equidyn measure`
 ```
 
-`load_runs` reads any number of them into one table.
+`load_runs` reads any number of them into one table, and `pack_runs` puts them into one file.
 """
 
 from equidyn.config import differences, flatten, is_incidental
+from equidyn.runs._find import check_repeatable as check_repeatable
+from equidyn.runs._find import find_runs as find_runs
 from equidyn.runs._folder import CHECKPOINTS as CHECKPOINTS
 from equidyn.runs._folder import (
     FORMAT,
@@ -41,6 +43,7 @@ from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks
 from equidyn.runs._metrics import metric_differences as metric_differences
 from equidyn.runs._metrics import read_metrics
+from equidyn.runs._pack import pack_runs
 
 __all__ = [
     "FORMAT",
@@ -55,6 +58,7 @@ __all__ = [
     "is_held",
     "is_incidental",
     "load_runs",
+    "pack_runs",
     "read_metrics",
     "read_settings",
 ]

@@ -10,14 +10,15 @@ from datetime import datetime
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import yaml
 from filelock import FileLock, Timeout
 
-from equidyn.config.limits import MOST_STORED_BYTES, check_content, check_yaml, read_bounded
+from equidyn.config.limits import MOST_STORED_BYTES, MOST_VALUES, check_content, check_yaml, read_bounded
 from equidyn.errors import InputError
-from equidyn.files import SCRATCH, flush, is_disk_full, replace_text
+from equidyn.files import SCRATCH, Location, as_path, flush, is_disk_full, replace_text
+from equidyn.runs._archive import Place, locate
 from equidyn.runs._metrics import METRICS, START, Mark, append_metrics, next_mark, truncate_metrics
 
 FORMAT = 1
@@ -25,6 +26,7 @@ FORMAT = 1
 
 CONFIG, META, CHECKPOINTS, LOCK = "config.yaml", "meta.json", "checkpoints", ".training.lock"
 
+_Place = TypeVar("_Place", bound=Place)
 _LOCK_TIMEOUT = 0.5  # seconds; `is_held` takes the lock for an instant
 _TOP_LEVEL_KEY = re.compile(r"(?<=\n)(?=\w+:\s)")
 _MAX_SECTIONS = 100
@@ -46,7 +48,7 @@ class RunFolder:
         >>> from tempfile import TemporaryDirectory
         >>> from equidyn import load_runs
         >>> with TemporaryDirectory() as path:
-        ...     run = RunFolder(Path(path), {"seed": 0}, {})
+        ...     run = RunFolder(path, {"seed": 0}, {})
         ...     run.append(step=10, epoch=0, metrics={"val/loss": 0.5})
         ...     run.record(status="finished")
         ...     load_runs(path)[["step", "metric", "value", "seed", "status"]]
@@ -54,7 +56,8 @@ class RunFolder:
         0    10  val/loss    0.5     0  finished
     """
 
-    def __init__(self, path: Path, config: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+    def __init__(self, path: Location, config: Mapping[str, Any], meta: Mapping[str, Any]) -> None:
+        path = as_path(path)
         check_unused(path)
         self._open(path, {}, START)
         try:
@@ -71,8 +74,9 @@ class RunFolder:
             raise InputError(f"Cannot write into {path}: {error.strerror}. Choose another run_dir.") from None
 
     @classmethod
-    def reopen(cls, path: Path, meta: Mapping[str, Any], mark: Mark, aside: Path) -> "RunFolder":
+    def reopen(cls, path: Location, meta: Mapping[str, Any], mark: Mark, aside: Location) -> "RunFolder":
         """Resume at a checkpoint's `mark`, with `meta` as meta.json. Later metrics move to `aside`."""
+        path, aside = as_path(path), as_path(aside)
         folder = cls.__new__(cls)
         folder._open(path, meta, mark)
         folder.checkpoints.mkdir(exist_ok=True)
@@ -119,7 +123,8 @@ class Measurement:
         number: The run's next free number, counted from 1. Each of its lines of metrics carries it.
     """
 
-    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Location, record: Mapping[str, Any]) -> None:
+        folder = as_path(folder)
         self.folder, self._record = folder, dict(record)
         try:
             measurement_file(folder, 1).parent.mkdir(exist_ok=True)
@@ -157,9 +162,9 @@ def _create_exclusively(path: Path) -> bool:
     return True
 
 
-def measurement_file(folder: Path, number: int) -> Path:
+def measurement_file(folder: _Place, number: int) -> _Place:
     """Where the settings and status of a run's measurement are."""
-    return folder / "measurements" / f"{number}.json"
+    return cast(_Place, folder / "measurements" / f"{number}.json")
 
 
 # Choosing a folder
@@ -180,8 +185,9 @@ def fresh_folder(config: Mapping[str, Any]) -> Path:
     return path
 
 
-def check_unused(path: Path) -> None:
+def check_unused(path: Location) -> None:
     """Raise InputError if `path` is a file, or holds any part of a run."""
+    path = as_path(path)
     if path.is_file():
         raise InputError(f"run_dir {path} is a file. Choose a folder.")
     for name in (META, METRICS, CONFIG, CHECKPOINTS):
@@ -227,8 +233,9 @@ def holding(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def is_held(path: Path) -> bool:
+def is_held(path: Location) -> bool:
     """Whether a live process is training in `path`."""
+    path = as_path(path)
     try:
         if (path / LOCK).exists():
             with FileLock(path / LOCK, timeout=_LOCK_TIMEOUT):
@@ -249,14 +256,15 @@ def in_use(path: Path) -> InputError:
 # Reading
 
 
-def read_settings(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A run's config.yaml and meta.json, as they are stored."""
+def read_settings(folder: Location) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's config.yaml and meta.json, as they are stored. The run may be in a pack."""
+    folder = locate(folder)
     meta = read_json(folder / META)
     check_format(meta.get("format"), folder / META)
     return read_stored_yaml(folder / CONFIG), meta
 
 
-def check_format(found: object, source: Path) -> None:
+def check_format(found: object, source: Location) -> None:
     """Raise InputError unless `found`, the format number in the file `source`, can be read."""
     if isinstance(found, int) and found > FORMAT:
         raise InputError(f"{source} has format {found}; this equidyn reads up to {FORMAT}. Upgrade equidyn.")
@@ -264,27 +272,29 @@ def check_format(found: object, source: Path) -> None:
         raise InputError(f"{source} was not written by equidyn: it has no format number. Check the path.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Place) -> dict[str, Any]:
     """The mapping in a JSON file. Raises InputError if it is missing or damaged."""
-    return _read_mapping(path, lambda: json.loads(path.read_text("utf-8-sig")))
+    return read_mapping(path, lambda: json.loads(path.read_bytes().decode("utf-8-sig")))
 
 
-def read_stored_yaml(path: Path) -> dict[str, Any]:
+def read_stored_yaml(path: Place) -> dict[str, Any]:
     """The mapping in a YAML file that equidyn wrote: plain data, within the size limits of any config."""
 
     def parse() -> Any:
-        text = read_bounded(path, MOST_STORED_BYTES).decode("utf-8-sig")
+        text = read_bounded(cast(Path, path), MOST_STORED_BYTES).decode("utf-8-sig")
         try:
             content = _parse_by_section(text)
-            check_content(content, "it")
+            if len(text) > MOST_VALUES // 2:  # the sections of a shorter one cannot add up to too much
+                check_content(content, "it")
         except InputError as error:
             raise InputError(f"Cannot read {path}: {error}") from None
         return content
 
-    return _read_mapping(path, parse)
+    return read_mapping(path, parse)
 
 
-def _read_mapping(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
+def read_mapping(path: Place, parse: Callable[[], Any]) -> dict[str, Any]:
+    """What `parse` makes of the file `path`, or an InputError that names the file."""
     try:
         content = parse()
     except InputError:
@@ -298,26 +308,27 @@ def _read_mapping(path: Path, parse: Callable[[], Any]) -> dict[str, Any]:
     return content
 
 
-def _parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, loader: Any = _LOADER) -> Any:
+    """The document, once its size has been checked."""
     check_yaml(yaml.parse(text, _LOADER), "it")
-    return yaml.load(text, _LOADER)
+    return yaml.load(text, loader)
 
 
 def _parse_by_section(text: str) -> Any:
     """YAML is slow to parse, and the runs of a sweep share most sections, so each is parsed once."""
     sections = _TOP_LEVEL_KEY.split(text)
     if "*" in text or len(sections) > _MAX_SECTIONS:  # aliases reach across them, and are counted together
-        return _parse_yaml(text)
+        return parse_yaml(text)
     config: dict[str, Any] = {}
     try:
         for section in sections:
             config |= pickle.loads(_parse_section(section))
     except (yaml.YAMLError, TypeError):  # such as a comment before the first key
-        return _parse_yaml(text)
+        return parse_yaml(text)
     return config
 
 
 @lru_cache(maxsize=256)
 def _parse_section(text: str) -> bytes:
     """Pickled here, so that each caller gets a copy of its own."""
-    return pickle.dumps(_parse_yaml(text))
+    return pickle.dumps(parse_yaml(text))

@@ -1,26 +1,26 @@
 """Reading run folders into one table."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from equidyn.config import completed, flatten
-from equidyn.errors import InputError
-from equidyn.runs._folder import META, is_stub, measurement_file, read_json, read_settings
+from equidyn.files import Location
+from equidyn.runs._archive import Place
+from equidyn.runs._csv_logger import read_csv_columns, read_hparams
+from equidyn.runs._find import find_runs
+from equidyn.runs._folder import measurement_file, read_json, read_settings
 from equidyn.runs._logged import LOGGED
 from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Location = str | PathLike[str]
-
-_OWN_COLUMNS = {"run", *Columns._fields, "status", "diverged", "processes", "fingerprint", "train_examples"}
+_VALUE_COLUMNS = ("step", "epoch", "metric", "value", "measurement")
+_OWN_COLUMNS = {"run", *_VALUE_COLUMNS, "status", "diverged", "processes", "fingerprint", "train_examples"}
 _MAX_COPIED_CELLS = 20_000_000
 _broadcast_blocks: list["pd.DataFrame"] = []
 
@@ -29,8 +29,8 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
     """Read every run in or below `paths` into one long table, with a row for each value of each metric.
 
     Args:
-        *paths: Run folders or folders of them, or lists of these. Links are followed, and folders whose
-            names start with a dot are passed over.
+        *paths: Run folders, folders of Lightning's CSVLogger, packs from `equidyn pack`, folders of any of
+            these, or lists. Links are followed, and folders whose names start with a dot are passed over.
 
     Returns:
         A pandas table with these columns:
@@ -69,26 +69,35 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
     import pandas as pd
 
     # There is one row of settings for each run and each measurement. A value's owner is its index.
-    parts, owners, settings = [], [], list[dict[str, Any]]()
-    for folder in _find_runs(paths):
-        config, meta = read_settings(folder)
-        found = read_columns(folder)
+    parts, owners, settings, codes = [], [], list[dict[str, Any]](), dict[str, int]()
+    for folder in find_runs(paths):
+        config, meta, found = _read_run(folder)
         if not len(found.value) and keep_empty:
             found = as_columns([{"step": 0, "epoch": 0, "": None}])
         elif not len(found.value):
-            warnings.warn(f"{folder / METRICS} has no metrics yet, so its run has no rows.", stacklevel=3)
+            warnings.warn(f"{folder} has no metrics yet, so its run has no rows.", stacklevel=3)
         numbers = np.union1d([0], found.measurement[found.measurement != 0])
-        parts.append(found)
+        shared_codes = np.array([codes.setdefault(name, len(codes)) for name in found.names], np.int32)
+        parts.append(found._replace(metric=shared_codes[found.metric])[: len(_VALUE_COLUMNS)])
         owners.append(len(settings) + numbers.searchsorted(found.measurement))
         settings += [_settings_row(folder, config, meta, number) for number in numbers.tolist()]
     table, owner = pd.DataFrame(settings), np.concatenate(owners)
-    values = dict(zip(Columns._fields, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    values = dict(zip(_VALUE_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    del parts, owners
+    values["metric"] = pd.Series([*codes, ""]).array.take(values["metric"])  # text, even if there is none
     rows = pd.DataFrame({"run": table["run"].array.take(owner), **values}, copy=False)
     return pd.concat([rows, *_repeat_rows(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)
 
 
+def _read_run(folder: Place) -> tuple[dict[str, Any], dict[str, Any], Columns]:
+    """Its config, its meta.json and its values."""
+    if (folder / METRICS).is_file():
+        return *read_settings(folder), read_columns(folder)
+    return read_hparams(folder), {LOGGED: {}, "processes": None}, read_csv_columns(folder)
+
+
 def _settings_row(
-    folder: Path, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
+    folder: Place, config: Mapping[str, Any], meta: Mapping[str, Any], number: int
 ) -> dict[str, Any]:
     record = read_json(measurement_file(folder, number)) if number else meta
     status = meta.get("status")
@@ -104,7 +113,7 @@ def _settings_row(
     flat = completed(config) if "model" in config and LOGGED not in meta else flatten(config)
     flat = {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in flat.items()}
     return flat | {
-        "run": folder.as_posix(),
+        "run": Path(folder).as_posix(),
         "status": status,
         # The first release said so in the error alone.
         "diverged": bool(meta.get("diverged", "Training diverged" in str(meta.get("error")))),
@@ -137,41 +146,3 @@ def _repeat_rows(table: "pd.DataFrame", owner: np.ndarray) -> Iterator["pd.DataF
         # While this frame lives, pandas copies a column before writing to it. It holds one row.
         _broadcast_blocks.append(pd.DataFrame(view, columns=kinds.index, dtype=cells.dtype, copy=False))
         yield _broadcast_blocks[-1]
-
-
-def _find_runs(paths: Iterable[Location | Iterable[Location]]) -> list[Path]:
-    roots = [
-        Path(p).expanduser() for item in paths for p in ([item] if isinstance(item, str | PathLike) else item)
-    ]
-    if not roots:
-        raise InputError("No runs were named. Pass a run folder, or a folder of them.")
-    found: dict[Path, Path] = {}
-    for root in roots:
-        if not root.is_dir():
-            raise InputError(f"{root} is not a folder. Pass a run folder, or a folder of them.")
-        folders = list(_runs_below(root, set()))
-        if not folders:
-            raise InputError(
-                f"There is no run in {root}: no {METRICS} below it. Check the path, or train first."
-            )
-        for folder in folders:
-            found.setdefault(folder.resolve(), folder)
-    return list(found.values())
-
-
-def _runs_below(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Unlike rglob, this follows links, which is how users gather runs."""
-    if (real := folder.resolve()) in visited:
-        return
-    visited.add(real)
-    with os.scandir(folder) as entries:
-        is_folder = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
-    if is_folder.get(METRICS) is False:
-        if META not in is_folder and is_stub(folder):
-            warnings.warn(f"The run in {folder} has not begun, and is left out.", stacklevel=1)
-            return
-        yield folder
-        is_folder |= dict.fromkeys(("checkpoints", "wandb", "tensorboard"), False)
-    for name in sorted(is_folder):
-        if is_folder[name]:
-            yield from _runs_below(folder / name, visited)

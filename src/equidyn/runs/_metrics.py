@@ -6,11 +6,13 @@ A line is a JSON object with `step`, `epoch` and any metrics. Those of `equidyn 
 import json
 import math
 import os
+import re
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,7 +21,8 @@ import orjson
 from filelock import FileLock
 
 from equidyn.errors import InputError
-from equidyn.files import replacing
+from equidyn.files import Location, replacing
+from equidyn.runs._archive import Place, locate
 
 METRICS = "metrics.jsonl"
 
@@ -33,6 +36,7 @@ START: Mark = (0, 0)
 """The mark of an empty file."""
 
 _ESCAPED = {name: f"metric:{name}" for name in ("step", "epoch", "measurement")}
+_UNESCAPED = {key: name for name, key in _ESCAPED.items()}
 _PARSE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
 
 
@@ -139,30 +143,41 @@ def _rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
 
 
 class Columns(NamedTuple):
-    """Arrays of shape `[values]`: one entry for each metric of each line. Null is NaN."""
+    """Arrays of shape `[values]`, one entry for each metric of each line, and the names of the metrics.
+
+    `metric` indexes `names`. Null is NaN.
+    """
 
     step: np.ndarray
     epoch: np.ndarray
     metric: np.ndarray
     value: np.ndarray
     measurement: np.ndarray
+    names: list[str]
+
+    @classmethod
+    def empty(cls) -> "Columns":
+        integers = np.zeros(0, np.int64)
+        return cls(integers, integers, integers, np.zeros(0), integers, [])
 
 
-def read_metrics(folder: Path) -> Iterator[tuple[int, int, str, float, int]]:
+def read_metrics(folder: Location) -> Iterator[tuple[int, int, str, float, int]]:
     """Each value of a run, as `(step, epoch, metric, value, measurement)`. Training's measurement is 0."""
-    return zip(*(column.tolist() for column in read_columns(folder)), strict=True)
+    found = read_columns(locate(folder))
+    step, epoch, codes, value, measurement = (column.tolist() for column in found[:5])
+    return zip(step, epoch, map(found.names.__getitem__, codes), value, measurement, strict=True)
 
 
-def read_columns(folder: Path) -> Columns:
+def read_columns(folder: Place) -> Columns:
     """A run's values. An unfinished last line is left out with a warning; other damage is refused."""
     path = folder / METRICS
-    with suppress(OSError, *_PARSE_ERRORS):  # the usual file, in one call
-        content = path.read_bytes().rstrip()
-        rows = orjson.loads(b"[%b]" % content.replace(b"\n", b","))
-        if len(rows) == content.count(b"\n") + 1:
-            return as_columns(rows)
     try:
-        lines, rows = path.read_text("utf-8-sig").split("\n"), []
+        content = path.read_bytes()
+        with suppress(*_PARSE_ERRORS):  # the usual file, in one call
+            joined = content.rstrip().split(b"\n")
+            if len(rows := orjson.loads(b"[%b]" % b",".join(joined))) == len(joined):
+                return as_columns(rows)
+        lines, rows = re.split(r"\r\n?|\n", content.decode("utf-8-sig")), []
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore the file, or leave this run out.") from None
     for number, line in enumerate(lines, start=1):
@@ -170,7 +185,7 @@ def read_columns(folder: Path) -> Columns:
             continue
         try:
             row = json.loads(line)  # unlike orjson, this takes another writer's NaN
-            as_columns([row.copy()])
+            as_columns([row])
             rows.append(row)
         except _PARSE_ERRORS:
             if number < len(lines):
@@ -180,19 +195,27 @@ def read_columns(folder: Path) -> Columns:
 
 
 def as_columns(rows: list[dict[str, Any]]) -> Columns:
-    """The values of parsed lines, which lose their `step`, `epoch` and `measurement`."""
-    step = np.fromiter([row.pop("step") for row in rows], np.int64)
-    epoch = np.fromiter([row.pop("epoch") for row in rows], np.int64)
-    measurement = np.fromiter([row.pop("measurement", 0) for row in rows], np.int64)
-    counts = np.fromiter(map(len, rows), np.int64)
-    metric = np.fromiter(chain.from_iterable(rows), object, counts.sum())
-    for name, key in _ESCAPED.items():
-        metric[metric == key] = name
-    value = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, counts.sum())
-    return Columns(step.repeat(counts), epoch.repeat(counts), metric, value, measurement.repeat(counts))
+    """The values of parsed lines."""
+    if not rows:
+        return Columns.empty()
+    # Each key gets the next number when it is first met. A line's own three keys have the first.
+    numbers = defaultdict(count(len(_ESCAPED)).__next__, zip(_ESCAPED, count()))
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    codes = np.fromiter(map(numbers.__getitem__, chain.from_iterable(rows)), np.int32, counts.sum())
+    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(codes))
+    line = np.arange(len(rows)).repeat(counts)
+    own = np.full((len(_ESCAPED), len(rows)), [[np.nan], [np.nan], [0]])
+    is_own = codes < len(_ESCAPED)
+    own[codes[is_own], line[is_own]] = values[is_own]
+    if not (np.abs(own) <= 2**53).all():
+        raise ValueError("A line lacks its step or its epoch.")
+    at = np.flatnonzero(~is_own)
+    step, epoch, measurement = own.astype(np.int64).take(line[at], axis=1)
+    names = [_UNESCAPED.get(key, key) for key in islice(numbers, len(_ESCAPED), None)]
+    return Columns(step, epoch, codes[at] - len(_ESCAPED), values[at], measurement, names)
 
 
-def metric_differences(stored: Path, repeat: Path) -> dict[str, float]:
+def metric_differences(stored: Location, repeat: Location) -> dict[str, float]:
     """For each metric of training in `stored`, `max |a - b| / max(|a|, |b|)`, each maximum over all steps.
 
     It is infinite if the two runs have the metric at different steps, or if only one has a null. A metric
