@@ -1,12 +1,13 @@
 """Reverse mode, forward mode and vmap for the partial derivatives of the form, to any order."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import _pop_mode_temporarily
 
 from equidyn.ops import _library
 from equidyn.ops._form import (
@@ -20,11 +21,13 @@ from equidyn.ops._form import (
     Operands,
     Options,
     Request,
+    forward_request,
     partial_dtype,
     partial_shape,
     present,
-    working_dtype,
 )
+from equidyn.ops._layout import can_lift_mode
+from equidyn.ops._plan import Plan
 
 
 def partials(options: Options, operands: Operands, places: Mapping[int, bool]) -> dict[int, Tensor]:
@@ -93,6 +96,21 @@ def _given(places: Iterable[int], values: Iterable[Tensor | None]) -> dict[int, 
     return {place: value for place, value in zip(places, values, strict=True) if value is not None}
 
 
+def _gradients(
+    request: Request, operands: Operands, needs: Sequence[bool], gradients: Operands
+) -> list[Tensor | None]:
+    if can_lift_mode():
+        with _pop_mode_temporarily():
+            return _gradients(request, operands, needs, gradients)
+    needed = {place: present(operands[place]).dtype for place, is_needed in enumerate(needs) if is_needed}
+    along = _given(request.wanted, gradients)
+    # The terms are new tensors, so unless a transform is recording, the first can take the sum.
+    add = torch.add if _is_recorded((*operands, *gradients)) or _is_legacy_batched(gradients) else Tensor.add_
+    totals = _second_partials(request.options, operands, along, needed, add)
+    # Autograd rounds each gradient to the dtype of its operand.
+    return [totals.get(place) for place in range(len(operands))]
+
+
 class _Partials(torch.autograd.Function):
     @staticmethod
     def forward(request: Request, *operands: Tensor | None) -> tuple[Tensor, ...]:
@@ -108,20 +126,7 @@ class _Partials(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        request, operands = ctx.request, ctx.saved_tensors
-        needed = {
-            place: operands[place].dtype for place, needs in enumerate(ctx.needs_input_grad[1:]) if needs
-        }
-        along = _given(request.wanted, gradients)
-        # The terms are new tensors, so unless a transform is recording, the first can take the sum.
-        add = (
-            torch.add
-            if _is_recorded((*operands, *gradients)) or _is_legacy_batched(gradients)
-            else Tensor.add_
-        )
-        totals = _second_partials(request.options, operands, along, needed, add)
-        # Autograd rounds each gradient to the dtype of its operand.
-        return None, *(totals.get(place) for place in range(len(operands)))
+        return None, *_gradients(ctx.request, ctx.saved_tensors, ctx.needs_input_grad[1:], gradients)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
@@ -161,6 +166,28 @@ class _Partials(torch.autograd.Function):
         return results, tuple(map(axis, request.wanted))
 
 
+class _ReversePartials(torch.autograd.Function):
+    """`_Partials` for reverse mode alone, by a plan if the caller has one.
+
+    Transforms need a `setup_context`, and with one torch inspects the signature of `forward` at every call.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, request: Request, plan: Plan | None, *operands: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        ctx.request = request
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        if plan is None:
+            return _Partials.forward(request, *operands)
+        return tuple(_library.execute(plan, operands).values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradients(ctx.request, ctx.saved_tensors, ctx.needs_input_grad[2:], gradients)
+
+
 def _mapped_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
@@ -193,11 +220,20 @@ class TangentSum(torch.autograd.Function):
         return TangentSum.apply(dtype, *(_mapped_first(term, dim, info.batch_size) for term, dim in pairs)), 0
 
 
-def _is_recorded(tensors: Iterable[Tensor | None]) -> bool:
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _needs_graph(tensors: Operands) -> bool:
+    for one in tensors:
+        if one is not None and one.requires_grad:
+            return torch.is_grad_enabled()
+    return False
+
+
+def _is_recorded(tensors: Operands) -> bool:
     """Whether reverse mode, forward mode or a transform may be recording what happens to the tensors."""
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        return True
-    return torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in tensors)
+    return _is_transformed() or _needs_graph(tensors)
 
 
 def _is_legacy_batched(tensors: Iterable[Tensor | None]) -> bool:
@@ -209,8 +245,10 @@ def _apply(request: Request, operands: Operands) -> tuple[Tensor, ...]:
     # called once for each entry instead, with the wrappers off.
     if _is_legacy_batched(operands):
         return _library.call(request, operands)
-    if _is_recorded(operands):
+    if _is_transformed():
         return _Partials.apply(request, *operands)
+    if _needs_graph(operands):
+        return _ReversePartials.apply(request, None, *operands)
     return _Partials.forward(request, *operands)
 
 
@@ -228,6 +266,14 @@ def evaluate(
     wide: bool,
 ) -> Tensor:
     """The forward pass of either operation, on checked tensors. It has the input's dtype, unless `wide`."""
-    options = Options(tuple(integers), cubic_a, working_dtype(input.dtype))
-    request = Request(options, (COTANGENT,), (COTANGENT,) if wide else ())
+    request = forward_request(input.dtype, integers, cubic_a, wide)
     return _apply(request, (None, input, weight, bias, coordinates, mask))[0]
+
+
+def evaluate_by(plan: Plan, operands: Operands) -> Tensor:
+    """`evaluate`, for operands whose plain signature has this plan."""
+    if forward_ad._current_level >= 0:
+        return _Partials.apply(plan.request, *operands)[0]
+    if _needs_graph(operands):
+        return _ReversePartials.apply(plan.request, plan, *operands)[0]
+    return _library.execute(plan, operands)[COTANGENT]

@@ -2,13 +2,19 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _pop_mode_temporarily
 
-from equidyn.ops import _dispatch, _twins
+from equidyn.ops import _dispatch, _library, _twins
+from equidyn.ops._autograd import evaluate_by
+from equidyn.ops._form import Shaped, forward_request, present, working_dtype
+from equidyn.ops._layout import Signature, can_lift_mode, layouts_in, plain_signature
+from equidyn.ops._plan import CACHED_PLANS, Plan, plan_for
 
 PerAxis = int | Sequence[int]
 
@@ -95,24 +101,30 @@ def _deform_conv(
     dilation: PerAxis,
     mask: Tensor | None,
 ) -> Tensor:
-    op = f"deform_conv{dims}d"
-    tensors = {"input": input, "offset": offset, "weight": weight}
-    if bias is not None:
-        tensors["bias"] = bias
-    if mask is not None:
-        tensors["mask"] = mask
-    _dispatch.check_types(op, tensors)
-    stride = _per_axis(op, "stride", stride, dims, least=1)
-    padding = _per_axis(op, "padding", padding, dims, least=0)
-    dilation = _per_axis(op, "dilation", dilation, dims, least=1)
-    _check_filter(op, dims, input, weight, bias)
-    working = _dispatch.check_dtypes(op, tensors, may_be_float32=("offset", "mask"))
-    _check_offset(op, input, weight, offset, mask, _output_size(op, input, weight, stride, padding, dilation))
+    operands = (None, input, weight, bias, offset, mask)
+    if (
+        (signature := plain_signature(operands))
+        and _are_integers(stride, padding, dilation)
+        and not (input is None or offset is None or weight is None)
+    ):
+        autocasting = torch._C._is_any_autocast_enabled() and _dispatch.is_autocasting(input)
+        plan = _checked_plan(dims, signature, autocasting, stride, padding, dilation)
+        if plan.device_type in _library.SOLVERS:
+            return evaluate_by(plan, operands)
+    if can_lift_mode():
+        with _pop_mode_temporarily():
+            return _deform_conv(dims, input, offset, weight, bias, stride, padding, dilation, mask)
 
+    tensors = _by_name(input, offset, weight, bias, mask)
+    _dispatch.check_types(f"deform_conv{dims}d", tensors)
+    stride, padding, dilation = _check(
+        dims, tensors, _dispatch.is_autocasting(input), stride, padding, dilation
+    )
     if _dispatch.uses_kernel(input):
         return _dispatch.kernel()(
             input, weight, bias, offset, mask, (*stride, *padding, *dilation), 0.0, False
         )
+    working = working_dtype(input.dtype)
     result_dtype = input.dtype
     input, offset, weight = input.to(working), offset.to(working), weight.to(working)
     bias = None if bias is None else bias.to(working)
@@ -122,13 +134,63 @@ def _deform_conv(
     return result.to(result_dtype)
 
 
-def _check_filter(op: str, dims: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _are_integers(*window: object) -> bool:
+    """Only these key the cache. Other values may be unhashable, or invalid though equal to a valid one."""
+    for value in window:
+        for number in value if type(value) is tuple else (value,):
+            if type(number) is not int:
+                return False
+    return True
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def _checked_plan(dims: int, signature: Signature, autocasting: bool, *window: PerAxis) -> Plan:
+    _, input, weight, bias, offset, mask = layouts_in(signature)
+    tensors = _by_name(present(input), present(offset), present(weight), bias, mask)
+    stride, padding, dilation = _check(dims, tensors, autocasting, *window)
+    return plan_for(
+        forward_request(tensors["input"].dtype, (*stride, *padding, *dilation), 0.0, False), signature
+    )
+
+
+def _by_name(
+    input: Shaped, offset: Shaped, weight: Shaped, bias: Shaped | None, mask: Shaped | None
+) -> dict[str, Shaped]:
+    tensors = {"input": input, "offset": offset, "weight": weight}
+    if bias is not None:
+        tensors["bias"] = bias
+    if mask is not None:
+        tensors["mask"] = mask
+    return tensors
+
+
+def _check(
+    dims: int,
+    tensors: Mapping[str, Shaped],
+    autocasting: bool,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+) -> tuple[tuple[int, ...], ...]:
+    """Returns the stride, the padding and the dilation along each axis."""
+    op, input, weight = f"deform_conv{dims}d", tensors["input"], tensors["weight"]
+    stride = _per_axis(op, "stride", stride, dims, least=1)
+    padding = _per_axis(op, "padding", padding, dims, least=0)
+    dilation = _per_axis(op, "dilation", dilation, dims, least=1)
+    _check_filter(op, dims, input, weight, tensors.get("bias"))
+    _dispatch.check_dtypes(op, tensors, ("offset", "mask"), autocasting)
+    size = _output_size(op, input, weight, stride, padding, dilation)
+    _check_offset(op, input, weight, tensors["offset"], tensors.get("mask"), size)
+    return stride, padding, dilation
+
+
+def _check_filter(op: str, dims: int, input: Shaped, weight: Shaped, bias: Shaped | None) -> None:
     axes = ["D", "H", "W"][-dims:]
     if input.ndim != dims + 2 or input.shape[1] == 0:
         raise ValueError(
             f"{op}: input must be (N, C, {', '.join(axes)}) with C > 0, not {tuple(input.shape)}."
         )
-    if weight.ndim != dims + 2 or weight.numel() == 0:
+    if weight.ndim != dims + 2 or math.prod(weight.shape) == 0:
         raise ValueError(
             f"{op}: weight must be (C_out, C / groups, k{', k'.join(axes)}) and not empty, "
             f"but has shape {tuple(weight.shape)}."
@@ -145,8 +207,8 @@ def _check_filter(op: str, dims: int, input: Tensor, weight: Tensor, bias: Tenso
 
 def _output_size(
     op: str,
-    input: Tensor,
-    weight: Tensor,
+    input: Shaped,
+    weight: Shaped,
     stride: Sequence[int],
     padding: Sequence[int],
     dilation: Sequence[int],
@@ -164,7 +226,7 @@ def _output_size(
 
 
 def _check_offset(
-    op: str, input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None, size: tuple[int, ...]
+    op: str, input: Shaped, weight: Shaped, offset: Shaped, mask: Shaped | None, size: tuple[int, ...]
 ) -> None:
     (batch, channels), dims, taps = input.shape[:2], len(size), math.prod(weight.shape[2:])
     groups = offset.shape[1] // (dims * taps) if offset.ndim == input.ndim else 0

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.ops._extension import Problem, describe_rows, extension
+from equidyn.ops._extension import Blueprint, describe_rows, extension
 from equidyn.ops._form import (
     BIAS,
     COORDINATES,
@@ -32,7 +32,7 @@ _SORT_BYTES = 32  # for a sample: two keys, two indices, and its share of the ta
 Launch = Callable[[Any, Any], None]  # (problem, chunk)
 
 
-def solve(options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
+def solve(blueprint: Blueprint, operands: Operands, results: Mapping[int, Tensor]) -> None:
     """Fills `results`, on the tensors' device and its current stream."""
     input = present(operands[INPUT])
     device = input.get_device()
@@ -43,24 +43,35 @@ def solve(options: Options, operands: Operands, results: Mapping[int, Tensor]) -
         scratch = input.new_empty(extension.scratch_to_launch(problem, chunk, device), dtype=torch.uint8)
         extension.launch(problem, chunk, scratch.data_ptr(), device, stream)
 
-    solve_with(launch, options, operands, results)
+    solve_with(launch, blueprint, operands, results)
 
 
-def solve_with(launch: Launch, options: Options, operands: Operands, results: Mapping[int, Tensor]) -> None:
+def solve_with(
+    launch: Launch, blueprint: Blueprint, operands: Operands, results: Mapping[int, Tensor]
+) -> None:
+    # The kernels never touch weight, bias or their gradients, so widening those leaves `problem` right.
+    options, problem = blueprint.options, blueprint.problem(operands, results)
     if operands[WEIGHT] is None:
-        _Solver(launch, options, operands, results).run()
+        _Solver(launch, problem, options, operands, results).run()
         return
     with (
         torch.autocast(present(operands[INPUT]).device.type, enabled=False),
         _widened((WEIGHT, BIAS), options, operands, results) as (operands, results),
     ):
-        _Solver(launch, options, operands, results).run()
+        _Solver(launch, problem, options, operands, results).run()
 
 
 class _Solver:
-    def __init__(self, launch: Launch, options: Options, operands: Operands, results: Mapping[int, Tensor]):
+    def __init__(
+        self,
+        launch: Launch,
+        problem: Any,
+        options: Options,
+        operands: Operands,
+        results: Mapping[int, Tensor],
+    ):
         self.launch, self.operands, self.results, self.dtype = launch, operands, results, options.dtype
-        self.problem = Problem(options, operands, results)
+        self.problem = problem
         self.input, self.weight = present(operands[INPUT]), operands[WEIGHT]
         self.batch, self.out_channels, *output = output_shape(operands)
         self.points, dims = math.prod(output), len(output)
@@ -80,7 +91,7 @@ class _Solver:
                     sums = gradient.new_empty((len(images), *gradient.shape[1:]), dtype=self.dtype)
                 chunk.set_sums(present(sums).data_ptr())
             if self.weight is None:
-                self.launch(self.problem.native, chunk)
+                self.launch(self.problem, chunk)
             else:
                 self._convolve(chunk, images, points)
             if sums is not None and points.stop == self.points:
@@ -133,7 +144,7 @@ class _Solver:
             columns = self.input.new_empty((len(images), self.rows, len(points)), dtype=self.dtype)
         if results.keys() & {COTANGENT, WEIGHT}:
             chunk.set_samples(describe_rows(columns))
-        self.launch(self.problem.native, chunk)
+        self.launch(self.problem, chunk)
 
         if COTANGENT in results:
             output, bias = (filters @ columns.view(grouped)).flatten(1, 2), self.operands[BIAS]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from equidyn.ops import _autograd, _library
-from equidyn.ops._form import HALVES, is_readable, working_dtype
+from equidyn.ops._form import HALVES, Shaped, is_readable, working_dtype
 
 _LONGEST_AXIS = {torch.float32: 2**24, torch.float64: 2**29}
 
@@ -32,8 +32,10 @@ def check_types(op: str, tensors: Mapping[str, object]) -> None:
             raise TypeError(f"{op}: {name} must be an ordinary dense tensor, not a sparse or nested one.")
 
 
-def check_dtypes(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collection[str]) -> torch.dtype:
-    """Checks devices and dtypes against those of `tensors["input"]`, and returns the dtype to compute in."""
+def check_dtypes(
+    op: str, tensors: Mapping[str, Shaped], may_be_float32: Collection[str], autocasting: bool
+) -> None:
+    """Checks devices and dtypes against those of `tensors["input"]`."""
     input = tensors["input"]
     if input.dtype not in (*HALVES, torch.float32, torch.float64):
         raise TypeError(f"{op}: input is {input.dtype}. Convert it to float16, bfloat16, float32 or float64.")
@@ -45,7 +47,7 @@ def check_dtypes(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collect
             )
         if tensor.dtype == input.dtype or (tensor.dtype == working and name in may_be_float32):
             continue
-        if is_readable(tensor.dtype, working) and is_autocasting(input):
+        if is_readable(tensor.dtype, working) and autocasting:
             continue
         raise TypeError(
             f"{op}: {name} is {tensor.dtype} but input is {input.dtype}. Use {name}.to({input.dtype})."
@@ -60,7 +62,6 @@ def check_dtypes(op: str, tensors: Mapping[str, Tensor], may_be_float32: Collect
                 f"{op}: {working} coordinates address up to {_LONGEST_AXIS[working]} pixels along an axis, "
                 f"but input has {tuple(input.shape)}. Split that axis, or use float64 up to 2**29."
             )
-    return working
 
 
 @contextmanager

@@ -11,9 +11,12 @@ direction, so a derivative of F along any operand is again such a form.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from equidyn.ops._layout import Layout
 
 # Places in the flat list of operands. Each direction follows as a pair, shaped like (coordinates, mask).
 COTANGENT, INPUT, WEIGHT, BIAS, COORDINATES, MASK = range(6)
@@ -24,6 +27,8 @@ PADDING_MODES = ("zeros", "border", "reflection", "periodic")
 HALVES = (torch.float16, torch.bfloat16)
 
 Operands = Sequence[Tensor | None]
+Shaped = Tensor | Layout
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,14 @@ class Request:
     wanted: tuple[int, ...]
     wide: tuple[int, ...]
 
-    def dtype(self, operands: Operands, place: int) -> torch.dtype:
+    def dtype(self, operands: Sequence[Shaped | None], place: int) -> torch.dtype:
         return self.options.dtype if place in self.wide else partial_dtype(operands, place)
+
+
+def forward_request(dtype: torch.dtype, integers: Sequence[int], cubic_a: float, wide: bool) -> Request:
+    """The forward pass of an input of `dtype`. Its result has that dtype, unless `wide`."""
+    options = Options(tuple(integers), cubic_a, working_dtype(dtype))
+    return Request(options, (COTANGENT,), (COTANGENT,) if wide else ())
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -61,23 +72,23 @@ def is_readable(dtype: torch.dtype, working: torch.dtype) -> bool:
     return dtype == working or (working == torch.float32 and dtype in HALVES)
 
 
-def present(operand: Tensor | None) -> Tensor:
+def present(operand: T | None) -> T:
     assert operand is not None
     return operand
 
 
-def output_shape(operands: Operands) -> tuple[int, ...]:
+def output_shape(operands: Sequence[Shaped | None]) -> tuple[int, ...]:
     input, weight, coordinates = present(operands[INPUT]), operands[WEIGHT], present(operands[COORDINATES])
     if weight is None:
         return (*input.shape[:2], *coordinates.shape[1:-1])
     return (input.shape[0], weight.shape[0], *coordinates.shape[2:])
 
 
-def partial_shape(operands: Operands, place: int) -> tuple[int, ...]:
+def partial_shape(operands: Sequence[Shaped | None], place: int) -> tuple[int, ...]:
     return output_shape(operands) if place == COTANGENT else tuple(present(operands[place]).shape)
 
 
-def partial_dtype(operands: Operands, place: int) -> torch.dtype:
+def partial_dtype(operands: Sequence[Shaped | None], place: int) -> torch.dtype:
     """What the derivative by `place` is rounded to, unless it is asked for in the working dtype."""
     if place >= FIRST_DIRECTION:
         place = COORDINATES + (place - FIRST_DIRECTION) % 2

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from equidyn.ops._convolution import deform_conv2d
+from equidyn.ops._layout import LiftableMode
 from equidyn.ops._sampler import grid_sample
 
 
@@ -79,7 +79,7 @@ _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backwar
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
-class _Rerouting(TorchFunctionMode):
+class _Rerouting(LiftableMode):
     def __torch_function__(
         self,
         func: Any,
@@ -88,7 +88,9 @@ class _Rerouting(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if isinstance(func, torch._ops.OpOverloadPacket):
+        if func in _FUNCTIONS:
+            func = _FUNCTIONS[func]
+        elif isinstance(func, torch._ops.OpOverloadPacket):
             func = _OPERATORS.get(func._qualified_op_name, func)
         elif isinstance(func, torch._ops.OpOverload):
             func = _OPERATORS.get(func.name(), func)
@@ -96,6 +98,4 @@ class _Rerouting(TorchFunctionMode):
             # torch lifts a mode while the mode handles a call, but checkpointing reruns the model in there.
             with self:
                 return _redispatch(func, types, args, kwargs)
-        else:
-            func = _FUNCTIONS.get(func, func)
         return func(*args, **kwargs)

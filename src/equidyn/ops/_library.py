@@ -4,18 +4,15 @@ Going through torch's dispatcher gives tensors without storage and negated views
 `torch.compile` trace the call. A call that needs none of that goes straight to the kernel.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, reduce
-from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import _get_deterministic_algorithms
 
 from equidyn.ops import _cuda
-from equidyn.ops._extension import extension, solve_on_cpu
+from equidyn.ops._extension import Blueprint, empty_on_cpu, extension, solve_on_cpu
 from equidyn.ops._form import (
     COORDINATES,
     FIRST_DIRECTION,
@@ -29,8 +26,10 @@ from equidyn.ops._form import (
     present,
     working_dtype,
 )
+from equidyn.ops._layout import plain_signature, signature_of
+from equidyn.ops._plan import Plan, plan_for
 
-Solver = Callable[[Options, Operands, Mapping[int, Tensor]], None]
+Solver = Callable[[Blueprint, Operands, Mapping[int, Tensor]], None]
 
 SOLVERS: dict[str, Solver] = {"cpu": solve_on_cpu}
 if extension.cuda and torch.version.hip is None:
@@ -60,14 +59,28 @@ def _allocate(request: Request, operands: Operands) -> dict[int, Tensor]:
     }
 
 
-def _compute(request: Request, operands: Operands) -> dict[int, Tensor]:
-    input = present(operands[INPUT])
-    _check_operands(operands, request.options.integers)
-    results = _allocate(request, operands)
-    if input.numel() == 0 or present(operands[COORDINATES]).numel() == 0:
+def execute(plan: Plan, operands: Operands) -> dict[int, Tensor]:
+    """Runs the kernel, on operands that have the signature which `plan` was made for."""
+    is_quick = plan.device_type == "cpu" and not _get_deterministic_algorithms()  # which fills new memory
+    results = {}
+    for place, shape, strides, dtype in plan.results:
+        if is_quick:
+            results[place] = empty_on_cpu(shape, strides, dtype)
+        else:
+            results[place] = present(operands[INPUT]).new_empty(shape, dtype=dtype)
+    blueprint = plan.blueprint
+    if blueprint is None:
         return {place: result.zero_() for place, result in results.items()}
-    SOLVERS[input.device.type](request.options, operands, results)
+    if blueprint.to_copy:
+        operands = list(operands)
+        for place in blueprint.to_copy:
+            operands[place] = present(operands[place]).contiguous()
+    SOLVERS[plan.device_type](blueprint, operands, results)
     return results
+
+
+def _compute(request: Request, operands: Operands) -> dict[int, Tensor]:
+    return execute(plan_for(request, signature_of(operands)), operands)
 
 
 def _as_operator(function: Callable[[Request, Operands], Mapping[int, Tensor]]) -> Callable[..., Any]:
@@ -107,8 +120,8 @@ def call(request: Request, operands: Operands) -> tuple[Tensor, ...]:
         _stack(operands[FIRST_DIRECTION::2], present(operands[COORDINATES])),
         _stack(operands[FIRST_DIRECTION + 1 :: 2], operands[MASK]),
     )
-    if _can_skip_dispatcher(stacked):
-        return tuple(_compute(request, stacked).values())
+    if signature := plain_signature(stacked):
+        return tuple(execute(plan_for(request, signature), stacked).values())
     results = _PARTIALS(*stacked, options.integers, options.cubic_a, request.wanted, request.wide)
     return tuple(results[place] for place in request.wanted)
 
@@ -123,110 +136,3 @@ def register_autograd(function: Callable[[Request, Operands], Sequence[Tensor]])
         return dict(zip(request.wanted, function(request, operands), strict=True))
 
     _LIBRARY.impl("partials", _as_operator(unstacked), "Autograd")
-
-
-Shape = tuple[int, ...]
-
-
-def _check_operands(operands: Operands, integers: tuple[int, ...]) -> None:
-    """The operator's own check, since the kernels trust the addresses that they are given.
-
-    The public functions check first, with better messages, but a graph from `torch.jit.trace` bypasses them.
-    `operands` ends with the stacked coordinate directions and the stacked mask directions.
-    """
-    input = present(operands[INPUT])
-    working, device = working_dtype(input.dtype), input.device
-    if not all(one is None or (is_readable(one.dtype, working) and one.device == device) for one in operands):
-        raise TypeError(
-            "equidyn.ops: the tensors need one floating-point dtype and one device. Convert them."
-        )
-    shapes = tuple(None if one is None else one.shape for one in operands)
-    if not _shapes_fit(integers, *shapes):
-        found = [tuple(shape) for shape in shapes if shape is not None]
-        raise ValueError(
-            f"equidyn.ops: tensors of the shapes {found} do not fit together. "
-            "Call the model untraced to see which is wrong."
-        )
-
-
-@lru_cache(maxsize=256)
-def _shapes_fit(
-    integers: tuple[int, ...],
-    cotangent: Shape | None,
-    input: Shape,
-    weight: Shape | None,
-    bias: Shape | None,
-    coordinates: Shape,
-    mask: Shape | None,
-    directions: Shape | None,
-    mask_directions: Shape | None,
-) -> bool:
-    dims = len(input) - 2
-    if dims not in (2, 3) or len(coordinates) != len(input) or coordinates[0] != input[0] or 0 in input[2:]:
-        return False
-    if weight is None:
-        output = (*input[:2], *coordinates[1:-1])
-        fits = coordinates[-1] == dims
-    elif len(weight) != len(input) or len(integers) != 3 * dims or 0 in weight[1:]:
-        return False
-    else:
-        axes = zip(
-            input[2:], weight[2:], *(integers[i * dims : (i + 1) * dims] for i in range(3)), strict=True
-        )
-        size = [(n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in axes]
-        output = (input[0], weight[0], *size)
-        offset_groups, rest = divmod(coordinates[1], dims * math.prod(weight[2:]))
-        fits = (
-            coordinates[2:] == output[2:]
-            and rest == 0
-            and _divides(offset_groups, input[1])
-            and _divides(weight[1], input[1])
-            and _divides(input[1] // weight[1], weight[0])
-            and bias in (None, weight[:1])
-            and mask in (None, (input[0], coordinates[1] // dims, *size))
-        )
-    return (
-        fits
-        and cotangent in (None, output)
-        and (directions is None or directions[1:] == coordinates)
-        and (mask_directions is None or mask_directions[1:] == mask)
-    )
-
-
-def _divides(part: int, whole: int) -> bool:
-    return whole % part == 0 if part else whole == 0
-
-
-# The dispatch keys that do nothing to our operator below autograd. Any other key needs the dispatcher.
-_PASSIVE_KEYS = (
-    "CPU",
-    "CUDA",
-    "AutogradCPU",
-    "AutogradCUDA",
-    "AutocastCPU",
-    "AutocastCUDA",
-    "ADInplaceOrView",
-    "BackendSelect",
-)
-_ACTIVE_KEYS = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _PASSIVE_KEYS))
-_PLAIN_TENSOR_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-
-def _can_skip_dispatcher(operands: Operands) -> bool:
-    """Whether the dispatcher, below autograd, would do nothing but hand these tensors to the kernel.
-
-    Going through it costs as much as sampling some ten thousand points.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._has_torch_function(operands)
-        or torch.autograd._profiler_enabled()
-    ):
-        return False
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for operand in operands:
-        if operand is not None:
-            if type(operand) not in _PLAIN_TENSOR_TYPES:
-                return False
-            keys |= torch._C._dispatch_keys(operand).raw_repr()
-    return not keys & _ACTIVE_KEYS

@@ -1,12 +1,20 @@
 """Grid sampling in 2D and 3D, and the checks of its arguments."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
+from torch.autograd import forward_ad
+from torch.overrides import _pop_mode_temporarily
 
-from equidyn.ops import _dispatch, _twins
-from equidyn.ops._form import PADDING_MODES, WIDTHS
+from equidyn.ops import _dispatch, _library, _twins
+from equidyn.ops._autograd import evaluate_by
+from equidyn.ops._extension import solve_on_cpu
+from equidyn.ops._form import PADDING_MODES, WIDTHS, Shaped, forward_request, present, working_dtype
+from equidyn.ops._layout import Signature, can_lift_mode, layouts_in, plain_signature
+from equidyn.ops._plan import CACHED_PLANS, Plan, plan_for
 
 
 def grid_sample(
@@ -40,26 +48,75 @@ def grid_sample(
         >>> grid_sample(row, torch.tensor([[[[0.5, 0.0]]]]), align_corners=True)
         tensor([[[[5.]]]])
     """
-    tensors = {"input": input, "grid": grid}
-    _dispatch.check_types("grid_sample", tensors)
-    _check_shapes(input, grid)
-    _check_options(input.ndim - 2, mode, padding_mode, cubic_a)
-    working = _dispatch.check_dtypes("grid_sample", tensors, may_be_float32=("grid",))
+    # Values of other types may be unhashable, or invalid though equal to a valid one.
+    if (
+        (signature := plain_signature((input, grid)))
+        and type(mode) is type(padding_mode) is str
+        and type(cubic_a) is float
+        and input is not None
+        and grid is not None
+    ):
+        autocasting = _is_any_autocast_enabled() and _dispatch.is_autocasting(input)
+        plan = _checked_plan(signature, autocasting, mode, padding_mode, bool(align_corners), cubic_a)
+        if (
+            plan.sample_on_cpu
+            and not ((input.requires_grad or grid.requires_grad) and torch.is_grad_enabled())
+            and forward_ad._current_level < 0
+            and _library.SOLVERS.get("cpu") is solve_on_cpu
+            and not _get_deterministic_algorithms()
+        ):
+            return plan.sample_on_cpu(input, grid)
+        if plan.device_type in _library.SOLVERS:
+            return evaluate_by(plan, (None, input, None, None, grid, None))
+    if can_lift_mode():
+        with _pop_mode_temporarily():
+            return grid_sample(input, grid, mode, padding_mode, align_corners, cubic_a=cubic_a)
 
-    result_dtype = input.dtype
-    if _dispatch.is_autocasting(input):  # torch's own rule for its sampler
-        result_dtype = working if input.is_cpu else torch.promote_types(input.dtype, grid.dtype)
-
+    _dispatch.check_types("grid_sample", {"input": input, "grid": grid})
+    result_dtype = _check(input, grid, _dispatch.is_autocasting(input), mode, padding_mode, cubic_a)
     if _dispatch.uses_kernel(input):
-        options = (WIDTHS[mode], PADDING_MODES.index(padding_mode), 1 if align_corners else 0)
-        wide = result_dtype != input.dtype
-        return _dispatch.kernel()(input, None, None, grid, None, options, float(cubic_a), wide)
+        options = _kernel_options(mode, padding_mode, align_corners, cubic_a)
+        return _dispatch.kernel()(input, None, None, grid, None, *options, result_dtype != input.dtype)
+    working = working_dtype(input.dtype)
     input, grid = input.to(working), grid.to(working)
     result = _twins.grid_sample(input, grid, mode, padding_mode, bool(align_corners), cubic_a=cubic_a)
     return result.to(result_dtype)
 
 
-def _check_shapes(input: Tensor, grid: Tensor) -> None:
+@lru_cache(maxsize=CACHED_PLANS)
+def _checked_plan(
+    signature: Signature, autocasting: bool, mode: str, padding_mode: str, align_corners: bool, cubic_a: float
+) -> Plan:
+    input, grid = map(present, layouts_in(signature))
+    wide = _check(input, grid, autocasting, mode, padding_mode, cubic_a) != input.dtype
+    options = _kernel_options(mode, padding_mode, align_corners, cubic_a)
+    return plan_for(
+        forward_request(input.dtype, *options, wide), (None, signature[0], None, None, signature[1], None)
+    )
+
+
+def _kernel_options(
+    mode: str, padding_mode: str, align_corners: bool | None, cubic_a: float
+) -> tuple[tuple[int, ...], float]:
+    # To a cache -0.0 is 0.0, so the sum makes it that for the kernel too.
+    return (WIDTHS[mode], PADDING_MODES.index(padding_mode), 1 if align_corners else 0), float(cubic_a) + 0.0
+
+
+def _check(
+    input: Shaped, grid: Shaped, autocasting: bool, mode: str, padding_mode: str, cubic_a: float
+) -> torch.dtype:
+    """Returns the result's dtype."""
+    _check_shapes(input, grid)
+    _check_options(input.ndim - 2, mode, padding_mode, cubic_a)
+    _dispatch.check_dtypes("grid_sample", {"input": input, "grid": grid}, ("grid",), autocasting)
+    if not autocasting:
+        return input.dtype
+    if input.device.type == "cpu":  # torch's own rule for its sampler
+        return working_dtype(input.dtype)
+    return torch.promote_types(input.dtype, grid.dtype)
+
+
+def _check_shapes(input: Shaped, grid: Shaped) -> None:
     if input.ndim not in (4, 5):
         raise ValueError(
             f"grid_sample: input must be (N, C, H, W) or (N, C, D, H, W), but has shape {tuple(input.shape)}."
