@@ -90,11 +90,17 @@ def test_a_tag_in_the_hyperparameters_runs_no_code(tmp_path):
     assert load_runs(tmp_path)["a"][0] == str(made) and not made.exists()
 
 
-@pytest.mark.parametrize(
-    "text",
-    [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n"), TEXT.rstrip(), TEXT.replace(",", ", ") + ",,,\n\n"],
-    ids=["as written", "Windows", "no last newline", "spaces and empty rows"],
-)
+SAVED = {
+    "as written": TEXT,
+    "Windows": "\ufeff" + TEXT.replace("\n", "\r\n"),
+    "no last newline": TEXT.rstrip(),
+    "spaces and empty rows": TEXT.replace(",", ", ") + ",,,\n\n",
+    "semicolons": TEXT.replace(",", ";"),
+    "tabs and capitals": TEXT.replace("epoch,step", "Epoch,Step").replace(",", "\t"),
+}
+
+
+@pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 def test_an_empty_cell_is_no_value_and_nan_is_a_null(tmp_path, text):
     assert values(written(tmp_path, text)) == VALUES
 
@@ -102,7 +108,7 @@ def test_an_empty_cell_is_no_value_and_nan_is_a_null(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TEXT.replace(",", ";"), "with commas between"),
+        ("My run\n" + TEXT, "The first line"),
         (TEXT.replace("val_loss", "train_loss"), "each column once"),
         (TEXT.replace("0.25", '"0,25"'), "Line 3 .* has '0,25' for val_loss"),
         (TEXT.replace("1.5", "n/a"), "Line 2 .* has 'n/a' for train_loss"),

@@ -183,7 +183,8 @@ class RunLogger(Logger):
     def _open(
         self, trains_from: int | None, device: torch.device | None = None, model: str | None = None
     ) -> LoggedRun:
-        facts = provenance.circumstances(device or torch.device("cpu")) | {"processes": self._processes}
+        facts = provenance.circumstances(device or torch.device("cpu"))
+        facts["processes"] = self._processes
         if device is None:  # a loop does not say where it trains
             facts["hardware"]["device"] = None
         config = ({"model": model} if model else {}) | self._hyperparameters | self._config
@@ -238,29 +239,29 @@ class _TrainerHooks(Callback):
     def detach(self) -> None:
         self._trainer.callbacks = [other for other in self._trainer.callbacks if other is not self]
 
-    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         self._logger._positions = checkpoint.get(_KEY, {})
         steps = [position["step"] for position in self._logger._positions.values()]
         self._checkpoint_step = max(steps, default=checkpoint.get("global_step"))
 
-    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         if (run := self._logger._run) is not None:
             checkpoint.setdefault(_KEY, {}).update(run.positions(self._steps_taken(run)))
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
-        if not module.automatic_optimization:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if not pl_module.automatic_optimization:
             self._batches = trainer.fit_loop.total_batch_idx + 1
 
-    def _open(self, trainer: Trainer, module: LightningModule) -> None:
+    def _open(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """At the first hook that follows the loading of a checkpoint under every strategy."""
         if self._logger._run is not None or not trainer.is_global_zero:
             return
         is_fit = trainer.state.fn == "fit"
-        if is_fit and not module.automatic_optimization:
+        if is_fit and not pl_module.automatic_optimization:
             self._batches = lightning_internals.logged_step(trainer)
         first_step = trainer.global_step or self._batches
         self._logger._open(
-            first_step if is_fit else None, trainer.strategy.root_device, type(module).__name__
+            first_step if is_fit else None, trainer.strategy.root_device, type(pl_module).__name__
         )
         while self._early:
             self.append(*self._early.pop(0))

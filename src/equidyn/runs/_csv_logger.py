@@ -20,7 +20,7 @@ from equidyn.runs._metrics import Columns
 CSV_METRICS, HPARAMS = "metrics.csv", "hparams.yaml"
 
 _VERSION = re.compile(r"(version|seed)?[_=-]?\d+")
-_STEP_IN_HEADER = re.compile(rb'(^|[,"]|\xef\xbb\xbf)step"?(,|\r|$)')
+_STEP_IN_HEADER = re.compile(r'(?:^|[,;\t]) *"?step"? *(?:[,;\t\r]|$)', re.IGNORECASE)
 _WEIGHTS = re.compile(r"!!binary \|\r?\n(?: +[A-Za-z0-9+/=]+\r?\n){20,}+")  # too many bytes for a setting
 _STORAGE_ADDRESS = re.compile(rb"X.\0\0\0\d{6,}", re.DOTALL)  # in a pickled tensor
 _AS_NUMBERS = {"": "nan", "True": "1", "False": "0"}
@@ -32,7 +32,8 @@ def is_csv_run(folder: Place, files: Container[str]) -> bool:
         return False
     if HPARAMS in files or Path(folder).name.startswith("version_"):
         return True
-    return bool(_STEP_IN_HEADER.search((folder / CSV_METRICS).read_bytes().partition(b"\n")[0]))
+    with (folder / CSV_METRICS).open("rb") as file:
+        return bool(_STEP_IN_HEADER.search(file.readline().decode("utf-8-sig", "replace").rstrip()))
 
 
 def read_hparams(folder: Place) -> dict[str, Any]:
@@ -104,9 +105,11 @@ def read_csv_columns(folder: Place) -> Columns:
     if not lines:
         return Columns.empty()
     header = [name.strip() for name in lines[0]]
+    for own in {"step", "epoch"} - {*header}:
+        header = [own if name.lower() == own else name for name in header]
     if "step" not in header or len(set(header)) < len(header):
         raise InputError(
-            f"The first line of {path} must name each column once, `step` among them, with commas between. "
+            f"The first line of {path} must name each column once, `step` among them. "
             "Restore the file that the logger wrote, or leave this run out."
         )
     for number, line in zip(numbers, lines, strict=True):
@@ -138,7 +141,10 @@ def _read_lines(path: Place) -> tuple[list[list[str]], list[int]]:
     lines, numbers = [], []
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        for line in (reader := csv.reader(io.StringIO(text, newline=""))):
+        # A spreadsheet may have saved it with another delimiter, which then stands beside `step`.
+        found = _STEP_IN_HEADER.search(text.partition("\n")[0])
+        delimiter = next((mark for mark in ";\t" if found and mark in found[0]), ",")
+        for line in (reader := csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)):
             if any(map(str.strip, line)):
                 lines.append(line)
                 numbers.append(reader.line_num)
