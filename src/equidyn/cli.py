@@ -1,4 +1,4 @@
-"""The `equidyn` command: its arguments, and `train`, `measure`, `report` and `info`.
+"""The `equidyn` command: its arguments, and `train`, `measure`, `report`, `pack` and `info`.
 
 `train -m` is `equidyn.sweep`. Each command imports what it needs once its arguments have been checked, so
 that a mistake is reported quickly.
@@ -72,6 +72,8 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         return measure([*arguments.overrides, *unknown], ConfigView.of(arguments))
     if arguments.command == "report":
         report(arguments.runs, arguments.out)
+    elif arguments.command == "pack":
+        pack(arguments.sweep, arguments.out)
     else:
         info()
     return None
@@ -105,7 +107,7 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
         "--repeat",
         type=Path,
         metavar="RUN",
-        help="train that run's stored config again, and compare the metrics",
+        help="train that run's stored config again, and compare the metrics; it may lie in a pack",
     )
     measure = commands.add_parser(
         "measure",
@@ -118,8 +120,13 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
     measure.add_argument("overrides", nargs="*", metavar="key=value")
     add_hydra_flags(measure)
     report = commands.add_parser("report", help="compare runs in figures and a table")
-    report.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders of them")
+    report.add_argument(
+        "runs", nargs="+", metavar="RUNS", help="run folders, CSVLogger folders, packs, or folders of them"
+    )
     report.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
+    pack = commands.add_parser("pack", help="put a sweep into one zip file, without its checkpoints")
+    pack.add_argument("sweep", metavar="SWEEP", help="a folder of runs, which stays as it is")
+    pack.add_argument("--out", metavar="FILE", help="default: SWEEP.zip")
     commands.add_parser("info", help="show versions, kernels and extras")
     return parser
 
@@ -158,8 +165,11 @@ def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigVie
     typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
     folder = typed_path("run_dir", typed.get("run_dir", "null"))
     resumes = folder and read_value("resume", typed.get("resume", "false")) is True
-    if folder and resumes and all(map(is_incidental, typed)):
-        _require_run(Path(folder), "resume", "Check the path, or add experiment=... to start a run there.")
+    if folder and resumes and all(map(is_incidental, typed)) and not Path(folder, META).is_file():
+        raise InputError(
+            f"{folder} holds no run to resume: it has no {META}. "
+            "Check the path, or add experiment=... to start a run there."
+        )
     if folder and resumes and Path(folder, META).is_file():
         stored = upgrade(read_settings(Path(folder))[0])
         config = resolve_resumed(stored, Path(folder, "config.yaml"), typed, composer)
@@ -172,13 +182,6 @@ def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigVie
         from equidyn.runs import load_runs
 
         print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
-
-
-def _require_run(folder: Path, action: str, fix: str) -> None:
-    from equidyn.runs import META
-
-    if not (folder / META).is_file():
-        raise InputError(f"{folder} holds no run to {action}: it has no {META}. {fix}")
 
 
 def _stored_config(folder: Path, typed: Mapping[str, str], composer: Composer) -> dict[str, Any]:
@@ -201,15 +204,16 @@ def repeat(
     stored: Path, overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigView | None
 ) -> None:
     """Train the config of the run `stored` again, in a fresh folder, and print how the metrics compare."""
+    from equidyn.runs import check_repeatable, read_settings
+
     typed = dict(map(split_override, overrides))
-    _require_run(stored, "repeat", "Name the folder of one run.")
+    check_repeatable(stored)
     if changes := [key for key in typed if not is_incidental(key)]:
         raise InputError(
             f"With another {changes[0]} it would be another run. Leave out that key, or --repeat."
         )
     import torch
 
-    from equidyn.runs import read_settings
     from equidyn.training import as_recorded
 
     meta = read_settings(stored)[1]
@@ -352,6 +356,18 @@ def report(paths: Sequence[str], out: Path) -> None:
     _warn_of_jobs_without_runs({Path(row["run"]).resolve() for row in runs.settings.values()}, paths)
 
 
+def pack(sweep: str, out: str | None) -> None:
+    """Write the runs of `sweep` into one file."""
+    from equidyn.runs import find_runs, pack_runs
+
+    packed = pack_runs(sweep, out)
+    print(
+        f"Packed {packed.runs} runs into {packed.path} ({packed.path.stat().st_size / 1e6:.2f} MB), without "
+        f"{packed.checkpoints} checkpoint files. {sweep} is as it was."
+    )
+    _warn_of_jobs_without_runs({Path(run).resolve() for run in find_runs([sweep])}, [sweep])
+
+
 def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:
     """A job that waits in the queue, or failed before its run began, has a job file but no run folder."""
     from equidyn.sweep import job_files
@@ -363,7 +379,7 @@ def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:
         if absent and any(map(sweep.is_relative_to, roots)):
             warnings.warn(
                 f"{len(absent)} of the {len(jobs)} jobs in {sweep} have no run, such as {absent[0]}. "
-                "The report does not count them. Run the sweep again to see why, and to finish it.",
+                "They are not counted. Run the sweep again to see why, and to finish it.",
                 stacklevel=1,
             )
 
