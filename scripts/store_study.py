@@ -1,4 +1,4 @@
-"""Copy the study's runs into experiments/<question>/results, without their checkpoints.
+"""Pack the study's runs into experiments/<question>/results.zip, without their checkpoints.
 
     python scripts/store_study.py
 
@@ -9,6 +9,7 @@ import json
 import shutil
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ import torch
 
 from equidyn.data import smoke_plumes
 from equidyn.models import read_checkpoint
+from equidyn.runs import pack_runs
 from equidyn.sweep import compose_runs, plan_jobs, read_grid
 
 EXPERIMENTS = Path("experiments")
 QUESTIONS = ("rates", "generalisation", "penalty", "spectra_3d", "flatness", "symmetry_breaking")
-DRAWN = EXPERIMENTS / "spectra_3d/results/turbulence_width/relaxed_group,seed=0"  # in figure 1
+DRAWN = "spectra_3d", Path("turbulence_width/relaxed_group,seed=0")  # in figure 1
 
 
 def short_name(config: dict[str, Any], question: str) -> Path:
@@ -43,11 +45,12 @@ def store(run: Path, target: Path) -> None:
         shutil.copyfile(run / name, target / name)
     # On one line, since an indented list of examples takes a line for each.
     (target / "meta.json").write_text(json.dumps(json.loads((run / "meta.json").read_text())) + "\n")
-    if target == DRAWN:
-        content = read_checkpoint(run / "checkpoints" / "last.ckpt")
-        (target / "checkpoints").mkdir(exist_ok=True)
-        kept = {key: content[key] for key in ("format", "config", "state_dict", "global_step", "epoch")}
-        torch.save(kept, target / "checkpoints" / "last.ckpt")
+
+
+def store_weights(run: Path) -> None:
+    content = read_checkpoint(run / "checkpoints" / "last.ckpt")
+    kept = {key: content[key] for key in ("format", "config", "state_dict", "global_step", "epoch")}
+    torch.save(kept, EXPERIMENTS / "spectra_3d/relaxed_group.ckpt")
 
 
 def store_plumes(data_dir: Path, resolution: int = 24) -> None:
@@ -57,7 +60,7 @@ def store_plumes(data_dir: Path, resolution: int = 24) -> None:
         smoke_plumes(data_dir, level, resolution)
         velocity = np.load(data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz")["velocity"]
         plumes |= {f"Level {level}, plume {i}": velocity[i] for i in ((0, 3) if level == 0 else (3,))}
-    np.savez_compressed(EXPERIMENTS / "penalty/results/plumes.npz", **plumes)
+    np.savez_compressed(EXPERIMENTS / "penalty/plumes.npz", **plumes)
 
 
 def main() -> None:
@@ -67,11 +70,18 @@ def main() -> None:
         grid = read_grid([str(EXPERIMENTS / question / "sweep.yaml")], [])
         jobs = [job for job in plan_jobs(compose_runs(grid), grid.folder) if job.folder not in seen]
         ended = [job for job in jobs if job.is_final()]
-        for job in ended:
-            store(job.folder, EXPERIMENTS / question / "results" / short_name(job.config, question))
+        pack = EXPERIMENTS / question / "results.zip"
+        with TemporaryDirectory() as scratch:
+            if pack.exists():  # a stored run stays until it has been trained again
+                shutil.unpack_archive(pack, scratch)
+            for job in ended:
+                store(job.folder, scratch / (name := short_name(job.config, question)))
+                if (question, name) == DRAWN:
+                    store_weights(job.folder)
+            if ended:
+                shutil.move(pack_runs(scratch, Path(scratch, "results.zip")).path, pack)
         seen |= {job.folder for job in jobs}
         print(f"{question}: stored {len(ended)} of {len(jobs)} runs")
-    (EXPERIMENTS / "penalty/results").mkdir(exist_ok=True)
     store_plumes(Path("data"))
 
 

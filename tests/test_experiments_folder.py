@@ -12,12 +12,13 @@ import pytest
 from equidyn import load_runs, study
 from equidyn.cli import main
 from equidyn.config.identity import completed
-from equidyn.runs import is_incidental, read_settings
+from equidyn.runs import find_runs, is_incidental, read_settings
 from equidyn.runs import metric_differences as differences
 from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 SWEEPS = sorted(EXPERIMENTS.glob("*/sweep.yaml"))
+STUDY_PACKS = [pack for sweep in SWEEPS for pack in sweep.parent.glob("results.zip")]
 NOTEBOOKS = sorted([*EXPERIMENTS.glob("*.ipynb"), *EXPERIMENTS.glob("*/*.ipynb")])
 
 
@@ -32,7 +33,7 @@ def configs_of(*arguments):
 
 @pytest.fixture(scope="module")
 def stored():
-    return {meta.parent: read_settings(meta.parent) for meta in EXPERIMENTS.glob("*/results/**/meta.json")}
+    return {Path(run): read_settings(run) for run in find_runs(STUDY_PACKS)}
 
 
 def test_the_stored_runs_are_those_of_the_sweeps_each_once(stored, tmp_path):
@@ -81,7 +82,7 @@ def test_the_folder_is_small():
 
 
 def test_a_stored_run_repeats_within_the_stated_tolerance(data_dir, tmp_path):
-    run = EXPERIMENTS / "generalisation/results/smoke/cnn,level=0,seed=0"
+    run = EXPERIMENTS / "generalisation/results.zip/smoke/cnn,level=0,seed=0"
     assert main(["train", "--repeat", str(run), f"run_dir={tmp_path}", f"data_dir={data_dir}"]) == 0
     found = differences(run, tmp_path)
     assert max(found[name] for name in ("val/rmse", "test/rmse", "best/equivariance/error_relative")) < 1e-3
@@ -110,7 +111,7 @@ def test_the_stored_figures_and_tables_are_what_the_notebook_draws(draw_study, n
 
 @pytest.fixture(scope="module")
 def turbulence():
-    return load_runs(EXPERIMENTS / "generalisation/results/turbulence")
+    return load_runs(EXPERIMENTS / "generalisation/results.zip/turbulence")
 
 
 @pytest.fixture

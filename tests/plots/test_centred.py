@@ -41,7 +41,7 @@ def test_the_two_forms_never_share_a_row_or_a_panel(made_up):
 
 
 def test_the_study_compares_centred_errors_once_all_its_runs_have_them():
-    stored = load_runs(Path(__file__).parents[2] / "experiments/penalty/results/smoke")
+    stored = load_runs(Path(__file__).parents[2] / "experiments/penalty/results.zip/smoke")
     relative = stored[stored["metric"] == f"best/{RELATIVE}"]
     centred = relative.assign(metric=f"best/{CENTRED}")
     for added, label in ((centred, "Centred error"), (centred[1:], "Relative error")):

@@ -9,22 +9,28 @@ import torch
 from scipy import stats
 
 from equidyn import InputError, load_runs, study
+from equidyn.runs import find_runs
 from equidyn.study._catalogue import FIGURES, TABLES
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-SMOKE = EXPERIMENTS / "generalisation" / "results" / "smoke"
+SMOKE = EXPERIMENTS / "generalisation" / "results.zip" / "smoke"
+
+
+def matching(folder, *patterns):
+    runs = find_runs([folder])
+    return [run for pattern in patterns for run in runs if Path(run).match(pattern)]
 
 
 def stored(pattern, metric):
     """Each seed's last value."""
-    files = sorted(SMOKE.glob(f"{pattern},seed=*/metrics.jsonl"))
-    rows = [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
+    files = [run / "metrics.jsonl" for run in matching(SMOKE, f"{pattern},seed=*")]
+    rows = [[json.loads(line) for line in file.read_bytes().splitlines()] for file in files]
     return np.array([[row[metric] for row in run if metric in row][-1] for run in rows])
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return load_runs([*SMOKE.glob("cnn,level=0,seed=*"), *SMOKE.glob("group,level=0,seed=*")])
+    return load_runs(matching(SMOKE, "cnn,level=0,seed=*", "group,level=0,seed=*"))
 
 
 def heading(figure):
@@ -75,7 +81,7 @@ def test_a_model_whose_runs_all_diverged_is_counted(runs):
     ("question", "name"), [("flatness", "early_spectra"), ("symmetry_breaking", "breaking_prediction")]
 )
 def test_a_sweep_that_is_under_way_can_be_drawn(question, name):
-    runs = load_runs(list(EXPERIMENTS.glob(f"{question}/results/*/relaxed_*,level=0,seed=[01]")))
+    runs = load_runs(matching(EXPERIMENTS / question, "relaxed_*,level=0,seed=[01]"))
     runs = runs.assign(status=np.where(runs["model"] == "relaxed_group", "running", "finished"))
     assert "2 seeds. Runs left out: 2 unfinished." in heading(study.figure(name, runs))
 
@@ -94,7 +100,7 @@ def test_models_that_were_trained_in_different_ways_are_not_compared(runs, key, 
 
 
 def test_an_augmented_run_is_compared_only_on_the_common_measuring_set():
-    runs = load_runs([*SMOKE.glob("*,level=0,seed=0"), SMOKE / "cnn,level=0,augment=true,seed=0"])
+    runs = load_runs(matching(SMOKE, "*,level=0,seed=0", "cnn,level=0,augment=true,seed=0"))
     turned = runs.assign(**{"callbacks.augment": None})
     study.figure("equivariance_error", runs)
     study.figure("smoke_test", turned)
@@ -155,7 +161,7 @@ def test_the_study_is_also_found_under_plots():
 
 @pytest.mark.parametrize("examples", [40, 300])
 def test_a_batch_is_full_if_it_holds_as_many_examples_as_the_run_recorded(examples):
-    runs = load_runs(list(EXPERIMENTS.glob("symmetry_breaking/results/*/cnn,level=0,[ab]*,seed=0")))
+    runs = load_runs(matching(EXPERIMENTS / "symmetry_breaking", "cnn,level=0,[ab]*,seed=0"))
     runs = runs.assign(train_examples=examples)
 
     def count_lines(batch_size):
