@@ -15,6 +15,7 @@ nav:
       - Measure your own model:
           - In a LightningModule: docs/lightning.md
           - In your training loop: docs/loop.md
+          - From your Trainer to a figure: docs/own-trainer.md
       - Train and compare:
           - Train a model: docs/training.md
           - Write configs: docs/configs.md

@@ -17,6 +17,7 @@ from equidyn.cli import main
 ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/*.md"))
 TUTORIAL = ROOT / "docs/tutorial.md"
+OWN_TRAINER = ROOT / "docs/own-trainer.md"
 PAGES = [
     *ROOT.glob("*.md"),
     *ROOT.glob("docs/**/*.md"),
@@ -42,7 +43,9 @@ def examples(page, language="python"):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in DOCS if examples(page) and page != TUTORIAL], ids=lambda page: page.name
+    "page",
+    [page for page in DOCS if examples(page) and page not in (TUTORIAL, OWN_TRAINER)],
+    ids=lambda page: page.name,
 )
 def test_the_examples_of_a_page_run_in_order(page, two_runs, tmp_path, monkeypatch):
     shutil.copytree(two_runs[0], tmp_path / "runs" / "example")
@@ -69,6 +72,17 @@ def test_the_tutorial_leads_to_its_figures(tiny, tmp_path, monkeypatch, capsys):
     edge, curve = 2 / names["optimizer"].defaults["lr"], list(names["curve"].values())
     assert curve[0] < 0.8 * edge
     assert fmean(curve[len(curve) // 2 :]) == pytest.approx(edge, rel=0.05)
+
+
+def test_under_twenty_lines_lead_from_a_users_module_to_a_report_and_a_one_column_pdf(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own, added = examples(OWN_TRAINER)
+    assert "equidyn" not in own and len(added.splitlines()) < 20
+    exec(own + added, names := {})
+    assert names["runs"].groupby("model")["seed"].nunique().to_dict() == {"mlp": 3, "radial": 3}
+    assert "train_loss" in Path("reports/field/report.html").read_text("utf-8")
+    assert [text.get_text() for text in names["ax"].get_legend().texts][:2] == ["MLP", "SO(2)-equivariant"]
+    assert re.search(rb"/MediaBox \[ 0 0 234 ", Path("loss.pdf").read_bytes())  # 3.25 inches, in points
 
 
 def anchors(page):
