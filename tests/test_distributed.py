@@ -102,6 +102,7 @@ def every_probe():
         probes.Stability(),
         probes.BatchSharpness(batch_size=3),
         probes.LayerNorms(),
+        probes.UpdateCurvature(),
         probes.Sharpness(directions=2, distances=[0.1], ascent_steps=2),
         probes.LossLandscape(points=2),
         probes.LossLandscape("eigenvector", points=2),
@@ -147,6 +148,22 @@ def test_two_ranks_give_every_probes_values_of_one_process(on_ranks, sizes, mode
     assert (first[2], second[2]) == (0, 1)
     if len(sizes) > 1:  # rank 1 has two of the five batches; both check one loss, and look for kinks
         assert all(own - 2 < 0.5 * whole for own, whole in zip(second[1], work, strict=True))
+
+
+def test_two_ranks_give_one_process_values_where_a_probe_goes_on_from_the_step_before(on_ranks):
+    model, batches = network(), images(3, 3, 3, 2)
+
+    def measure(rank, distributed=True):
+        objective, optimizer = Objective(model, loss_fn, batches), torch.optim.Adam(model.parameters())
+        monitor = Monitor(objective, [probes.UpdateCurvature()], 1, distributed=distributed)
+        monitor.step(0)
+        loss_fn(model, batches[0]).backward()
+        optimizer.step()
+        return monitor.step(1)
+
+    (first, second), warned = on_ranks(measure)
+    assert first == second == near(measure(0, distributed=False))
+    assert first["update/curvature_stderr"] > 0 and not any(warned)
 
 
 def test_a_failure_on_one_rank_at_any_point_is_recorded_on_all(on_ranks):

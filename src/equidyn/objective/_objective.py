@@ -149,6 +149,11 @@ class Objective:
         return self.known_sizes
 
     @property
+    def context(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Makes the context manager that each pass runs in."""
+        return self._workspace.context
+
+    @property
     def sampled_fraction(self) -> float:
         """The share of the population that the measuring set holds; 0 without a population."""
         return sum(self.sizes) / self.population if self.population else 0.0

@@ -19,6 +19,7 @@ from equidyn.probes.symmetry import (
     SymmetrySplit,
 )
 from equidyn.probes.tracking import TrackedSpectrum
+from equidyn.probes.update import UpdateCurvature
 
 __all__ = [
     "BatchSharpness",
@@ -43,4 +44,5 @@ __all__ = [
     "Stability",
     "SymmetrySplit",
     "TrackedSpectrum",
+    "UpdateCurvature",
 ]

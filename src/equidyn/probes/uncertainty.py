@@ -59,6 +59,29 @@ def mean_stderr(objective: Objective, values: Sequence[float]) -> float | None:
     return normal_stderr(objective.standard_error(values), degrees_of_freedom(objective.weights))
 
 
+def ratio_stderr(
+    objective: Objective, numerators: Sequence[float], denominators: Sequence[float]
+) -> float | None:
+    """The `_stderr` of one `objective.mean` over another, from Fieller's interval.
+
+    That holds each r for which the mean of numerator - r denominator could be 0. It is None for a single
+    batch, and where the denominator could be 0, since the interval then has no ends.
+    """
+    top, bottom = objective.mean(numerators), objective.mean(denominators)
+    if bottom == 0:
+        return None
+    gaps = [a - top / bottom * b for a, b in zip(numerators, denominators, strict=True)]
+    if (gap := mean_stderr(objective, gaps)) is None:
+        return None
+    own = mean_stderr(objective, denominators) or 0.0
+    both = mean_stderr(objective, [a + b for a, b in zip(gaps, denominators, strict=True)]) or 0.0
+    # The ends lie at the ratio + x, for the roots x of room x^2 + 2 covariance x - (2 gap)^2.
+    room, covariance = bottom**2 - (2 * own) ** 2, 2 * (both**2 - gap**2 - own**2)
+    if room <= 0:
+        return None
+    return (abs(covariance) + math.sqrt(covariance**2 + room * (2 * gap) ** 2)) / room / 2
+
+
 def loss_stderr(objective: Objective, losses: Sequence[float]) -> float | None:
     """As `mean_stderr`, for losses. If all are positive, a few large ones skew it: see `log_stderr`."""
     error = objective.standard_error(losses)
