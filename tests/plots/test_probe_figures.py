@@ -16,7 +16,7 @@ def test_every_probe_has_a_figure_with_data_and_labelled_axes(two_runs):
     assert shown.keys() >= {
         *("curvature", "curvature_gauss_newton", "curvature_filter", "curvature_filter_scaled", "density"),
         *("batch_spectra", "stability", "sharpness", "landscape", "noise", "equivariance", "split"),
-        *("layers_norms", "layers_split"),
+        *("layers_norms", "layers_split", "irreps", "layers_irreps"),
     }
     for name, figure in shown.items():
         assert all(axes.has_data() and axes.get_xlabel() and axes.get_ylabel() for axes in figure.axes), name

@@ -39,6 +39,7 @@ from equidyn.plots._figures import (
     update,
 )
 from equidyn.plots._grid import PanelGrid as PanelGrid
+from equidyn.plots._irreps import irreps
 from equidyn.plots._meanings import value_range as value_range
 from equidyn.plots._metric import metric
 from equidyn.plots._report import report_text as report_text
@@ -65,6 +66,7 @@ __all__ = [
     "density",
     "equivariance",
     "final_metrics",
+    "irreps",
     "landscape",
     "layers",
     "loss",

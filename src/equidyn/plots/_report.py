@@ -15,6 +15,7 @@ from equidyn.errors import InputError
 from equidyn.files import is_disk_full, replace_text, replacing
 from equidyn.plots import _figures
 from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
+from equidyn.plots._irreps import irreps
 from equidyn.plots._style import styled
 from equidyn.plots._tables import (
     EXPLANATION,
@@ -51,6 +52,11 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
     (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
     (_figures.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
     (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
+    (
+        irreps,
+        r"(irreps\w*)/subgroup_order",
+        "Where the irreps couple, these are not the Hessian's eigenvalues.",
+    ),
 )
 _MEANS = (
     "A line is a mean over the seeds of finished runs, as far as all of them reach, and a band is its 95% "
@@ -61,6 +67,7 @@ _BY_LAYER = {
     "equivariance": ("error_relative", "rotation_error_relative", "lie_relative"),
     **dict.fromkeys(("hessian", "gauss_newton"), ("eig_1", "trace")),
     **dict.fromkeys(("split", "split_scaled"), ("weight_share", "gradient_share", "breaking_max")),
+    **dict.fromkeys(("irreps", "irreps_scaled"), ("subgroup_order", "subgroup_next_distance")),
 }
 
 

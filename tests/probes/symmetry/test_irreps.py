@@ -9,7 +9,7 @@ from torch import nn
 from equidyn import FieldType, InputError, Objective, probes
 from equidyn.symmetry import IrrepSplit, named_group
 
-# By class, as in Cotton's "Chemical Applications of Group Theory". C4's and T's E is a complex pair's sum.
+# The character tables, by class. C4's and T's E is a complex pair's sum.
 SQUARE = {"E": 0, "C4": 1, "C2": 2, "C2'": 3, "C2''": 4}
 CUBE = {"E": 0, "C3": 1, "C2'": 2, "C4": 3, "C2": 4}
 CHARACTERS = {
@@ -259,3 +259,15 @@ def test_what_has_no_irreps_is_refused(small_network):
     objective = Objective(mixed, lambda m, x: m(x).square().mean(), [torch.randn(1, 1, 3, 3, 3)])
     with pytest.raises(InputError, match="both 2D and 3D"):
         probes.IrrepSpectrum(types={"[02]": ("scalar", "scalar")})(objective)
+
+
+def test_at_equivariant_weights_the_irreps_of_dimension_one_need_no_whole_orbits(mse):
+    problem, probe = (
+        Problem("c4", ["vector", "regular", "scalar"], [3, 1], mse),
+        probes.IrrepSpectrum(tol=1e-6),
+    )
+    whole = probe(problem.objective)
+    one_of_each = probe(Objective(problem.model, mse, [[part[:4] for part in problem.batch]]))
+    for name in ("A/eig_1", "A/eig_min", "B/eig_1", "B/eig_min"):
+        assert one_of_each[f"irreps/{name}"] == pytest.approx(whole[f"irreps/{name}"])
+    assert one_of_each["irreps/E/eig_1"] > 1.01 * whole["irreps/E/eig_1"]

@@ -16,6 +16,7 @@ def all_probes():
         probes.NonEquivariantLoss(),
         probes.FilterSpectrum(k=1, max_matvecs=2),
         probes.SymmetrySplit(k=1, max_matvecs=2),
+        probes.IrrepSpectrum(max_matvecs=2, bottom=False),
     ]
 
 

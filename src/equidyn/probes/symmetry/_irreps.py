@@ -58,7 +58,7 @@ class IrrepSpectrum:
             weights on whole orbits, each occurs d times in an irrep of dimension d.
         tol: The eigenvalues' relative error.
         max_matvecs: The most Lanczos steps in one irrep; by default 400.
-        bottom: Also give `eig_min`, which usually takes most of the steps.
+        bottom: Also give `eig_min`, which can take more steps.
         curvature: Without it the whole model has no eigenvalues, and the cost is one gradient.
         layers: Also give the shares and the subgroup of each layer, as `irreps/<irrep>/<layer>/...`.
         layer_curvature: Also give the eigenvalues of each layer's own block of the Hessian.
