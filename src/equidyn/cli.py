@@ -160,7 +160,7 @@ MEASURE_KEYS = ("ckpt_path", "batch_size", "callbacks", *_PATH_KEYS, *_DEVICE_KE
 
 def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigView | None) -> None:
     """Train one run, or resume it, and print its final metrics. With a `view`, only print its config."""
-    from equidyn.runs import META, read_settings
+    from equidyn.runs import LOGGED, META, read_settings
 
     typed, composer = dict(map(split_override, overrides)), Composer(own_folders)
     folder = typed_path("run_dir", typed.get("run_dir", "null"))
@@ -171,8 +171,10 @@ def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigVie
             "Check the path, or add experiment=... to start a run there."
         )
     if folder and resumes and Path(folder, META).is_file():
-        stored = upgrade(read_settings(Path(folder))[0])
-        config = resolve_resumed(stored, Path(folder, "config.yaml"), typed, composer)
+        stored, meta = read_settings(Path(folder))
+        if LOGGED in meta:
+            raise InputError(f"RunLogger wrote {folder}. Resume it from your own script.")
+        config = resolve_resumed(upgrade(stored), Path(folder, "config.yaml"), typed, composer)
     else:
         config = composer.resolve(typed, interpolated=view is None or view.resolved)
     if view:

@@ -69,9 +69,14 @@ class Muon(optim.Optimizer):
         groups: list[dict[str, Any]] = [{"params": list(self._layouts), "use_muon": True}]
         if others := [p for p in model.parameters() if p not in self._layouts]:
             groups.append({"params": others, "lr": lr if adamw_lr is None else adamw_lr})
-        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
-        defaults |= {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn, "betas": tuple(betas), "eps": eps}
-        super().__init__(groups, defaults | {"use_muon": False})
+        shared = {"lr": lr, "weight_decay": weight_decay, "use_muon": False}
+        muon = {
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+        }
+        super().__init__(groups, {**shared, **muon, "betas": tuple(betas), "eps": eps})
         for group in self.param_groups:  # torch checks the settings
             _optimizer_for(group, [torch.zeros(1, 1)])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from equidyn import InputError, load_model, load_runs
+from equidyn import InputError, RunLogger, load_model, load_runs
 from equidyn.cli import main
 from equidyn.config.compose import resolve_config
 from equidyn.runs import read_settings
@@ -166,6 +166,15 @@ def test_weights_that_cannot_be_used_are_refused_before_a_folder_is_made(
     with pytest.raises(InputError, match=message):
         train(configured(tmp_path / "run", NO_PROBES | changes | {"init_from": str(source / path)}))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_of_a_users_own_training_is_refused_by_name(tmp_path, capsys):
+    logger = RunLogger(tmp_path / "own", config={"model": "egnn"})
+    logger.log_metrics({"loss": 1.0}, step=0)
+    logger.finalize("success")
+    for command in ("measure ckpt_path={}", "train init_from={}", "train resume=true run_dir={}"):
+        assert main([word.format(tmp_path / "own") for word in command.split()]) == 2
+        assert "RunLogger wrote" in capsys.readouterr().err
 
 
 def test_weights_that_fit_another_function_or_other_data_are_warned_of(source, tmp_path):

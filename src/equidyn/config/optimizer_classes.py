@@ -36,8 +36,9 @@ def settle_classes(config: dict[str, Any], typed: Collection[str], in_own_files:
         warnings.warn(f"{target} has no argument lr, so optimizer.lr changes nothing.", stacklevel=1)
     for key in ("lr", "weight_decay"):
         ours, theirs = optimizer[key], taken[key].default if key in taken else None
-        are_numbers = isinstance(ours, int | float) and isinstance(theirs, int | float)
-        if are_numbers and f"optimizer.{key}" not in chosen and max(ours, theirs) > 10 * min(ours, theirs):
+        if not (isinstance(ours, int | float) and isinstance(theirs, int | float)):
+            continue
+        if f"optimizer.{key}" not in chosen and max(ours, theirs) > 10 * min(ours, theirs):
             warnings.warn(
                 f"{target} gets the experiment's optimizer.{key}={ours} in place of its default {theirs}. "
                 "Type the value that you want.",

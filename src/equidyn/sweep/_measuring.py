@@ -15,7 +15,7 @@ from typing import Any
 
 from equidyn.errors import InputError, MeasurementError
 from equidyn.launch.process import exit_status
-from equidyn.runs import CHECKPOINTS, META, read_metrics, read_settings
+from equidyn.runs import CHECKPOINTS, LOGGED, META, read_json, read_metrics, read_settings
 from equidyn.sweep._job import LOGS_DIR, Job, State, Status, working_on
 from equidyn.sweep._local import LocalLauncher
 from equidyn.sweep._sweeper import _counts, _listing, _relay_warnings, read_launcher
@@ -80,7 +80,8 @@ def measure_runs(
     _relay_warnings(jobs)
     if failed := {job: status for job, status in statuses.items() if status.state == State.FAILED}:
         print(f"\n{_listing(failed)}\nTheir logs are in {folder / LOGS_DIR}.")
-    print(f"\nMeasured {count} more checkpoint{'s' * (count != 1)} of {_counts(statuses)}.")
+    added = "" if stop_signal else f"Measured {count} more checkpoint{'s' * (count != 1)} of "
+    print(f"\n{added}{_counts(statuses)}.")
     is_complete = all(state == State.FINISHED for state, _ in statuses.values())
     if not is_complete:
         print("The same command goes on with the checkpoints that are left.")
@@ -95,9 +96,8 @@ def _configs(
     configs, left_out = {}, []
     for run in runs_below(folder):
         try:
-            # A run of someone's own Trainer has no task, and equidyn cannot rebuild its model.
-            if any((run / CHECKPOINTS).glob("*.ckpt")) and "task" in (stored := read_settings(run)[0]):
-                configs[run] = configure(stored)
+            if any((run / CHECKPOINTS).glob("*.ckpt")) and LOGGED not in read_json(run / META):
+                configs[run] = configure(read_settings(run)[0])
             else:
                 left_out.append(run)
         except InputError as error:
@@ -144,8 +144,8 @@ class _MeasuringJob(Job):
         return int(self.file.read_text("utf-8") or 0) if self.file.exists() else 0
 
     def saved_steps(self) -> float:
-        """Its progress, by which a SLURM job earns another attempt."""
-        return self.measured()
+        """Grows with each checkpoint that is measured, by which a SLURM job earns another attempt."""
+        return sum(file.stat().st_size for file in self.folder.glob("metrics.jsonl"))
 
     def main(self) -> Callable[[], None]:
         return partial(_run, self, Path.cwd())

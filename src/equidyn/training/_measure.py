@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ from equidyn.training._data import load_splits
 from equidyn.training._loggers import ARTIFACT, download_checkpoint
 from equidyn.training._memory import fit_probes
 from equidyn.training._optimizers import build_optimizer
+from equidyn.training._origin import check_not_logged
 from equidyn.training._probes import ProbePlan, plan_probes
 from equidyn.training._stepping import TRAINING_WEIGHTS, set_parameters
 from equidyn.training._tasks import Task, build_task
@@ -63,8 +65,9 @@ class SavedCheckpoints:
     contents: dict[int, Any]
 
 
-def find_checkpoints(path: Path) -> SavedCheckpoints:
+def find_checkpoints(path: str | PathLike[str]) -> SavedCheckpoints:
     """A checkpoint file, or all of a run folder's, or a W&B artifact if there is no file of that name."""
+    path = Path(path).expanduser()
     if not path.exists() and ARTIFACT.fullmatch(path.as_posix()) and path.suffix != ".ckpt":
         return _fetch(path.as_posix())
     if path.is_dir() and path.name == "checkpoints" and (path.parent / META).is_file():
@@ -74,10 +77,11 @@ def find_checkpoints(path: Path) -> SavedCheckpoints:
             f"ckpt_path {path} does not exist. Name a .ckpt file, the folder of one run, "
             "or a W&B artifact as entity/project/model-id:v3."
         )
+    folder = path.absolute().parent.parent if path.is_file() else path
+    check_not_logged(folder, "Load it yourself, and call the probes on an equidyn.Objective.")
     paths = [path] if path.is_file() else sorted(path.glob("checkpoints/*.ckpt"))
     if not paths:
         raise InputError(f"{path} has no checkpoints. Name a .ckpt file, or the folder of one run.")
-    folder = path.absolute().parent.parent if path.is_file() else path
     config = read_settings(folder)[0] if (folder / META).is_file() else None
     run_dir, files, contents = None if config is None else folder, {}, {}
     for file in paths:

@@ -13,7 +13,7 @@ from torch import Tensor
 from equidyn.config import differences
 from equidyn.errors import InputError
 from equidyn.models import read_checkpoint
-from equidyn.runs import CHECKPOINTS, META, read_json
+from equidyn.runs import CHECKPOINTS, LOGGED, META, read_json
 from equidyn.training._tasks import Task
 
 # They leave the function that the weights compute as it is, or change the shapes, which are compared.
@@ -70,17 +70,24 @@ def read_origin(task: Task, recorded: Mapping[str, Any] | None = None) -> Origin
     return Origin(weights, facts)
 
 
+def check_not_logged(folder: Path, fix: str) -> None:
+    """Refuse a run that `RunLogger` wrote for a user's own training."""
+    if (folder / META).is_file() and LOGGED in read_json(folder / META):
+        raise InputError(f"RunLogger wrote {folder}, so equidyn cannot rebuild its model. {fix}")
+
+
 def _checkpoint_file(path: Path) -> Path:
+    run = path.parent.parent if path.is_file() else path.parent if path.name == CHECKPOINTS else path
+    check_not_logged(run, "Give init_from a run of `equidyn train`.")
     if path.is_file():
         return path
     if not path.exists():
         raise InputError(f"init_from {path} does not exist. Name a .ckpt file, or the folder of one run.")
-    folder = path.parent if path.name == CHECKPOINTS else path
-    if not (file := folder / CHECKPOINTS / "last.ckpt").is_file():
+    if not (file := run / CHECKPOINTS / "last.ckpt").is_file():
         raise InputError(
             f"init_from {path} has no {CHECKPOINTS}/last.ckpt. Name a .ckpt file, or the folder of one run."
         )
-    if (folder / META).is_file() and (status := read_json(folder / META).get("status")) != "finished":
+    if (run / META).is_file() and (status := read_json(run / META).get("status")) != "finished":
         warnings.warn(f"init_from takes the last checkpoint of a run whose status is {status}.", stacklevel=1)
     return file
 

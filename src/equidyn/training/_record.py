@@ -41,6 +41,7 @@ from equidyn.runs import (
 from equidyn.training._callbacks import BEFORE_END, RESUME
 from equidyn.training._check import check_unchanged
 from equidyn.training._loggers import Mirror, build_mirror
+from equidyn.training._origin import check_not_logged
 from equidyn.training._resume import (
     ASIDE,
     PREVIOUS,
@@ -254,6 +255,7 @@ def find_stored_run(config: Mapping[str, Any], processes: int, is_locked: bool =
         check_unused(path)
         return None
 
+    check_not_logged(path, "Resume it from your own script, or choose another run_dir.")
     stored, meta = read_settings(path)
     if meta.get("status") != "finished" and meta.get("measurements_only"):
         raise InputError(f"{path} holds a measurement that was cut short. Run its `equidyn measure` again.")

@@ -125,7 +125,7 @@ class _Trial:
 
     def step(self) -> None:
         self.calls = 0
-        self.optimizer.step(closure=self._closure)  # type: ignore[call-overload]
+        self.optimizer.step(closure=self._closure)  # type: ignore[arg-type]
         if self.scheduler is not None:
             self.scheduler.step(*[1.0] if interval_of(self._section, self.scheduler) == "validation" else [])
 
@@ -140,8 +140,11 @@ class _Trial:
 
     def saved(self) -> dict[str, Any]:
         """The weights and all state, after a trip through a file as a checkpoint makes it."""
-        state = {"weights": parameters_of(self.task.network), "optimizer": self.optimizer.state_dict()}
-        state["scheduler"] = self.scheduler and self.scheduler.state_dict()
+        state = {
+            "weights": parameters_of(self.task.network),
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
+        }
         file = io.BytesIO()
         try:
             torch.save(state, file)
