@@ -23,7 +23,8 @@ nav:
           - Stop and resume: docs/resuming.md
           - Use several devices: docs/distributed.md
           - Log to W&B or TensorBoard: docs/wandb.md
-          - Make reports and figures: docs/reports.md
+          - Make reports: docs/reports.md
+          - Draw figures for a paper: docs/figures.md
       - Extend:
           - Read your own data files: docs/own-data.md
           - Write a probe: docs/writing-a-probe.md

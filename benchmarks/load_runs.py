@@ -1,6 +1,6 @@
-"""How long load_runs takes on a large sweep, beside pandas' own reader of JSON lines.
+"""How long load_runs takes on a large sweep, beside pandas' own reader, and how long its whole report takes.
 
-    python benchmarks/load_runs.py [--runs 1000] [--lines 1000] [--keep DIR]
+    python benchmarks/load_runs.py [--runs 1000] [--lines 1000] [--groups 8] [--keep DIR]
 
 The runs have the real configs of a sweep over models, learning rates and seeds. Their lines have the default
 callbacks' metrics in the default proportions, with values of full precision.
@@ -10,6 +10,8 @@ import argparse
 import json
 import random
 import resource
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -38,9 +40,10 @@ def lines(seed: int) -> Iterator[str]:
             yield json.dumps({"step": step, "epoch": step // 120, **values}) + "\n"
 
 
-def write_sweep(root: Path, runs: int, length: int) -> None:
-    variants = product(("cnn", "group", "relaxed_group", "deformable"), (1e-3, 3e-3))
-    configs = [resolve_config([f"model={model}", f"optimizer.lr={lr}"]) for model, lr in variants]
+def write_sweep(root: Path, runs: int, length: int, groups: int) -> None:
+    models = [resolve_config([f"model={model}"]) for model in ("cnn", "group", "relaxed_group", "deformable")]
+    variants = islice(product(range(1, groups + 1), models), groups)
+    configs = [config | {"optimizer": config["optimizer"] | {"lr": rate / 1000}} for rate, config in variants]
     texts = ["".join(islice(lines(seed), length)) for seed in range(23)]
     for job in range(runs):
         (folder := root / str(job)).joinpath("checkpoints").mkdir(parents=True)
@@ -61,16 +64,28 @@ def with_pandas(folders: list[Path]) -> pd.DataFrame:
     return pd.concat(tables)
 
 
+def time_report(root: Path, out: Path) -> str:
+    """The command in a process of its own, with its imports and the loading."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "equidyn", "report", str(root), "--out", str(out)]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+    size = (out / "report.html").stat().st_size / 1e6
+    return f"{seconds:.1f} s, {used.ru_utime + used.ru_stime:.1f} s of CPU, and a page of {size:.1f} MB"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--lines", type=int, default=1000)
+    parser.add_argument("--groups", type=int, default=8, help="of runs that differ only in their seeds")
     parser.add_argument("--keep", type=Path, help="write the sweep here, unless it exists")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch, "sweep")
         if not root.exists():
-            write_sweep(root, arguments.runs, arguments.lines)
+            write_sweep(root, arguments.runs, arguments.lines, arguments.groups)
+        report = time_report(root, Path(scratch, "report"))
         start = time.process_time()
         runs = load_runs(root)
         ours = time.process_time() - start
@@ -82,6 +97,7 @@ def main() -> None:
     print(f"{len(folders):,} runs, {len(runs):,} rows, {runs.shape[1]} columns")
     print(f"load_runs: {ours:.1f} s of CPU, {peak:.1f} GiB at the peak")
     print(f"pandas, scaled up from {PEER_RUNS} runs: {peer:.0f} s, {peer / ours:.0f} times as long")
+    print(f"equidyn report: {report}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,4 @@
 import math
-import re
 import shutil
 from pathlib import Path
 
@@ -60,11 +59,10 @@ def test_a_negative_value_is_never_lost_on_a_log_axis(made_up):
     assert plots.noise(runs).axes[0].get_ylim()[0] < -1
 
 
-def test_the_report_is_self_contained_and_replaces_only_a_report(two_runs, made_up, tmp_path):
+def test_the_report_replaces_only_a_report(two_runs, made_up, tmp_path):
     out = tmp_path / "report"
     page = plots.write_report(load_runs(two_runs[0]).query("metric == 'noise/scale'"), out).read_text()
-    assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
-    assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count("<img") == 2
+    assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count('.pdf">PDF<') == 2
 
     odd = made_up(*(({"note": note}, {0: {"test/loss": 1.0}}) for note in ("<b>$x^$", "plain")))
     assert "&lt;b&gt;" in plots.write_report(odd, out).read_text()

@@ -22,12 +22,8 @@ from equidyn.plots._comparison import format_setting as format_setting
 from equidyn.plots._curves import Curve as Curve
 from equidyn.plots._curves import half_interval as half_interval
 from equidyn.plots._figures import (
-    angles,
-    batch_spectra,
     curvature,
-    density,
     equivariance,
-    landscape,
     layers,
     loss,
     noise,
@@ -35,16 +31,18 @@ from equidyn.plots._figures import (
     sharpness,
     split,
     stability,
-    tracked,
-    update,
 )
 from equidyn.plots._grid import PanelGrid as PanelGrid
 from equidyn.plots._irreps import irreps
 from equidyn.plots._meanings import value_range as value_range
 from equidyn.plots._metric import metric
+from equidyn.plots._predictions import folders_without_samples as folders_without_samples
+from equidyn.plots._predictions import predictions
+from equidyn.plots._profiles import angles, batch_spectra, density, landscape
+from equidyn.plots._report import missing_predictions as missing_predictions
 from equidyn.plots._report import report_text as report_text
-from equidyn.plots._report import sections as sections
 from equidyn.plots._report import write_report
+from equidyn.plots._sections import sections as sections
 from equidyn.plots._strokes import FEWEST_FOR_BAND as FEWEST_FOR_BAND
 from equidyn.plots._style import NEUTRAL as NEUTRAL
 from equidyn.plots._style import RC as RC
@@ -58,6 +56,7 @@ from equidyn.plots._style import styled as styled
 from equidyn.plots._tables import final_metrics, summary, text_table
 from equidyn.plots._tables import headlines as headlines
 from equidyn.plots._tables import measured_values as measured_values
+from equidyn.plots._tracked import tracked, update
 
 __all__ = [
     "angles",
@@ -73,6 +72,7 @@ __all__ = [
     "metric",
     "noise",
     "overview",
+    "predictions",
     "sharpness",
     "split",
     "stability",

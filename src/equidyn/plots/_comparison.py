@@ -21,7 +21,8 @@ Settings = dict[str, Any]
 # Keys of `callbacks` that choose what is measured when, and change no value.
 CHANGES_NO_VALUE = re.compile(
     r"callbacks\.(.*\.)?(enabled|bottom|gradient_share|layers|budget|share"
-    r"|every_n_steps|every_n_epochs|per_decade|at_steps|at_best)"
+    r"|every_n_steps|every_n_epochs|per_decade|at_steps|at_best"
+    r"|auto_interval|auto\.(measurements|interval)|audits|audit_share|audit_factor|warn_above)"
 )
 
 

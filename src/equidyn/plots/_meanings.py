@@ -31,22 +31,30 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
         None,
         "The top eigenvalue on a small fixed set, in a few products a point. Audits are full solves.",
     ),
-    (f"{_TRACKED}/audit", None, "The top eigenvalue from a full solve on the tracker's own set."),
-    (f"{_TRACKED}/audit_large", None, "The top eigenvalue from a full solve on a larger set."),
-    (f"{_TRACKED}/audit_error", _ANY, "Tracked / audit - 1: how far the tracker was off at each full solve."),
+    (r"[^/]+/(stability_)?audit", None, "The top eigenvalue from a full solve on the tracker's own set."),
+    (r"[^/]+/(stability_)?audit_large", None, "The top eigenvalue from a full solve on a larger set."),
     (
-        f"{_TRACKED}/set_bias",
+        r"[^/]+/(stability_)?audit_error",
+        _ANY,
+        "How far the tracked value was from each full solve, relative to it.",
+    ),
+    (
+        r"[^/]+/(stability_)?set_bias",
         None,
         "The top eigenvalue on the tracker's small set, over that on a larger one.",
     ),
     (
-        f"{_TRACKED}/stability_ratio|stability/ratio",
+        "[^/]+/stability_ratio|stability/ratio",
         None,
         "The preconditioned top eigenvalue over the optimiser's threshold. 1 is the edge of stability.",
     ),
-    ("stability/eig", None, "The top eigenvalue of the Hessian under the optimiser's preconditioner."),
     (
-        f"(stability|{_TRACKED})/threshold",
+        "stability/eig|[^/]+/stability_eig",
+        None,
+        "The top eigenvalue of the Hessian under the optimiser's preconditioner.",
+    ),
+    (
+        "stability/threshold|[^/]+/stability_threshold",
         _POSITIVE,
         "The eigenvalue above which the optimiser diverges on a quadratic loss.",
     ),
@@ -86,7 +94,11 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
         _POSITIVE,
         "The part of that measure that the grid and rounding alone would cause.",
     ),
-    (r"equivariance/\w+_finite_difference", _SHARE, "1 where differences took the place of forward mode."),
+    (
+        r"(equivariance|attribution)/\w*finite_difference",
+        _SHARE,
+        "1 where differences took the place of forward mode.",
+    ),
     (
         f"equivariance/lie_translation{_FORM}",
         _POSITIVE,
@@ -114,7 +126,12 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
         "The loss that averaging the model over the group would remove. It is negative if breaking helps.",
     ),
     ("equivariance/averaged_loss", None, "The loss of the model once it is averaged over the group."),
-    (r"irreps\w*/[^/]+/\w+_share", _SHARE, "The share of the squared norm that lies in this irrep's part."),
+    (r"irreps\w*/.+_share", _SHARE, "The share of the squared norm that lies in this irrep's part."),
+    (r"irreps\w*/subgroup_order", _POSITIVE, "The number of elements of the subgroup that the filters keep."),
+    (r"irreps\w*/subgroup_distance", _POSITIVE, "How far the filters are from keeping that subgroup."),
+    (r"irreps\w*/subgroup_next_distance", _POSITIVE, "How far they are from keeping the next larger one."),
+    (r"irreps\w*/subgroup_tol", _POSITIVE, "The relative distance within which a subgroup counts as kept."),
+    (r"irreps\w*/coupling", _SHARE, "How much the Hessian turns a direction of one irrep into others."),
     (r"split\w*/weight_share", _SHARE, "The share of the filters' squared norm that breaks the symmetry."),
     (r"split\w*/gradient_share", _SHARE, "The share of the squared gradient that breaks the symmetry."),
     (
@@ -138,6 +155,12 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
         _ANY,
         "The lowest curvature among directions that break the symmetry. Below 0, keeping it is unstable.",
     ),
+    (
+        "attribution/[a-z]+/total",
+        _POSITIVE,
+        "The Lie derivative of the output, which the layers' terms add up to.",
+    ),
+    ("attribution/[a-z]+/residual", _ANY, "The share of that Lie derivative which no layer accounts for."),
     ("norms/weight", _POSITIVE, "The norm of the weights."),
     ("norms/gradient", _POSITIVE, "The norm of the gradient on the measuring set."),
     ("norms/update", _POSITIVE, "The norm of the change that the last step made."),
@@ -158,9 +181,11 @@ _DENOMINATORS = {
 
 _AREAS = r"(?:hessian|gauss_newton|filter|split|irreps|tracked)\w*|equivariance|norms"
 _BY_LAYER = re.compile(rf"((?:[^/]+/)*?(?:{_AREAS}))/.+/([^/]+)")
-_ARRAY = re.compile(r"(.*/)?(landscape/.*_\d+|\w+_density/value_\d+|\w+_batches/eig_\d+_\d+)")
+_ARRAY = re.compile(
+    r"(.*/)?(landscape/.*_\d+|\w+_density/value_\d+|\w+_batches/eig_\d+_\d+|irreps\w*/[^/]+/.+|attribution/[a-z]+/.+/.+)"
+)
 _COMPANION = re.compile(r"(.+?)(?:(?:_solver|_data)?_stderr|_residual|_lower_bound|_converged|_matvecs)")
-_OF_SOLVER = re.compile(r".+/(converged|matvecs)|(.*/)?landscape/\w+_converged")
+_OF_SOLVER = re.compile(r".+/(stability_)?(converged|matvecs)|(.*/)?landscape/\w+_converged")
 _SCORE = re.compile(
     r"(?<![a-z])(acc|accuracy|auc|auroc|f1|f1score|iou|miou|dice|precision|recall|share|fraction|top\d)(?![a-z])",
     re.IGNORECASE,
@@ -198,6 +223,11 @@ def is_detail(metric: str, present: Container[str]) -> bool:
     if (match := _COMPANION.fullmatch(metric)) and match[1] in present:
         return True
     return bool(_OF_SOLVER.fullmatch(metric) or _ARRAY.fullmatch(metric) or _whole(metric))
+
+
+def is_own(metric: str, present: Container[str]) -> bool:
+    """Whether `metric` is a scalar that the user logged, or a probe of theirs."""
+    return meaning(metric) is None and not is_detail(metric, present)
 
 
 def is_score(metric: str) -> bool:

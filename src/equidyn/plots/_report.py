@@ -1,111 +1,32 @@
-"""The report: one self-contained HTML page, its figures as PNG and PDF, and its tables as CSV and LaTeX."""
+"""Writing the report: its page, its figures as PNG and PDF, and its tables as CSV and LaTeX."""
 
-import base64
 import html
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from equidyn.errors import InputError
 from equidyn.files import is_disk_full, replace_text, replacing
-from equidyn.plots import _figures
-from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
-from equidyn.plots._irreps import irreps
+from equidyn.plots._comparison import Comparison, Runs, compare
+from equidyn.plots._figures import plain_panel
+from equidyn.plots._meanings import meaning
+from equidyn.plots._page import Part, render_page
+from equidyn.plots._predictions import folders_without_samples
+from equidyn.plots._sections import Section, prediction_sections, sections
 from equidyn.plots._style import styled
 from equidyn.plots._tables import (
     EXPLANATION,
     final_metrics,
     runs_csv,
     runs_left_out,
+    single_valued,
     summary_csv,
     summary_latex,
     summary_table,
     text_table,
 )
-
-# Each figure, a pattern for a metric that it needs, and its caption. A group in the pattern is its `area`.
-_FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
-    (_figures.overview, ".*", "One line a run. A band is one standard error."),
-    (_figures.loss, "(?:train|val)/.*", "A training value is the mean over the steps since the one before."),
-    (
-        _figures.tracked,
-        r"(tracked\w*)/eig_1",
-        "Full solves audit the tracker. No tracked point is converged.",
-    ),
-    (_figures.update, "update/(?:curvature|ratio)", "Along the step that the optimiser really took."),
-    (
-        _figures.curvature,
-        r"(?!noise/|tracked)([^/]+?)(?:/eig_1|/trace|_batches/eig_1_mean)",
-        "Rescaling a basis changes all but those in filter coordinates.",
-    ),
-    (_figures.density, "([^/]+)_density/low", "One line a run, smoothed by a Gaussian."),
-    (_figures.batch_spectra, "([^/]+)_batches/eig_1_0", "One line a run: its batches' top eigenvalues."),
-    (_figures.stability, "stability/.*", "Above its threshold, the optimiser is unstable on a quadratic."),
-    (_figures.sharpness, "sharpness/.*", "Worst-case and adaptive sharpness are lower bounds."),
-    (_figures.landscape, "landscape/.*", "The loss on the measuring set, around the weights."),
-    (_figures.noise, "noise/.*", "A scale is in examples, and a bound where the gradient is lost in noise."),
-    (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
-    (_figures.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
-    (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
-    (
-        irreps,
-        r"(irreps\w*)/subgroup_order",
-        "Where the irreps couple, these are not the Hessian's eigenvalues.",
-    ),
-)
-_MEANS = (
-    "A line is a mean over the seeds of finished runs, as far as all of them reach, and a band is its 95% "
-    "interval. Thin lines are single runs outside the mean."
-)
-_BY_LAYER = {
-    "norms": ("weight", "gradient", "update_relative"),
-    "equivariance": ("error_relative", "rotation_error_relative", "lie_relative"),
-    **dict.fromkeys(("hessian", "gauss_newton"), ("eig_1", "trace")),
-    **dict.fromkeys(("split", "split_scaled"), ("weight_share", "gradient_share", "breaking_max")),
-    **dict.fromkeys(("irreps", "irreps_scaled"), ("subgroup_order", "subgroup_next_distance")),
-}
-
-
-@dataclass(frozen=True)
-class Section:
-    """One figure of a report."""
-
-    name: str  # of its files
-    draw: Callable[[Runs], Figure]
-    caption: str
-
-
-def sections(metrics: Collection[str], has_seeds: bool = False) -> list[Section]:
-    """The figures that a report has, for runs with these `metrics`."""
-    found = []
-    for figure, pattern, caption in _FIGURES:
-        matches = filter(None, map(re.compile(pattern).fullmatch, metrics))
-        for areas in sorted({match.groups() for match in matches}, key=lambda g: (g != ("hessian",), g)):
-            others = (a.removeprefix("tracked_") for a in areas if a not in ("hessian", figure.__name__))
-            name = "_".join([figure.__name__, *others])
-            draw = partial(figure, area=areas[0]) if areas else figure
-            found.append(Section(re.sub(r"[^\w.-]", "-", name), draw, caption))
-    if has_seeds and found:
-        found[0] = replace(found[0], caption=_MEANS)
-        if any(re.fullmatch("test/(rmse|mae|accuracy)", name) for name in metrics):
-            found.insert(1, Section("scores", _figures.scores, "Means over seeds, with their 95% intervals."))
-    for area, quantities in _BY_LAYER.items():
-        names = (f"{area}/{quantity}" for quantity in quantities)
-        if shown := [name for name in names if _figures.layers_of(name, metrics)]:
-            found.append(Section(f"layers_{area}", partial(_by_layer, shown), "One line a layer."))
-    return found
-
-
-def _by_layer(metrics: list[str], runs: Runs) -> Figure:
-    runs = compare(runs)
-    asked = (re.sub("^(equivariance/.*)_relative$", r"\1_centred", metric) for metric in metrics)
-    return _figures.layers(runs, *(shown for metric in asked for shown in centred_or_relative(runs, metric)))
-
 
 _MARK = '<meta name="generator" content="equidyn report">'
 _EXPORTS = {"summary.csv": summary_csv, "runs.csv": runs_csv, "summary.tex": summary_latex}
@@ -113,29 +34,8 @@ _EXPORTS_MARK = f'<meta name="exports" content="{" ".join(_EXPORTS)}">'
 _MARKS = f"{_MARK}\n{_EXPORTS_MARK}"
 _UNFINISHED = "<p>This report is unfinished. Run <code>equidyn report</code> again.</p>"
 _MAX_COLUMNS = 6
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-{mark}
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>equidyn report</title>
-<style>
-body {{ font: 15px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }}
-img {{ width: 100%; }}
-figure {{ margin: 0; }}
-figcaption {{ color: #555; }}
-div {{ overflow-x: auto; }}
-table {{ border-collapse: collapse; font-variant-numeric: tabular-nums; }}
-th, td {{ padding: .15rem .8rem; border-bottom: 1px solid #ddd; text-align: right; }}
-td {{ white-space: nowrap; }}
-tbody th {{ text-align: left; font-weight: normal; }}
-</style>
-<h1>equidyn report</h1>
-<h2>Final metrics</h2>
-{tables}
-{figures}
-</html>
-"""
+_HEAD = '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'  # as in report.html.j2
+_OTHERS = "The scalars that no figure above shows."
 
 
 def write_report(runs: Runs, out: str | Path) -> Path:
@@ -151,16 +51,16 @@ def write_report(runs: Runs, out: str | Path) -> Path:
     Raises:
         InputError: If `out` cannot be written, or has a file of the same name that no report wrote.
     """
-    runs, out = compare(runs), Path(out)
+    runs, out = compare(runs), Path(out).expanduser()
     page = out / "report.html"
     shown = sections(runs.metrics, runs.has_seeds)
+    shown[1:1] = prediction_sections(runs)
     try:
         names = {section.name for section in shown}
         names |= _earlier_figures(page, names)
         out.mkdir(parents=True, exist_ok=True)
         # List the report's files first, so that a later report may replace them if this one is cut short.
-        listing = "".join(f'<img alt="{name}" hidden>' for name in sorted(names))
-        replace_text(page, _MARKS + _UNFINISHED + listing)
+        replace_text(page, _MARKS + _UNFINISHED + _listing(names))
         for file in (*_files(out, names), *(out / name for name in _EXPORTS)):
             file.unlink(missing_ok=True)  # so that no file of the earlier runs survives a crash
         for name in (page.name, *_EXPORTS, *(file.name for file in _files(out, names))):
@@ -168,14 +68,21 @@ def write_report(runs: Runs, out: str | Path) -> Path:
                 scratch.unlink(missing_ok=True)
         for name, export in _EXPORTS.items():
             replace_text(out / name, export(runs))
-        figures = "\n".join(_save_figure(section, runs, out) for section in shown)
-        replace_text(page, _PAGE.format(mark=_MARKS, tables=_tables(runs), figures=figures))
+        parts = [_save_figure(section, runs, out) for section in shown]
+        if note := missing_predictions(runs):
+            parts.insert(1, Part("missing", "Missing predictions", note))
+        marks = f"{_MARKS}\n<template>{_listing(section.name for section in shown)}</template>"
+        replace_text(page, render_page(runs, [*parts, *_other_charts(runs, parts)], _tables(runs), marks))
     except OSError as error:
         fix = "Make room and run this again, or choose" if is_disk_full(error) else "Choose"
         raise InputError(
             f"Cannot write into {out}: {error.strerror}. {fix} another folder for --out."
         ) from None
     return page
+
+
+def _listing(names: Iterable[str]) -> str:
+    return "".join(f'<img alt="{name}" hidden>' for name in sorted(names))
 
 
 def _earlier_figures(page: Path, names: set[str]) -> set[str]:
@@ -193,9 +100,11 @@ def _earlier_figures(page: Path, names: set[str]) -> set[str]:
 
 def _is_truncated(page: str) -> bool:
     """Whether this is only the start of a report's page, as a copy or a write that was cut short leaves."""
-    head = _PAGE.partition("{mark}")[0] + _MARK
+    head = _HEAD + _MARK
     return (
-        head.startswith(page) or _MARKS.startswith(page) or (page.startswith(head) and "</html>" not in page)
+        head.startswith(page)
+        or _MARKS.startswith(page)
+        or (page.startswith(head) and not page.rstrip().endswith("</html>"))
     )
 
 
@@ -220,14 +129,14 @@ def _tables(runs: Comparison) -> str:
 
 
 def _as_html(table: pd.DataFrame) -> str:
-    return f"<div>{(table.T if table.shape[1] > _MAX_COLUMNS else table).to_html(border=0)}</div>"
+    return f"<div class=table>{(table.T if table.shape[1] > _MAX_COLUMNS else table).to_html(border=0)}</div>"
 
 
 def _files(out: Path, names: set[str]) -> list[Path]:
     return [out / f"{name}.{suffix}" for name in sorted(names) for suffix in ("png", "pdf")]
 
 
-def _save_figure(section: Section, runs: Comparison, out: Path) -> str:
+def _save_figure(section: Section, runs: Comparison, out: Path) -> Part:
     name = section.name
     with styled():
         figure = section.draw(runs)
@@ -236,9 +145,30 @@ def _save_figure(section: Section, runs: Comparison, out: Path) -> str:
         figure.set_layout_engine("none")  # laying it out is most of the work, and is done
         with replacing(out / f"{name}.pdf") as scratch:
             figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
-    image = base64.b64encode((out / f"{name}.png").read_bytes()).decode()
+    panels = getattr(figure, "curves", ())
+    return Part(name, section.title, section.caption, panels, out / f"{name}.png", section.is_folded)
+
+
+def _other_charts(runs: Comparison, parts: Iterable[Part]) -> list[Part]:
+    """Every scalar that has no chart yet, except those of ours that are single values, as a test's are."""
+    panels = [panel for part in parts for panel in part.panels]
+    shown = {name for panel in panels for name, _ in (*panel.audits, panel.reference or ("", ""))}
+    shown |= {panel.metric for panel in panels}
+
+    def is_curve(name: str) -> bool:
+        return any(name in r.metrics and len(r.steps_of(name)) > 1 for r in runs.records.values())
+
+    names = [
+        name for name in single_valued(runs) if name not in shown and (not meaning(name) or is_curve(name))
+    ]
+    return [Part("others", "Other metrics", _OTHERS, [*map(plain_panel, names)])] if names else []
+
+
+def missing_predictions(runs: Comparison) -> str:
+    """A sentence on the runs that could show a prediction and have stored none, or an empty string."""
+    if not (folders := folders_without_samples(runs)):
+        return ""
     return (
-        f"<h2>{name.replace('_', ' ').capitalize()}</h2>\n"
-        f'<figure><img alt="{name}" src="data:image/png;base64,{image}">'
-        f"<figcaption>{html.escape(section.caption)}</figcaption></figure>"
+        f"No prediction is stored in {folders[0]}{f' and {len(folders) - 1} more' if folders[1:] else ''}. "
+        "equidyn report --predict makes it from the run's checkpoint and data."
     )

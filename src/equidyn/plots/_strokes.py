@@ -29,6 +29,8 @@ class Panel:
     level: float | None = None  # a value to draw a line at
     is_scatter: bool = False  # every run's values as points, without a mean
     is_percent: bool = False
+    audit_unit: str | None = None  # a metric to divide the audits by
+    is_plain: bool = False  # whether the title is only the metric's name
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,17 @@ def strokes(runs: Comparison, label: str, panel: Panel, spread: str = "band") ->
             own.append(Stroke(reason, known.steps[-1:], known.values[-1:], run=run))
         found += [replace(stroke, sets_scale=reason not in FAILED) for stroke in own]
     return [stroke for stroke in found if len(stroke.steps)]
+
+
+def extremes(runs: Comparison, label: str, metric: str) -> list[Stroke]:
+    """The lowest and the highest value among the group's seeds, at every step at which any was measured."""
+    curves = [runs.records[run].curve(metric) for run in runs.counted(label, metric)]
+    steps, places = np.unique(np.concatenate([curve.steps for curve in curves]), return_inverse=True)
+    found = []
+    for kind, choose in (("lowest seed", np.fmin), ("highest seed", np.fmax)):
+        choose.at(values := np.full(len(steps), np.nan), places, np.concatenate([c.values for c in curves]))
+        found.append(Stroke(kind, steps, values))
+    return found
 
 
 def _counted(runs: Comparison, curves: dict[str, Curve], panel: Panel, spread: str) -> list[Stroke]:
@@ -119,8 +132,14 @@ def _audits(runs: Comparison, names: list[str], panel: Panel, is_mean: bool) -> 
     for metric, mark in panel.audits:
         records = {run: runs.records[run] for run in names}
         curves: dict[str | None, Curve] = {
-            run: record.curve(metric) for run, record in records.items() if metric in record.metrics
+            run: record.curve(metric, panel.audit_unit)
+            for run, record in records.items()
+            if metric in record.metrics
         }
+        if panel.audit_unit:
+            curves = {
+                run: replace(curve, values=curve.values / curve.reference) for run, curve in curves.items()
+            }
         if is_mean and len(names) > 1 and curves:
             steps, counts = np.unique(np.concatenate([c.steps for c in curves.values()]), return_counts=True)
             shared = steps[counts == len(names)]

@@ -23,7 +23,7 @@ from equidyn.plots._comparison import (
     format_setting,
 )
 from equidyn.plots._curves import Curve, RunMetrics, mean_of, sample_std
-from equidyn.plots._meanings import is_detail, meaning
+from equidyn.plots._meanings import is_detail, is_own
 
 _SCORES = ("loss", "accuracy", "rmse", "persistence_rmse", "interpolation_rmse", "mae", "interpolation_mae")
 _MEASUREMENTS = (
@@ -41,6 +41,7 @@ _MEASUREMENTS = (
     "equivariance/error_on_grid_centred",
     "equivariance/lie_centred",
     "split/weight_share",
+    "irreps/subgroup_order",
 )
 _MAX_OWN = 12  # of the user's own metrics among the headlines
 _MAX_STEPS = 6
@@ -129,7 +130,8 @@ def single_valued(runs: Comparison) -> list[str]:
 
 def own_metrics(runs: Comparison) -> list[str]:
     """The scalars that the user logged, or a probe of theirs."""
-    return [name for name in single_valued(runs) if meaning(name) is None]
+    present = set(runs.metrics)
+    return [name for name in runs.metrics if is_own(name, present)]
 
 
 def _failures(runs: Comparison) -> list[str]:
@@ -159,7 +161,15 @@ def _run_cell(record: RunMetrics, metric: str) -> str:
     if metric not in record.metrics:
         return "-"
     point = record.final(metric)
-    return _as_cell(point) + (f" (step {point.steps[0]})" if point.steps[0] < record.steps[-1] else "")
+    text = _as_cell(point) + (_survivor(record) if metric == "irreps/subgroup_order" else "")
+    return text + (f" (step {point.steps[0]})" if point.steps[0] < record.steps[-1] else "")
+
+
+def _survivor(record: RunMetrics) -> str:
+    """The name of the subgroup that the filters kept at the last measurement, after a comma."""
+    last = record.table("irreps/subgroup_order").iloc[-1]
+    names = (re.fullmatch("irreps/subgroup/([^/]+)", name) for name in last.index[last == 1])
+    return "".join(f", {match[1]}" for match in names if match)
 
 
 EXPLANATION = (

@@ -43,6 +43,8 @@ from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks
 from equidyn.runs._metrics import metric_differences as metric_differences
 from equidyn.runs._metrics import read_metrics
+from equidyn.runs._sample import SAMPLE as SAMPLE
+from equidyn.runs._sample import Sample as Sample
 from equidyn.runs._pack import pack_runs
 
 __all__ = [

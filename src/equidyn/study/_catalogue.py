@@ -92,7 +92,7 @@ def save(made: Result, path: str | Path) -> Result:
         made: What `figure`, `table`, `architecture` or `smoke` returned.
         path: Without a suffix. Missing folders are created, and existing files are replaced.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if isinstance(made, Figure):

@@ -308,15 +308,20 @@ class Forecasting(Regression):
         inputs = torch.stack([sequence.narrow(1, t * channels, first.shape[1]) for t in range(steps)], dim=1)
         return self._scores(self.network(inputs.flatten(0, 1)), targets.flatten(0, 1))
 
-    def evaluation_scores(self, batch: Batch) -> Scores:
-        first, targets = batch
-        channels, window, frames = self.out_type.size, first, []
-        for _ in range(targets.shape[1]):
+    def rollout(self, window: Tensor, steps: int) -> Tensor:
+        """The next frames, each predicted from the predictions before it: `[batch, steps, channels, ...]`."""
+        frames = []
+        for _ in range(steps):
             frames.append(self.network(window))
-            window = torch.cat([window[:, channels:], frames[-1]], dim=1)
+            window = torch.cat([window[:, self.out_type.size :], frames[-1]], dim=1)
+        return torch.stack(frames, dim=1)
+
+    def evaluation_scores(self, batch: Batch) -> Scores:
+        (first, targets), channels = batch, self.out_type.size
+        forecast = self.rollout(first, targets.shape[1])
         return {
             "loss": self.training_scores(batch)["loss"],
-            **_errors(torch.stack(frames, dim=1), targets),
+            **_errors(forecast, targets),
             "persistence_mse": _errors(first[:, None, -channels:], targets)["mse"],
         }
 

@@ -24,6 +24,7 @@ from equidyn.training._memory import fit_training
 from equidyn.training._origin import read_origin
 from equidyn.training._probes import ProbePlan, SectionCallback
 from equidyn.training._record import RecordLogger, RunRecord, check_data, find_stored_run, resumed_if_requeued
+from equidyn.training._sample import SampleWriter
 from equidyn.training._scheduling import Scheduling
 from equidyn.training._tasks import Diverged, Task
 from equidyn.training._trainer import build_trainer, check_batch_limits, devices_of, planned_length
@@ -154,6 +155,7 @@ def _callbacks(
         *probes,
         StepProgress(config["model"]["name"]) if config["trainer"]["enable_progress_bar"] else None,
         stopping,
+        SampleWriter(record, stopping),
         LambdaCallback(on_train_start=note_measuring_sets),
     ]
     return [callback for callback in callbacks if callback is not None]
