@@ -154,12 +154,14 @@ def test_two_ranks_give_one_process_values_where_a_probe_goes_on_from_the_step_b
     model, batches = network(), images(3, 3, 3, 2)
 
     def measure(rank, distributed=True):
-        objective, optimizer = Objective(model, loss_fn, batches), torch.optim.Adam(model.parameters())
-        monitor = Monitor(objective, [probes.UpdateCurvature()], 1, distributed=distributed)
+        objective = Objective(model, loss_fn, batches, mode="eval", merge_batches=True)
+        optimizer = torch.optim.Adam(model.parameters())
+        sharpness = probes.Sharpness(1, [0.1], ascent_steps=3, warm_start=True, worst_only_between=True)
+        monitor = Monitor(objective, [probes.UpdateCurvature(), sharpness], 1, distributed=distributed)
         monitor.step(0)
         loss_fn(model, batches[0]).backward()
         optimizer.step()
-        return monitor.step(1)
+        return monitor.step(1, last=True)
 
     (first, second), warned = on_ranks(measure)
     assert first == second == near(measure(0, distributed=False))

@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from equidyn import InputError, Objective, probes
+from equidyn import InputError, Monitor, Objective, probes
+from equidyn.probes.protocol import ProbeInfo
 from equidyn.probes.uncertainty import student_quantile
+
+WARM = {"kinds": ["worst"], "warm_start": True}
 
 
 def objective_of(function, weights):
@@ -89,3 +92,66 @@ def test_half_precision_weights_are_refused():
     objective = Objective(nn.Linear(1, 1).bfloat16(), lambda m, x: m(x).mean(), [torch.ones(1, 1).bfloat16()])
     with pytest.raises(InputError, match="Use float32"):
         probes.Sharpness()(objective)
+
+
+def test_each_kind_alone_has_the_value_that_it_has_beside_the_others(mlp, mse, examples, split):
+    objective, settings = Objective(mlp, mse, split(examples, 8)), {"directions": 2, "ascent_steps": 2}
+    found = [probes.Sharpness(kinds=[k], **settings)(objective) for k in ("random", "worst", "adaptive")]
+    assert found[0] | found[1] | found[2] == probes.Sharpness(**settings)(objective)
+    assert list(found[1]) == ["sharpness/worst", "sharpness/worst_stderr"]
+
+
+def test_a_warm_start_follows_a_peak_that_turns_and_changes_sides():
+    angles = torch.linspace(0, 2 * math.pi, 20001, dtype=torch.float64)
+    circle, probe = torch.stack([angles.cos(), angles.sin()], 1), probes.Sharpness(radius=1, **WARM)
+    for step in range(6):
+        axis = circle[600 * step]
+
+        def loss(w, axis=axis, sign=(-1) ** step):
+            return (w @ axis) ** 2 + 0.2 * w.square().sum(-1) + 0.3 * sign * (w @ axis) + 0.1 * w[..., 0]
+
+        objective = objective_of(loss, [0.0, 0.0])
+        assert probe(objective)["sharpness/worst"] == pytest.approx(loss(circle).max().item(), rel=0.01)
+        assert objective.passes < 6 if step else objective.passes > 20
+
+
+def test_warm_values_along_a_run_match_a_long_cold_ascent_and_resume_exactly(mlp, mse, examples, split):
+    objective, optimizer = Objective(mlp, mse, split(examples, 12)), torch.optim.Adam(mlp.parameters(), 0.02)
+    warm = probes.Sharpness(radius=0.3, **WARM)
+    assert warm(objective) == probes.Sharpness(radius=0.3, kinds=["worst"])(objective)
+    for _ in range(3):
+        for _ in range(10):
+            optimizer.zero_grad()
+            mse(mlp, examples).backward()
+            optimizer.step()
+        resumed = probes.Sharpness(radius=0.3, **WARM)
+        resumed.load_state_dict(warm.state_dict())
+        cold = probes.Sharpness(radius=0.3, kinds=["worst"], ascent_steps=25)(objective)["sharpness/worst"]
+        assert (found := warm(objective)) == resumed(objective)
+        assert found["sharpness/worst"] == pytest.approx(cold, rel=0.02)
+    other = objective_of(lambda w: w.square().sum(), [0.0])  # of another size, so it starts cold
+    assert warm(other)["sharpness/worst"] == pytest.approx(0.09)
+
+
+def test_the_other_kinds_can_wait_for_the_last_step(mlp, mse, examples):
+    objective, settings = Objective(mlp, mse, [examples]), {"directions": 2, "ascent_steps": 2}
+    whole = probes.Sharpness(**settings)(objective)
+    worst = {name: value for name, value in whole.items() if "worst" in name}
+
+    def monitor():
+        return Monitor(objective, [probes.Sharpness(worst_only_between=True, **settings)], every_n_steps=1)
+
+    first, resumed = monitor(), monitor()
+    assert [first.step(0), first.step(1)] == [whole, worst]
+    resumed.load_state_dict(first.state_dict())
+    assert worst | resumed.step(1, last=True) == whole
+    assert [first.step(2, last=True), first.step(0)] == [whole, whole]  # the second begins another run
+    assert not ProbeInfo(probes.Sharpness()).finishes
+
+
+@pytest.mark.parametrize(
+    "settings", [{"kinds": "worst"}, {"kinds": []}, {"kinds": ["wrost"]}, {"warm_start": "no"}]
+)
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(InputError, match=r"kinds is|Did you mean 'worst'|true or false"):
+        probes.Sharpness(**settings)

@@ -24,10 +24,12 @@ from equidyn.objective._graph import (
     Builder,
     add_parts,
     build_hessian,
+    graph_bytes,
     nodes_of,
     refuse_hidden_parameters,
 )
 from equidyn.objective._loss import Identity, Loss, LossFn, Workspace, read_finite
+from equidyn.objective._merging import MERGED_GRAPH_BYTES, joinable_groups, joined
 from equidyn.objective._parameters import Selection, as_tensors, assign, flatten, layer_slices, unflatten
 
 T = TypeVar("T")
@@ -66,6 +68,8 @@ class Objective:
         context: Makes a context manager that each pass of the loss runs in.
         check_derivatives: Compare autograd's derivatives with finite differences in float64 before they are
             first used, and again when the structure of the loss's graph changes. If they differ, refuse.
+        merge_batches: Says that, but for dropout and batch norm, an example's loss does not depend on the
+            batch that it is in. `merged` may then join small batches.
 
     Attributes:
         weights: Each batch's share of the mean. They add up to 1.
@@ -98,6 +102,7 @@ class Objective:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         context: Callable[[], AbstractContextManager[Any]] | None = None,
         check_derivatives: bool = True,
+        merge_batches: bool = False,
     ) -> None:
         check_choice("mode", mode, ("train", "eval"))
         check_integer("accumulate", accumulate)
@@ -112,6 +117,8 @@ class Objective:
         self._workspace, self._check = Workspace(context), DerivativeCheck()  # shared with all views
         self._selection, self._identity = Selection(), Identity()
         self._numbers = list(range(len(self.batches)))  # a batch keeps its dropout masks in every view
+        self.merge_batches = merge_batches
+        self._groups: dict[Hashable, list[list[int]] | None] = {}  # for `merged`; shared with all views
         self.population = population
         if population is not None:
             check_integer("population", population, least=sum(self.sizes))
@@ -147,11 +154,6 @@ class Objective:
         if self.known_sizes is None:
             raise InputError(UNCLEAR_SIZE)
         return self.known_sizes
-
-    @property
-    def context(self) -> Callable[[], AbstractContextManager[Any]]:
-        """Makes the context manager that each pass runs in."""
-        return self._workspace.context
 
     @property
     def sampled_fraction(self) -> float:
@@ -207,9 +209,48 @@ class Objective:
     ) -> "Objective":
         """A view with another loss, as a function of the same parameters or of `parameters` that it uses."""
         view = copy.copy(self)
-        view.loss_fn, view._identity = loss_fn, Identity()
+        view.loss_fn, view._identity, view.merge_batches = loss_fn, Identity(), False
         if parameters is not None:
             view._selection = Selection(dict(parameters))
+        return view
+
+    def merged(self) -> "Objective":
+        """A view of the same function on fewer, larger batches, for work that needs no batch's own value.
+
+        Only the rounding changes. It is the objective itself without `merge_batches`, with dropout or batch
+        statistics, if joined batches prove to have another loss, and if they would take much memory.
+        """
+        if not self.merge_batches or self.known_sizes is None or len(self.batches) == 1:
+            return self
+        with self.measuring():
+            modes = tuple(module.training for module in self.model.modules())
+            key = self._identity, id(self.loss_fn), tuple(self._numbers), modes
+            if key not in self._groups:
+                passes = self.passes
+                try:
+                    self._groups[key] = self._mergeable_groups()
+                finally:  # a resumed run does this again, and must keep to the same schedule
+                    self.passes = passes
+        return self if (groups := self._groups[key]) is None else self._on_groups(groups)
+
+    def _mergeable_groups(self) -> list[list[int]] | None:
+        loss = self._batch_loss(0)
+        room = min(MERGED_GRAPH_BYTES, self.cache_bytes) / max(graph_bytes(nodes_of([loss]), [loss]), 1)
+        del loss
+        groups = joinable_groups(self.batches, self.sizes, int(room * self.sizes[0]))
+        if len(groups) == len(self.batches) or not self.has_fixed_examples():
+            return None
+        losses = self.batch_losses()
+        rounding = 100 * torch.finfo(self.point().dtype).eps * self.mean([abs(loss) for loss in losses])
+        return groups if abs(self._on_groups(groups).loss() - self.mean(losses)) <= rounding else None
+
+    def _on_groups(self, groups: list[list[int]]) -> "Objective":
+        view = self.substituted(self.loss_fn)
+        view.batches = [joined([self.batches[i] for i in group]) for group in groups]
+        view.weights = [sum(self.weights[i] for i in group) for group in groups]
+        view.known_sizes = [sum(self.sizes[i] for i in group) for group in groups]
+        view._numbers = [self._numbers[group[0]] for group in groups]
+        view._identity.is_known_to_repeat = self._identity.is_known_to_repeat
         return view
 
     # Blocks in which the model may be changed.

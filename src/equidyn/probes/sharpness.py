@@ -1,14 +1,14 @@
 """How much the loss changes near the current weights: sharpness, and slices of the loss landscape."""
 
 import itertools
-import math
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ from equidyn.curvature import Hessian
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import inner, length
 from equidyn.objective import NonFiniteLoss, Objective, as_real, standard_error, world_size
+from equidyn.probes._ascent import cold_peak, unit, warm_peak
 from equidyn.probes.eigen import WarmStarted, check_solver, lanczos_memory
 from equidyn.probes.filter_space import Traced, builds_its_filter, convolutions, filter_view, trace_filters
 from equidyn.probes.kinks import warn_about_kinks
-from equidyn.probes.protocol import MemoryUse, Metrics, Pass, divisible
+from equidyn.probes.protocol import MemoryUse, Metrics, Pass, Probe, divisible
 from equidyn.probes.uncertainty import (
     degrees_of_freedom,
     log_stderr,
@@ -29,6 +30,8 @@ from equidyn.probes.uncertainty import (
     refuse_infinite,
 )
 from equidyn.seeds import private_generator
+
+_KINDS = ("random", "worst", "adaptive")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class Sharpness:
     The last two come from projected ascent, so they are lower bounds. It takes `ascent_steps` steps
     from the gradient's direction, and as many again from the point opposite the best one. Their
     `_stderr` is over data, at the point that was found.
+
+    Args:
+        kinds: Which of `"random"`, `"worst"` and `"adaptive"` to measure.
+        warm_start: After the first measurement, the ascents for `sharpness/worst` start from its last
+            maximiser, and stop once they have settled. `ascent_steps` is then their limit.
+        worst_only_between: Measure the other kinds only the first time, and in `finish`, which a monitor
+            calls at the last step.
 
     Examples:
         >>> import torch
@@ -62,6 +72,10 @@ class Sharpness:
     adaptive_radius: float = 0.5
     ascent_steps: int = 10
     seed: int = 0
+    kinds: Sequence[str] = _KINDS
+    warm_start: bool = False
+    worst_only_between: bool = False
+    _state: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_integer("directions", self.directions, most=10_000)
@@ -74,42 +88,99 @@ class Sharpness:
         check_integer("The number of distances", len(self.distances), most=1000)
         for distance in self.distances:
             check_number("A distance", distance)
+        if not isinstance(self.kinds, Sequence) or isinstance(self.kinds, str) or not self.kinds:
+            raise InputError(f"kinds is {self.kinds!r}. Set it to a list such as ['worst'].")
+        for kind in self.kinds:
+            check_choice("kind", kind, _KINDS)
+        for name in ("warm_start", "worst_only_between"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InputError(f"{name} is {value!r}. Set it to true or false.")
 
     def memory_use(self, batches: int) -> MemoryUse:
         """See `ProbeInfo.memory_use`."""
         return MemoryUse("gradient")
 
+    def state_dict(self) -> dict[str, Any]:
+        """The last maximiser, and the kinds that the last measurement left to `finish`."""
+        return dict(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state_dict()`."""
+        self._state.clear()
+        self._state.update(state)
+
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        generator = private_generator(self.seed, "sharpness")
-        with objective.measuring():
-            weights = objective.point()
-
-            def direction() -> Tensor:
-                # Drawn in one dtype on one device, so that a seed means the same direction everywhere.
-                draw = torch.randn(len(weights), generator=generator, dtype=torch.float32, device="cpu")
-                return _unit(draw.to(weights))
-
-            base, gradient = objective.loss_and_gradient()
-            changes = [self._mean_change(objective, direction(), base) for _ in range(self.directions)]
-            mean, count = statistics.fmean(changes), len(changes)
-            stderr = (
-                log_stderr(mean, statistics.stdev(changes) / count**0.5, count - 1) if count > 1 else None
-            )
-            metrics = {"sharpness/random": mean, "sharpness/random_stderr": stderr}
-
-            nudge, before = direction(), objective.batch_losses()
-            balls = {
-                "worst": torch.full_like(weights, self.radius),
-                "adaptive": self.adaptive_radius * weights.abs(),
-            }
-            for name, axes in balls.items():
-                highest, point = self._highest_loss(objective, axes, gradient, nudge)
-                with objective.displaced(axes * point):
-                    rises = [b - a for a, b in zip(before, objective.batch_losses(), strict=True)]
-                metrics[f"sharpness/{name}"] = max(highest - base, 0.0)
-                metrics[f"sharpness/{name}_stderr"] = mean_stderr(objective, rises)
+        if objective.step == 0:  # another run
+            self._state.clear()
+        is_between = self.worst_only_between and "owed" in self._state
+        kinds = [kind for kind in self.kinds if kind == "worst" or not is_between]
+        metrics = self._measure(objective, kinds)
+        if self.worst_only_between:
+            self._state["owed"] = [kind for kind in self.kinds if kind not in kinds]
         return metrics
+
+    @property
+    def finish(self) -> Probe:
+        """Measures the kinds that the last call left out. It exists only with `worst_only_between`."""
+        if not self.worst_only_between:  # a budget plans otherwise for a probe that has it
+            raise AttributeError("Only Sharpness(worst_only_between=True) leaves anything to finish.")
+        return self._measure_owed
+
+    def _measure_owed(self, objective: Objective) -> Metrics:
+        if not (owed := self._state.get("owed")):
+            return {}
+        self._state["owed"] = []
+        return self._measure(objective, owed)
+
+    def _measure(self, objective: Objective, kinds: Sequence[str]) -> Metrics:
+        metrics: Metrics = {}
+        with objective.measuring():
+            weights, merged = objective.point(), objective.merged()
+            start = self._state.get("maximiser") if self.warm_start else None
+            if start is not None and len(start) != len(weights):
+                start = None
+            before, directions = cache(objective.batch_losses), self._directions(weights)
+            if "adaptive" in kinds or ("worst" in kinds and start is None):
+                base, gradient = merged.loss_and_gradient()
+            else:
+                base = objective.mean(before())
+            if "random" in kinds:
+                changes = [self._mean_change(merged, next(directions), base) for _ in range(self.directions)]
+                mean, count = statistics.fmean(changes), len(changes)
+                metrics["sharpness/random"] = mean
+                metrics["sharpness/random_stderr"] = (
+                    log_stderr(mean, statistics.stdev(changes) / count**0.5, count - 1) if count > 1 else None
+                )
+            # The nudge is the draw after the random directions, whether or not those are measured.
+            skipped = 0 if "random" in kinds else self.directions
+            nudge = cache(lambda: next(itertools.islice(directions, skipped, None)))
+            for kind in (kind for kind in ("worst", "adaptive") if kind in kinds):
+                is_worst, losses = kind == "worst", before()
+                axes = (
+                    torch.full_like(weights, self.radius)
+                    if is_worst
+                    else self.adaptive_radius * weights.abs()
+                )
+                if is_worst and start is not None:
+                    peak = warm_peak(merged, axes, self.ascent_steps, start.to(weights), base)
+                else:
+                    peak = cold_peak(merged, axes, self.ascent_steps, gradient, nudge())
+                if is_worst and self.warm_start:
+                    self._state["maximiser"] = peak.point.cpu()
+                with objective.displaced(axes * peak.point):
+                    rises = [b - a for a, b in zip(losses, objective.batch_losses(), strict=True)]
+                metrics[f"sharpness/{kind}"] = max(peak.loss - base, 0.0)
+                metrics[f"sharpness/{kind}_stderr"] = mean_stderr(objective, rises)
+        return metrics
+
+    def _directions(self, like: Tensor) -> Iterator[Tensor]:
+        """Unit vectors, drawn in one dtype on one device, so that a seed means the same ones everywhere."""
+        generator = private_generator(self.seed, "sharpness")
+        while True:
+            yield unit(
+                torch.randn(len(like), generator=generator, dtype=torch.float32, device="cpu").to(like)
+            )
 
     def _mean_change(self, objective: Objective, direction: Tensor, base: float) -> float:
         def loss_at(t: float) -> float:
@@ -118,35 +189,6 @@ class Sharpness:
 
         losses = [(loss_at(t) + loss_at(-t)) / 2 if self.paired else loss_at(t) for t in self.distances]
         return statistics.fmean(abs(loss - base) for loss in losses)
-
-    def _highest_loss(
-        self, objective: Objective, axes: Tensor, gradient: Tensor, nudge: Tensor
-    ) -> tuple[float, Tensor]:
-        """The highest L(w + axes * u) found with ||u|| <= 1, and its u."""
-        # The random part gives a start at a stationary point, and a way out of a symmetric subspace.
-        start = _unit(_unit(axes * gradient) + 0.3 * nudge)
-        first = self._ascend(objective, axes, start)
-        # Near a minimum there is a peak at each end of the steepest axis, and either may be the higher.
-        return max(first, self._ascend(objective, axes, -first[1]), key=lambda peak: peak[0])
-
-    def _ascend(self, objective: Objective, axes: Tensor, candidate: Tensor) -> tuple[float, Tensor]:
-        best, best_point, slope = -math.inf, candidate, candidate
-        step = 100.0  # so long that it lands on the gradient's direction: on a quadratic, power iteration
-        for _ in range(self.ascent_steps):
-            with objective.displaced(axes * candidate):
-                loss, gradient = objective.loss_and_gradient()
-            if loss > best:
-                best, best_point, slope = loss, candidate, _unit(axes * gradient)
-            else:
-                step = min(step, 2.0) / 2
-            candidate = best_point + step * slope
-            candidate = candidate / max(length(candidate), 1)
-        return best, best_point
-
-
-def _unit(vector: Tensor) -> Tensor:
-    norm = length(vector)
-    return vector / norm if norm > 0 else vector
 
 
 @dataclass(frozen=True)
@@ -281,6 +323,7 @@ class LossLandscape(WarmStarted):
         metrics: Metrics = {f"{name}_radius": self.radius}
         points = self.points or (21, 11)[self.dimensions - 1]
         with objective.measuring():
+            merged = objective.merged()
             if self.directions == "filter":
                 objective.loss()  # a loss that is not finite at the centre is an error
                 axes, filter_axes = _filter_normalised(objective, self.dimensions, self.seed)
@@ -294,7 +337,7 @@ class LossLandscape(WarmStarted):
                 filter_axes = {}
             steps = axes.new_zeros(self.dimensions)
             changes = {layer: partial(_along, steps, rows) for layer, rows in filter_axes.items()}
-            with filter_view(objective, changes) if changes else nullcontext(objective) as view:
+            with filter_view(merged, changes) if changes else nullcontext(merged) as view:
                 for place in itertools.product(range(points), repeat=self.dimensions):
                     steps.copy_(axes.new_tensor([self.radius * (2 * i / (points - 1) - 1) for i in place]))
                     metrics["_".join([name, *map(str, place)])] = _loss_at(view, _along(steps, axes))
