@@ -100,6 +100,8 @@ def every_probe():
         probes.SpectralDensity(steps=3, vectors=2, points=10),
         probes.BatchSpectra(k=1, parameters="1"),
         probes.Stability(),
+        probes.TrackedSpectrum(examples=4),
+        probes.TrackedSpectrum(preconditioned=True),
         probes.BatchSharpness(batch_size=3),
         probes.LayerNorms(),
         probes.UpdateCurvature(),

@@ -11,7 +11,7 @@ import pytest
 
 from equidyn import load_runs, study
 from equidyn.cli import main
-from equidyn.config.identity import completed
+from equidyn.config.identity import in_effect
 from equidyn.runs import find_runs, is_incidental, read_settings
 from equidyn.runs import metric_differences as differences
 from equidyn.sweep import compose_runs, read_grid
@@ -23,7 +23,7 @@ NOTEBOOKS = sorted([*EXPERIMENTS.glob("*.ipynb"), *EXPERIMENTS.glob("*/*.ipynb")
 
 
 def identity(config):
-    return frozenset((k, v) for k, v in completed(config).items() if v is not None and not is_incidental(k))
+    return frozenset((k, v) for k, v in in_effect(config).items() if v is not None and not is_incidental(k))
 
 
 def configs_of(*arguments):

@@ -2,12 +2,19 @@ defaults:
   - default
   - _self_
 
-hessian: {bottom: true}
+# These are measured at the same steps as the ones below.
+hessian: {bottom: true, auto: {measurements: null}}
+sharpness: {auto: {measurements: null}}
+gradient_noise: {auto: {measurements: null}}
+equivariance: {auto: {measurements: null}}
+
 trace: {enabled: true}
 density: {enabled: true}
 batch_spectra: {enabled: true}
 gauss_newton: {enabled: true}
 stability: {enabled: true}
+tracked_stability: {enabled: true}
+tracked_filter: {enabled: true}
 norms: {enabled: true}
 batch_sharpness: {enabled: true}
 landscape: {enabled: true}

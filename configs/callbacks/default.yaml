@@ -1,5 +1,10 @@
+# With auto, a probe is measured every auto_interval steps, or as the `auto` keys of its section say: at most
+# so many `measurements` after step 0, at least `interval` steps apart, with any other key as an argument.
+# They count for nothing under a schedule or a budget of your own, or with `measurements: null`.
+auto_interval: 100
+
 # Each probe's own section may override these eight.
-every_n_steps: 100
+every_n_steps: auto
 every_n_epochs: null
 per_decade: null # logarithmic: so many steps for each factor of ten
 at_steps: null # a list: these steps and no others
@@ -13,10 +18,28 @@ loss: total # or task, or penalty
 augment: null # as in training; false measures an augmented run on the same examples as any other
 seed: 0 # of the measuring set, which so stays the same from run to run
 
+tracked:
+  _target_: equidyn.probes.TrackedSpectrum
+  enabled: true
+  auto: {measurements: 167, interval: 6}
+  share: 12 # of the budget; the default is 1
+  examples: null # one training batch
+  at_best: false
+  audit_factor: 4 # the larger audits take so many times the examples
+
+update:
+  _target_: equidyn.probes.UpdateCurvature
+  enabled: true
+  auto: {measurements: 167, interval: 6}
+  share: 3
+  examples: null
+  at_best: false
+
 hessian:
   _target_: equidyn.probes.HessianSpectrum
   enabled: true
-  share: 12 # of the budget; the default is 1
+  auto: {measurements: 2}
+  share: 12
   k: 5
   tol: 1.0e-2
   max_matvecs: null
@@ -26,6 +49,7 @@ hessian:
 sharpness:
   _target_: equidyn.probes.Sharpness
   enabled: true
+  auto: {measurements: 20, warm_start: true, worst_only_between: true}
   share: 10
   directions: 5
   distances: [0.1, 0.4, 0.7, 1.0]
@@ -37,12 +61,14 @@ sharpness:
 gradient_noise:
   _target_: equidyn.probes.GradientNoise
   enabled: true
+  auto: {measurements: 20}
   share: 4
   examples: 128
 
 equivariance:
   _target_: equidyn.probes.Equivariance
   enabled: true
+  auto: {measurements: 20}
 
 # Off unless enabled. Any argument of a probe may be set, whether it is listed here or not.
 trace: {_target_: equidyn.probes.HessianTrace, enabled: false}
@@ -50,6 +76,8 @@ density: {_target_: equidyn.probes.SpectralDensity, enabled: false}
 batch_spectra: {_target_: equidyn.probes.BatchSpectra, enabled: false}
 gauss_newton: {_target_: equidyn.probes.HessianSpectrum, enabled: false, matrix: gauss_newton, outputs: network}
 stability: {_target_: equidyn.probes.Stability, enabled: false}
+tracked_stability: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, preconditioned: true, examples: null, at_best: false, auto: {measurements: 167, interval: 6}}
+tracked_filter: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, coordinates: filter, examples: null, at_best: false, auto: {measurements: 167, interval: 6}}
 norms: {_target_: equidyn.probes.LayerNorms, enabled: false}
 batch_sharpness: {_target_: equidyn.probes.BatchSharpness, enabled: false}
 landscape: {_target_: equidyn.probes.LossLandscape, enabled: false}

@@ -2,7 +2,11 @@ defaults:
   - default
   - _self_
 
-hessian: {enabled: false}
-sharpness: {enabled: false}
-gradient_noise: {enabled: false}
-equivariance: {enabled: false}
+# A probe that is enabled again is measured every auto_interval steps.
+hessian: {enabled: false, auto: {measurements: null}}
+sharpness: {enabled: false, auto: {measurements: null}}
+gradient_noise: {enabled: false, auto: {measurements: null}}
+equivariance: {enabled: false, auto: {measurements: null}}
+
+tracked: {enabled: false}
+update: {enabled: false}

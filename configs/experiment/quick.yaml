@@ -6,4 +6,4 @@ data: {resolution: 24}
 model: {width: 16}
 optimizer: {lr: 3.0e-3}
 trainer: {max_steps: 300, val_check_interval: 25}
-callbacks: {every_n_steps: 50, examples: 16}
+callbacks: {auto_interval: 50, examples: 16}

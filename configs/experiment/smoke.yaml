@@ -3,4 +3,4 @@ experiment: smoke
 
 optimizer: {lr: 3.0e-3}
 trainer: {max_steps: 1000}
-callbacks: {every_n_steps: 200}
+callbacks: {auto_interval: 200}

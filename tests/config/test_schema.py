@@ -142,7 +142,7 @@ def test_a_key_that_is_added_to_the_schema_alone_is_typed_checked_and_upgraded(t
         shutil.copy(file, package)
     schema = package / "config" / "schema.py"
     text = schema.read_text("utf-8")
-    for first in ("subset_seed: int", "lr: float", "every_n_steps: int", "inputs: Any"):
+    for first in ("subset_seed: int", "lr: float", "every_n_epochs: int", "inputs: Any"):
         assert text.count(f"    {first}") == 1
         text = text.replace(f"    {first}", f'    jitter: float = key("New", 0.5, least=0)\n    {first}')
     schema.write_text(text, "utf-8")

@@ -3,8 +3,14 @@ import pytest
 from equidyn import InputError, load_runs, probes
 from equidyn.config.compose import resolve_config
 from equidyn.schedules import Schedule
+from equidyn.training._probes import SectionCallback
 
 from .parts import plans_of, task_of
+
+
+CHEAP = ("tracked", "update")
+DEFAULTS = (*CHEAP, "hessian", "sharpness", "gradient_noise", "equivariance")
+UNSPACED = [f"callbacks.{name}.auto.measurements=null" for name in DEFAULTS]
 
 
 def plans(*overrides, ranks=1):
@@ -19,11 +25,43 @@ def test_all_callbacks_run_every_probe_without_a_failure(two_runs):
 
 
 def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
-    assert sum(plan.long_budget for plan in plans().values()) == pytest.approx(0.2)
+    assert sum(
+        plan.long_budget for plan in plans("callbacks.auto_interval=9", *UNSPACED).values()
+    ) == pytest.approx(0.2)
     assert sum(plan.schedule.budget for plan in plans("callbacks.budget=0.3").values()) == pytest.approx(0.3)
     typed = plans("callbacks.per_decade=4", "callbacks.hessian.every_n_epochs=2")
     assert (typed["sharpness"].schedule, typed["sharpness"].long_budget) == (Schedule(per_decade=4), None)
     assert (typed["hessian"].schedule, typed["hessian"].long_budget) == (Schedule(every_n_epochs=2), None)
+
+
+def intervals(steps, *overrides):
+    found = plans(*overrides)
+    return [SectionCallback(found[name], None).schedule_for(steps).every_n_steps for name in DEFAULTS]
+
+
+def test_each_default_probe_is_spaced_by_its_cost_unless_a_schedule_is_set():
+    assert intervals(300) == [6, 6, 150, 50, 50, 50]
+    assert intervals(10_000) == [60, 60, 5000, 500, 500, 500]
+    assert intervals(10_000, "callbacks.every_n_steps=7") == [7] * 6
+    assert intervals(10_000, "callbacks.budget=0.5") == [50] * 6
+    assert intervals(10_000, "callbacks.hessian.every_n_steps=7") == [60, 60, 7, 500, 500, 500]
+    assert intervals(10_000, "callbacks.at_steps=[3]") == [None] * 6
+
+
+def test_sharpness_starts_warm_only_in_the_defaults():
+    assert plans()["sharpness"].probe.warm_start
+    for override in ("every_n_steps=50", "sharpness.per_decade=2", "sharpness.warm_start=false"):
+        assert not plans(f"callbacks.{override}")["sharpness"].probe.warm_start
+    assert (
+        plans("callbacks=none", "callbacks.sharpness.enabled=true")["sharpness"].probe == probes.Sharpness()
+    )
+
+
+def test_the_tracker_has_one_training_batch_and_audits_on_four():
+    tracked = plans("batch_size=6")["tracked"]
+    assert (tracked.probe.examples, tracked.batch_size, tracked.examples) == (6, 6, 24)
+    alone = plans("callbacks.tracked.examples=4", "callbacks.tracked.audits=false")["tracked"]
+    assert (alone.probe.examples, alone.batch_size, alone.examples) == (None, 4, 4)
 
 
 def test_a_long_run_keeps_to_the_budget(run, monkeypatch):

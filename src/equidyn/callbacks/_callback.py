@@ -168,6 +168,10 @@ class ProbeCallback(Callback):
         """For subclasses: the loader from whose examples the measuring set is drawn."""
         return trainer.train_dataloader
 
+    def schedule_for(self, steps: int | None) -> Schedule:
+        """For subclasses: the schedule in a run of so many steps, if that is known."""
+        return Schedule(self.every_n_steps, **self._other_rules).limited(steps or 0, self.long_run_budget)
+
     def name_metrics(self, metrics: Metrics) -> Metrics:
         """For subclasses: the metrics under the names that are logged."""
         return {self.prefix + name: value for name, value in metrics.items()}
@@ -371,9 +375,7 @@ class ProbeCallback(Callback):
         monitor = Monitor(
             objective,
             self.probes,
-            **Schedule(self.every_n_steps, **self._other_rules)
-            .limited(steps or 0, self.long_run_budget)
-            .given(),
+            **self.schedule_for(steps).given(),
             total_steps=steps,
             examples_per_step=trained and trained * trainer.accumulate_grad_batches,
             distributed=self._is_distributed,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from equidyn.config.compose import Composer
-from equidyn.config.identity import differences, is_incidental
+from equidyn.config.identity import ADDED_WITH_DENSE_CURVES, before_dense_curves, differences, is_incidental
 from equidyn.config.length import LENGTH_KEYS, with_length_of
 from equidyn.errors import InputError
 
@@ -31,6 +31,9 @@ def resolve_resumed(
     if describes_no_run(typed):
         return composer.resolve_stored(stored, source, typed)
     config = composer.resolve(typed)
+    entries = {key.split(".")[1] for key in typed if key.startswith("callbacks.")}
+    if "auto_interval" not in stored["callbacks"] and entries.isdisjoint(ADDED_WITH_DENSE_CURVES):
+        config = before_dense_curves(config)
     has_length = bool(typed.keys() & LENGTH_KEYS)  # whether the run can take that, training will say
     if not (changed := differences(with_length_of(stored, config) if has_length else stored, config)):
         return config

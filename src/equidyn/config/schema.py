@@ -168,7 +168,11 @@ class Task:
 class Callbacks:
     """What all probes share. A probe's own section may override the keys up to `batch_size`."""
 
-    every_n_steps: int | None = key("Measure every so many steps", None, least=1)
+    every_n_steps: Literal["auto"] | int | None = key(
+        "Measure every so many steps. With `auto`, each probe is measured as often as suits its cost",
+        None,
+        least=1,
+    )
     every_n_epochs: int | None = key("Measure every so many epochs", None, least=1)
     per_decade: int | None = key("Measure this often for each factor of ten in steps", None, least=1)
     at_steps: list[int] | None = key("Measure at these steps alone", None)
@@ -184,6 +188,7 @@ class Callbacks:
     loss: Literal["total", "task", "penalty"] = key("The trained loss, without weight decay, or a part of it")
     augment: bool | None = key("`null` follows `augment`; `false` measures the loss without it", None)
     seed: int = key("Seeds the measuring set, which does not follow `seed`", least=0)
+    auto_interval: int = key("Under `every_n_steps: auto`, the interval of a probe that sets none", least=1)
 
 
 @dataclass

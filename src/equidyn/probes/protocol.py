@@ -147,6 +147,11 @@ class ProbeInfo:
         """Whether its measuring batches should have the size of the training batches. By default not."""
         return getattr(self.probe, "of_training_batches", False)
 
+    @property
+    def of_few_batches(self) -> bool:
+        """Whether it runs so often that its set should not be cut up for a standard error. By default not."""
+        return getattr(self.probe, "of_few_batches", False)
+
     def at_optimizer_batch(self, examples: int) -> Probe | None:
         """A copy of the probe for optimiser steps on so many examples. None if it does not depend on that."""
         adapt = getattr(self.probe, "at_optimizer_batch", None)

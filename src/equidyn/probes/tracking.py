@@ -101,6 +101,7 @@ class TrackedSpectrum(MatrixProbe):
     warn_above: float = 0.02
     seed: int = 0
     _history: _History = field(default_factory=_History, init=False, repr=False, compare=False)
+    of_few_batches = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

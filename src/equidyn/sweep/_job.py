@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from equidyn.config import completed, flatten, is_incidental
+from equidyn.config import flatten, is_incidental
+from equidyn.config.identity import before_dense_curves, in_effect
 from equidyn.config.length import is_longer, length_of, with_length_of
 from equidyn.errors import InputError, MeasurementError
 from equidyn.files import replace_text
@@ -191,6 +192,14 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
     stored_names = defaultdict(list)
     for name, identity in taken.items():
         stored_names[identity].append(name)
+    if older := {
+        taken[name] for name, job in stored.items() if "auto_interval" not in job.config["callbacks"]
+    }:
+        formerly = [before_dense_curves(config) for _, config in runs]
+        runs = [
+            (label, former if _identity(former, swept) in older else config)
+            for (label, config), former in zip(runs, formerly, strict=True)
+        ]
 
     lengthened = _shorter_runs([config for _, config in runs], stored, swept, folder)
     for identity, name in lengthened.items():
@@ -263,7 +272,7 @@ def _stored_jobs(folder: Path) -> dict[str, Job]:
 
 def _identity(config: Mapping[str, Any], swept: Collection[str]) -> _Identity:
     """The keys and values that a resumed run must keep, and those that tell this sweep's runs apart."""
-    flat = completed(config)
+    flat = in_effect(config)
     if isinstance(devices := flat.get("trainer.devices"), tuple) and "trainer.devices" not in swept:
         flat["trainer.devices"] = len(devices)
     if flat.get("trainer.num_nodes") == 1:

@@ -1,8 +1,9 @@
 """From the config's `callbacks` section to a plan for each probe, and the callback that carries it out."""
 
+import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning import Trainer
@@ -13,13 +14,25 @@ from equidyn.callbacks import ProbeCallback, publish
 from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.objective import LossFn
+from equidyn.probes import TrackedSpectrum
 from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
-from equidyn.schedules import DEFAULT_BUDGET, RULES, Schedule
+from equidyn.schedules import DEFAULT_BUDGET, DEFAULT_INTERVAL, RULES, Schedule
 from equidyn.training._callbacks import EarlyStopping
 from equidyn.training._tasks import Batch, Task
 
 # What a probe's section may hold besides its arguments.
-_OWN_KEYS = ("enabled", "share", "budget", *RULES, "at_best", "examples", "batch_size")
+_OWN_KEYS = (
+    "enabled",
+    "share",
+    "budget",
+    *RULES,
+    "at_best",
+    "examples",
+    "batch_size",
+    "auto",
+    "audit_factor",
+)
+_AUTO_KEYS = ("interval", "measurements")
 
 
 def total_loss(task: Task, batch: Batch) -> Tensor:
@@ -56,6 +69,7 @@ class ProbePlan:
     at_best: bool
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
     group_order: int | None  # if the examples are augmented; the same in all plans of a run
+    measurements: int | None = None  # the most after step 0; the interval grows to keep to that
     check_derivatives: bool = True  # false where the objective's check in float64 cannot fit
 
     def describe_set(self, indices: list[list[int]] | None) -> dict[str, Any]:
@@ -90,7 +104,7 @@ def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list
         raise InputError(
             "callbacks.augment is True. Set it to false, or to null to measure as the run trains."
         )
-    probes = {}
+    probes, settings = {}, _with_auto_resolved(settings)
     for name, section in settings.items():
         if isinstance(section, Mapping) and (probe := _build_probe(name, section, task)) is not None:
             probes[name] = probe
@@ -98,11 +112,47 @@ def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list
     plans, owners = [], dict[str, str]()
     for name, probe in probes.items():
         share = settings[name].get("share", 1) / shares
+        if "measurements" in settings[name]["auto"]:  # that limits its work, and the budget is only a ceiling
+            share = 1
         try:
             plans.append(_plan(name, probe, settings, task, share, owners, ranks))
         except InputError as error:
             raise InputError(f"In callbacks.{name}: {error}") from None
     return plans
+
+
+def _is_auto(settings: Mapping[str, Any]) -> bool:
+    """Whether the user has left both the common schedule and the budget to equidyn."""
+    given = [settings[rule] for rule in RULES if settings.get(rule) is not None]
+    return given == ["auto"] and settings["budget"] == "auto"
+
+
+def _with_auto_resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings without `every_n_steps: auto`.
+
+    Where a section's `auto` applies, its probe's arguments join the section, and `_AUTO_KEYS` stay in it.
+    Elsewhere it is emptied.
+    """
+    resolved = dict(settings)
+    if settings.get("every_n_steps") == "auto":
+        has_other = any(settings.get(rule) is not None for rule in RULES if rule != "every_n_steps")
+        resolved["every_n_steps"] = None if has_other else settings.get("auto_interval", DEFAULT_INTERVAL)
+    for name, section in settings.items():
+        if not isinstance(section, Mapping):
+            continue
+        if not isinstance(auto := section.get("auto") or {}, Mapping):
+            raise InputError(f"callbacks.{name}.auto is {auto!r}. Set the keys inside it, or set it to null.")
+        has_schedule = "budget" in section or any(section.get(rule) is not None for rule in RULES)
+        if has_schedule or not _is_auto(settings) or auto.get("measurements") is None:
+            auto = {}
+        spacing = {key: auto[key] for key in _AUTO_KEYS if auto.get(key) is not None}
+        for key, count in spacing.items():
+            check_integer(f"callbacks.{name}.auto.{key}", count)
+        arguments = {key: value for key, value in auto.items() if key not in _AUTO_KEYS}
+        if section.get("at_best", settings["at_best"]):  # they assume weights near the last ones
+            arguments = {}
+        resolved[name] = {**arguments, **section, "auto": spacing}
+    return resolved
 
 
 def uses_batch_statistics(task: Task, mode: str) -> bool:
@@ -141,6 +191,7 @@ def _plan(
 ) -> ProbePlan:
     section, trained = settings[name], task.config["batch_size"]
     examples, batch_size = (section.get(key, settings[key]) for key in ("examples", "batch_size"))
+    examples = trained if examples is None and ProbeInfo(probe).of_few_batches else examples
     check_integer("examples", examples)
     stepped = trained * ranks * task.config["trainer"].get("accumulate_grad_batches", 1)
     if (adapted := ProbeInfo(probe).at_optimizer_batch(stepped)) is not None:
@@ -150,17 +201,25 @@ def _plan(
     uses_batch_norm = uses_batch_statistics(task, settings["mode"])
     if uses_batch_norm and task.config["trainer"].get("sync_batchnorm"):
         trained *= ranks  # the statistics are of all ranks' batches
+    examples, batch_size = _set_size(name, probe, examples, batch_size, trained, uses_batch_norm)
+    if isinstance(probe, TrackedSpectrum) and probe.audits:
+        check_integer("audit_factor", factor := section.get("audit_factor", 1))
+        if factor > 1:
+            examples = math.ceil(examples / batch_size) * batch_size
+            probe, examples = replace(probe, examples=examples), factor * examples
     return ProbePlan(
         name,
         probe,
         _LOSSES[settings["loss"]],
-        *_set_size(name, probe, examples, batch_size, trained, uses_batch_norm),
+        examples,
+        batch_size,
         settings["mode"],
         settings["seed"],
         *_schedule(section, settings, share),
         _at_best(section.get("at_best", settings["at_best"]), probe, task),
         owners,
         len(task.in_type.group) if task.augment and settings["augment"] is not False else None,
+        section["auto"].get("measurements"),
     )
 
 
@@ -170,6 +229,8 @@ def _schedule(
     """A probe's schedule, and its budget in a long run. With a rule of its own it has no common budget."""
     own = {rule: section[rule] for rule in RULES if section.get(rule) is not None}
     rules = own or {rule: settings.get(rule) for rule in RULES}
+    if "interval" in section["auto"]:
+        rules["every_n_steps"] = section["auto"]["interval"]
     if own or "budget" in section:
         return Schedule(**rules, budget=section.get("budget")), None
     if (budget := settings["budget"]) == "auto":
@@ -199,6 +260,8 @@ def _set_size(
     fewest_batches = ProbeInfo(probe).fewest_batches
     if batch_size is None and uses_batch_norm:  # the batch size is part of the function that is trained
         batch_size, examples = trained, max(examples, fewest_batches * trained)
+    elif batch_size is None and ProbeInfo(probe).of_few_batches:
+        batch_size = min(trained, examples)
     elif batch_size is None:  # enough batches for a standard error
         batch_size = max(min(trained, examples // max(4, fewest_batches)), 1)
     check_integer("batch_size", batch_size)
@@ -251,6 +314,13 @@ class SectionCallback(ProbeCallback):
     def measuring_set(self) -> dict[str, Any]:
         """The drawn examples, for meta.json."""
         return self.plan.describe_set(self.state_dict()["indices"])
+
+    def schedule_for(self, steps: int | None) -> Schedule:
+        schedule = super().schedule_for(steps)
+        if steps and self.plan.measurements and schedule.every_n_steps:
+            spaced = math.ceil(steps / self.plan.measurements)
+            return replace(schedule, every_n_steps=max(schedule.every_n_steps, spaced))
+        return schedule
 
     def measuring_loader(self, trainer: Any) -> Any:
         augment = self.plan.group_order is not None
