@@ -71,7 +71,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
     if arguments.command == "measure":
         return measure([*arguments.overrides, *unknown], ConfigView.of(arguments))
     if arguments.command == "report":
-        report(arguments.runs, arguments.out)
+        report(arguments.runs, arguments.out, arguments.predict, arguments.trust, arguments.data_dir)
     elif arguments.command == "pack":
         pack(arguments.sweep, arguments.out)
     else:
@@ -124,6 +124,11 @@ def _parser(config_dir: argparse.ArgumentParser, own_folders: Sequence[Path]) ->
         "runs", nargs="+", metavar="RUNS", help="run folders, CSVLogger folders, packs, or folders of them"
     )
     report.add_argument("--out", type=Path, default=Path("reports"), metavar="DIR", help="default: reports")
+    report.add_argument(
+        "--predict", action="store_true", help="store the predictions that runs lack, from their checkpoints"
+    )
+    report.add_argument("--trust", action="store_true", help="with --predict: a run may import your own code")
+    report.add_argument("--data-dir", type=Path, metavar="DIR", help="with --predict: where the data is now")
     pack = commands.add_parser("pack", help="put a sweep into one zip file, without its checkpoints")
     pack.add_argument("sweep", metavar="SWEEP", help="a folder of runs, which stays as it is")
     pack.add_argument("--out", metavar="FILE", help="default: SWEEP.zip")
@@ -347,14 +352,28 @@ class _MeasureArguments:
         return config
 
 
-def report(paths: Sequence[str], out: Path) -> None:
+def report(
+    paths: Sequence[str], out: Path, predict: bool = False, trust: bool = False, data_dir: Path | None = None
+) -> None:
     """Write the figures and tables that compare runs into `out`, and print the main table."""
-    from equidyn.plots import Comparison, report_text, write_report
+    from equidyn.plots import (
+        Comparison,
+        folders_without_samples,
+        missing_predictions,
+        report_text,
+        write_report,
+    )
     from equidyn.runs import read_runs
 
+    if (trust or data_dir) and not predict:
+        raise InputError("--trust and --data-dir say how to make missing predictions. Add --predict.")
     runs = Comparison(read_runs(paths, keep_empty=True))
+    if predict:
+        _store_predictions(folders_without_samples(runs), trust, data_dir)
     page = write_report(runs, out)
     print(f"{report_text(runs)}\n\nReport: {page}")
+    if not predict and (note := missing_predictions(runs)):
+        print(note, file=sys.stderr)
     _warn_of_jobs_without_runs({Path(row["run"]).resolve() for row in runs.settings.values()}, paths)
 
 
@@ -368,6 +387,18 @@ def pack(sweep: str, out: str | None) -> None:
         f"{packed.checkpoints} checkpoint files. {sweep} is as it was."
     )
     _warn_of_jobs_without_runs({Path(run).resolve() for run in find_runs([sweep])}, [sweep])
+
+
+def _store_predictions(folders: Sequence[Path], trust: bool, data_dir: Path | None) -> None:
+    """A run that cannot have one keeps no other from it, nor the report from being written."""
+    from equidyn.training import write_sample
+
+    prepare_process()
+    for folder in folders:
+        try:
+            write_sample(folder, trust, data_dir and data_dir.expanduser())
+        except InputError as error:
+            warnings.warn(f"{folder} gets no prediction. {error}", stacklevel=1)
 
 
 def _warn_of_jobs_without_runs(runs: set[Path], paths: Sequence[str]) -> None:

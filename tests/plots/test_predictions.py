@@ -1,10 +1,14 @@
 """A run's stored prediction, and its figure."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
-from equidyn import load_model, load_runs, plots
+from equidyn import InputError, load_model, load_runs, plots
+from equidyn.cli import main
 from equidyn.runs import Sample, read_settings
 from equidyn.training import write_sample
 from equidyn.training._data import load_splits
@@ -29,6 +33,21 @@ def test_a_run_stores_the_last_frame_of_its_tested_weights_rollout(run):
     write_sample(folder, trust=False)
     again = Sample.read(folder)
     assert again.planes["z"] == pytest.approx(stored.planes["z"], abs=1e-5) and again.step == stored.step
+
+
+def test_a_run_of_the_first_release_gets_its_prediction_on_request(tmp_path, data_dir, capsys, monkeypatch):
+    monkeypatch.setattr("equidyn.plots._report.sections", lambda *_: [])  # the other figures take seconds
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/format_1", tmp_path / "run")
+    command = ["report", str(folder), "--out", str(tmp_path / "out")]
+    assert main(command) == 0 and "--predict" in capsys.readouterr().err
+    assert main([*command, "--predict", "--data-dir", str(data_dir)]) == 0
+    assert Sample.read(folder).shape == (12, 12) and (tmp_path / "out/predictions.pdf").is_file()
+
+    (folder / "sample.npz").unlink()
+    config = folder / "config.yaml"
+    config.write_text(config.read_text().replace("equidyn.data.smoke_plumes", "theirs.load"))
+    with pytest.raises(InputError, match=r"theirs\.load.*add --trust"):
+        write_sample(folder, trust=False)
 
 
 @pytest.mark.parametrize(("axis", "cut"), [("z", np.s_[2]), ("y", np.s_[:, 3]), ("x", np.s_[:, :, 4])])

@@ -12,7 +12,7 @@ from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.plots._comparison import Comparison, Runs, compare
 from equidyn.plots._layout import wrapped
 from equidyn.plots._style import escape_math, page_width, styled
-from equidyn.runs import SAMPLE, Sample
+from equidyn.runs import CHECKPOINTS, SAMPLE, Sample
 
 _MAX_ROWS = 9
 _FIELD_TASKS = ("forecast", "super_resolve")
@@ -39,9 +39,13 @@ def runs_with_samples(runs: Comparison) -> list[str]:
 
 
 def folders_without_samples(runs: Comparison) -> list[Path]:
-    """The run folders that the figure would show if they had a sample."""
+    """The run folders that the figure would show if they had a sample, and whose checkpoints can give one."""
     folders = [_folder(runs, run) for run in _first_seeds(runs)[:_MAX_ROWS]]
-    return [folder for folder in folders if folder.is_dir() and not (folder / SAMPLE).is_file()]
+    return [
+        folder
+        for folder in folders
+        if any(folder.glob(f"{CHECKPOINTS}/*.ckpt")) and not (folder / SAMPLE).is_file()
+    ]
 
 
 def read_samples(runs: Comparison) -> dict[str, Sample]:
