@@ -10,11 +10,10 @@ from matplotlib.colors import to_hex
 
 from equidyn.plots._comparison import Comparison
 from equidyn.plots._strokes import Panel, Stroke, extremes, strokes
-from equidyn.plots._style import INTERVAL, STANDARD_ERROR, Style
+from equidyn.plots._style import INTERVAL, Style
 
 _BYTES_A_POINT, _BYTES_A_STROKE = 18, 40  # about, in JSON
 _FEWEST_POINTS = 5  # the ends, the lowest, the highest and a null
-_MAX_BANDS = 24  # of standard errors; more cannot be told apart
 _DASHES = {"-": "solid", "--": "dash", ":": "dot", "-.": "dashdot"}
 
 
@@ -70,7 +69,7 @@ def _strokes(runs: Comparison, label: str, panel: Panel) -> list[Stroke]:
     found = strokes(runs, label, panel)
     if any(stroke.kind == INTERVAL for stroke in found):  # a mean flattens one seed's spike
         found += extremes(runs, label, panel.metric)
-    return [stroke for stroke in found if stroke.kind != STANDARD_ERROR or len(runs.groups) <= _MAX_BANDS]
+    return found
 
 
 def _is_logarithmic(panel: Panel, drawn: list[Stroke]) -> bool | None:

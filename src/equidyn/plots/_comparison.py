@@ -268,7 +268,10 @@ class Comparison:
             return steps[-1], len(steps)
 
         runs = self.groups[label] if metric is None else self.with_metric(label, metric)
-        chosen = {self.seed[run]: run for run in sorted(filter(self.is_finished, runs), key=extent)}
+        finished = [run for run in runs if self.is_finished(run)]
+        if len({self.seed[run] for run in finished}) == len(finished):
+            return finished
+        chosen = {self.seed[run]: run for run in sorted(finished, key=extent)}
         return [run for run in runs if chosen.get(self.seed[run]) == run]
 
     def left_out(self, label: str) -> dict[str, str]:

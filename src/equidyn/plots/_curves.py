@@ -56,8 +56,9 @@ class RunMetrics:
         self.steps, rows = np.unique(steps, return_inverse=True)
         own, columns = np.unique(codes, return_inverse=True)
         self.metrics = {names[code]: i for i, code in enumerate(own.tolist())}
-        self._values = np.full((len(self.steps), len(own)), np.nan)
-        self._measured = np.zeros(self._values.shape, bool)
+        self._values = np.full((len(self.steps), len(own)), np.nan, order="F")
+        self._measured = np.zeros(self._values.shape, bool, order="F")
+        self._finals: dict[str, Curve] = {}
         self._measured[rows, columns] = True
         # A checkpoint has no update to measure, and its null must not hide the one that training recorded.
         is_update = np.array([name.startswith("norms/") and "update" in name for name in self.metrics])
@@ -66,10 +67,13 @@ class RunMetrics:
 
     def curve(self, metric: str, reference: str | None = None) -> Curve:
         """`metric` at the steps where it was measured, with the metric `reference` at the same steps."""
-        at = self._measured[:, self.metrics[metric]]
+        return self._at(self._measured[:, self.metrics[metric]].nonzero()[0], metric, reference)
+
+    def _at(self, at: np.ndarray, metric: str, reference: str | None = None) -> Curve:
+        nulls = np.full(len(at), np.nan)
 
         def column(name: str | None) -> np.ndarray:
-            return self._values[at, self.metrics[name]] if name in self.metrics else np.full(at.sum(), np.nan)
+            return self._values[:, self.metrics[name]][at] if name in self.metrics else nulls
 
         values, stderr, bound = (column(metric + suffix) for suffix in ("", "_stderr", "_lower_bound"))
         unconverged = (column(convergence_flag(metric, self.metrics)) == 0).astype(float)
@@ -77,11 +81,12 @@ class RunMetrics:
 
     def final(self, metric: str) -> Curve:
         """The curve's last point."""
-        curve = self.curve(metric)
-        known = ~np.isnan(curve.values)
-        if metric.endswith(_NULL_AT_REST) and known.any():
-            curve = curve[known]
-        return curve[-1:]
+        if metric not in self._finals:
+            at = self._measured[:, self.metrics[metric]]
+            if metric.endswith(_NULL_AT_REST) and self.has_values(metric):
+                at = ~np.isnan(self._values[:, self.metrics[metric]])
+            self._finals[metric] = self._at(at.nonzero()[0][-1:], metric)
+        return self._finals[metric]
 
     def has_values(self, metric: str) -> bool:
         return metric in self.metrics and bool(np.isfinite(self._values[:, self.metrics[metric]]).any())
@@ -134,6 +139,8 @@ def mean_curve(curves: Sequence[Curve]) -> tuple[Curve, list[Curve]]:
     A mean of whichever seeds are left would jump as each one stops. It is taken at the steps of the seed with
     the fewest; another seed that was not measured at one of them is interpolated linearly.
     """
+    if all(np.array_equal(curve.steps, curves[0].steps) for curve in curves):
+        return mean_of(curves), []
     first, last = max(curve.steps[0] for curve in curves), min(curve.steps[-1] for curve in curves)
     inside = [curve.steps[(first <= curve.steps) & (curve.steps <= last)] for curve in curves]
     steps = min(inside, key=len)
@@ -145,7 +152,5 @@ def mean_curve(curves: Sequence[Curve]) -> tuple[Curve, list[Curve]]:
 
 
 def _interpolate(curve: Curve, steps: np.ndarray) -> Curve:
-    if np.array_equal(curve.steps, steps):
-        return curve
     arrays = (np.interp(steps, curve.steps, array) for array in curve.arrays())
     return Curve(steps, *arrays, metric=curve.metric)  # type: ignore[misc]

@@ -13,10 +13,10 @@ from matplotlib.lines import Line2D
 
 from equidyn.plots._comparison import Runs, compare
 from equidyn.plots._layout import PANEL_WIDTH, TITLE, PanelFigure
+from equidyn.plots._strokes import MANY_GROUPS
 from equidyn.plots._style import MARKS, NEUTRAL, RC, Style, escape_math, line_styles, styled
 
 _MAX_ROWS = 12  # of a figure with panels for each group
-_MAX_ENTRIES = 24  # of a legend
 
 
 class Key:
@@ -117,8 +117,8 @@ class PanelGrid(Key):
         order = {label: i for i, label in enumerate(self.styles)}
         names = sorted(self.legend, key=lambda name: order.get(name, len(order)))
         shown = {
-            escape_math(self.with_count(n)): Line2D([], [], **self.legend[n]) for n in names[:_MAX_ENTRIES]
+            escape_math(self.with_count(n)): Line2D([], [], **self.legend[n]) for n in names[:MANY_GROUPS]
         }
-        if len(names) > _MAX_ENTRIES:
-            shown[f"and {len(names) - _MAX_ENTRIES:,} more"] = Line2D([], [], linestyle="none")
+        if len(names) > MANY_GROUPS:
+            shown[f"and {len(names) - MANY_GROUPS:,} more"] = Line2D([], [], linestyle="none")
         return shown | self.marks()

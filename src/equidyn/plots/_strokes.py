@@ -13,6 +13,9 @@ from equidyn.plots._style import INTERVAL, OUTSIDE, SEEDS, STANDARD_ERROR
 FEWEST_FOR_BAND = 4
 """Seeds. With three, Student's interval is 2.5 standard deviations each way, and says less than they do."""
 
+MANY_GROUPS = 24
+"""Of more, neither the standard errors, the markers nor the entries of a legend can be told apart."""
+
 LINE, POINTS = "line", "points"
 
 
@@ -58,6 +61,8 @@ def strokes(runs: Comparison, label: str, panel: Panel, spread: str = "band") ->
     counted = {run: curves.pop(run) for run in runs.counted(label, panel.metric)}
     if spread == "band" and runs.has_seeds and len(counted) < FEWEST_FOR_BAND:
         spread = "seeds"
+    if spread == "band" and not runs.has_seeds and len(runs.groups) > MANY_GROUPS:
+        spread = "none"
     found = _counted(runs, counted, panel, spread) if counted else []
     for run, curve in curves.items():
         reason = runs.reason(run)
