@@ -57,6 +57,9 @@ class Packed:
     def is_file(self) -> bool:
         return bool(self.parts) and self.archive.folders.get(self.parts[:-1], {}).get(self.parts[-1]) is False
 
+    def size(self) -> int:
+        return self.archive.zip.getinfo("/".join(self.parts)).file_size
+
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
             return file.read()

@@ -15,7 +15,7 @@ from equidyn.errors import InputError
 from equidyn.runs._archive import Place
 from equidyn.runs._folder import parse_yaml, read_mapping
 from equidyn.runs._logged import plain_config, short_text
-from equidyn.runs._metrics import Columns
+from equidyn.runs._metrics import Columns, as_columns
 
 CSV_METRICS, HPARAMS = "metrics.csv", "hparams.yaml"
 
@@ -103,7 +103,7 @@ def read_csv_columns(folder: Place) -> Columns:
     path = folder / CSV_METRICS
     lines, numbers = _read_lines(path)
     if not lines:
-        return Columns.empty()
+        return as_columns([])
     header = [name.strip() for name in lines[0]]
     for own in {"step", "epoch"} - {*header}:
         header = [own if name.lower() == own else name for name in header]
@@ -132,8 +132,8 @@ def read_csv_columns(folder: Place) -> Columns:
     rows, codes = np.nonzero(is_logged.T)
     value = np.array(list(values.values())).reshape(shape)[codes, rows]
     value[np.isinf(value)] = np.nan  # as in a run folder
-    step, epoch = step.astype(np.int64)[rows], epoch.astype(np.int64)[rows]
-    return Columns(step, epoch, codes, value, np.zeros(len(rows), np.int64), list(values))
+    step, epoch = step.astype(np.int64), epoch.astype(np.int64)
+    return Columns(step, epoch, np.zeros_like(step), is_logged.sum(0), codes, value, list(values))
 
 
 def _read_lines(path: Place) -> tuple[list[list[str]], list[int]]:

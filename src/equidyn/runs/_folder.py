@@ -284,7 +284,8 @@ def read_stored_yaml(path: Place) -> dict[str, Any]:
         text = read_bounded(cast(Path, path), MOST_STORED_BYTES).decode("utf-8-sig")
         try:
             content = _parse_by_section(text)
-            if len(text) > MOST_VALUES // 2:  # the sections of a shorter one cannot add up to too much
+            # Each section has been checked. Only a long text adds up to too much, or aliases nest too deep.
+            if len(text) > MOST_VALUES // 2 or "*" in text:
                 check_content(content, "it")
         except InputError as error:
             raise InputError(f"Cannot read {path}: {error}") from None

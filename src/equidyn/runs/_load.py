@@ -19,8 +19,10 @@ from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns
 if TYPE_CHECKING:
     import pandas as pd
 
-_VALUE_COLUMNS = ("step", "epoch", "metric", "value", "measurement")
-_OWN_COLUMNS = {"run", *_VALUE_COLUMNS, "status", "diverged", "processes", "fingerprint", "train_examples"}
+_OWN_COLUMNS = {
+    *("run", "step", "epoch", "metric", "value", "measurement"),
+    *("status", "diverged", "processes", "fingerprint", "train_examples"),
+}
 _MAX_COPIED_CELLS = 20_000_000
 _broadcast_blocks: list["pd.DataFrame"] = []
 
@@ -68,7 +70,7 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
     """`load_runs`, but with `keep_empty` a run without metrics gets a row of the metric "", to be counted."""
     import pandas as pd
 
-    # There is one row of settings for each run and each measurement. A value's owner is its index.
+    # There is one row of settings for each run and each measurement. A line's owner is its index.
     parts, owners, settings, codes = [], [], list[dict[str, Any]](), dict[str, int]()
     for folder in find_runs(paths):
         config, meta, found = _read_run(folder)
@@ -76,15 +78,21 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
             found = as_columns([{"step": 0, "epoch": 0, "": None}])
         elif not len(found.value):
             warnings.warn(f"{folder} has no metrics yet, so its run has no rows.", stacklevel=3)
-        numbers = np.union1d([0], found.measurement[found.measurement != 0])
+        numbers = np.union1d([0], found.measurement[(found.measurement != 0) & (found.size > 0)])
         shared_codes = np.array([codes.setdefault(name, len(codes)) for name in found.names], np.int32)
-        parts.append(found._replace(metric=shared_codes[found.metric])[: len(_VALUE_COLUMNS)])
+        parts.append(found._replace(metric=shared_codes[found.metric])[:-1])
         owners.append(len(settings) + numbers.searchsorted(found.measurement))
         settings += [_settings_row(folder, config, meta, number) for number in numbers.tolist()]
-    table, owner = pd.DataFrame(settings), np.concatenate(owners)
-    values = dict(zip(_VALUE_COLUMNS, map(np.concatenate, zip(*parts, strict=True)), strict=True))
-    del parts, owners
-    values["metric"] = pd.Series([*codes, ""]).array.take(values["metric"])  # text, even if there is none
+    step, epoch, measurement, size, metric, value = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+    table, owner = pd.DataFrame(settings), np.concatenate(owners).repeat(size)
+    values = {
+        "step": step.repeat(size),
+        "epoch": epoch.repeat(size),
+        "metric": pd.Series([*codes, ""]).array.take(metric),  # of text, even if there are no names
+        "value": value,
+        "measurement": measurement.repeat(size),
+    }
     rows = pd.DataFrame({"run": table["run"].array.take(owner), **values}, copy=False)
     return pd.concat([rows, *_repeat_rows(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)
 

@@ -10,9 +10,10 @@ import re
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, count, islice
+from functools import lru_cache
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -143,29 +144,30 @@ def _rows(folder: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
 
 
 class Columns(NamedTuple):
-    """Arrays of shape `[values]`, one entry for each metric of each line, and the names of the metrics.
+    """A run's values, as arrays.
 
-    `metric` indexes `names`. Null is NaN.
+    Attributes:
+        step, epoch, measurement, size: One entry for each line. `size` is its number of values.
+        metric, value: One entry for each value. `metric` indexes `names`, and null is NaN.
     """
 
     step: np.ndarray
     epoch: np.ndarray
+    measurement: np.ndarray
+    size: np.ndarray
     metric: np.ndarray
     value: np.ndarray
-    measurement: np.ndarray
-    names: list[str]
-
-    @classmethod
-    def empty(cls) -> "Columns":
-        integers = np.zeros(0, np.int64)
-        return cls(integers, integers, integers, np.zeros(0), integers, [])
+    names: Sequence[str]
 
 
 def read_metrics(folder: Location) -> Iterator[tuple[int, int, str, float, int]]:
     """Each value of a run, as `(step, epoch, metric, value, measurement)`. Training's measurement is 0."""
     found = read_columns(locate(folder))
-    step, epoch, codes, value, measurement = (column.tolist() for column in found[:5])
-    return zip(step, epoch, map(found.names.__getitem__, codes), value, measurement, strict=True)
+    step, epoch, measurement = (
+        column.repeat(found.size).tolist() for column in (found.step, found.epoch, found.measurement)
+    )
+    names = (found.names[code] for code in found.metric.tolist())
+    return zip(step, epoch, names, found.value.tolist(), measurement, strict=True)
 
 
 def read_columns(folder: Place) -> Columns:
@@ -174,8 +176,9 @@ def read_columns(folder: Place) -> Columns:
     try:
         content = path.read_bytes()
         with suppress(*_PARSE_ERRORS):  # the usual file, in one call
-            joined = content.rstrip().split(b"\n")
-            if len(rows := orjson.loads(b"[%b]" % b",".join(joined))) == len(joined):
+            trimmed = content.rstrip()
+            rows = orjson.loads(b"[%b]" % trimmed.replace(b"\n", b","))
+            if len(rows) == trimmed.count(b"\n") + 1:
                 return as_columns(rows)
         lines, rows = re.split(r"\r\n?|\n", content.decode("utf-8-sig")), []
     except (OSError, UnicodeError) as error:
@@ -185,7 +188,7 @@ def read_columns(folder: Place) -> Columns:
             continue
         try:
             row = json.loads(line)  # unlike orjson, this takes another writer's NaN
-            as_columns([row])
+            as_columns([row.copy()])
             rows.append(row)
         except _PARSE_ERRORS:
             if number < len(lines):
@@ -195,34 +198,32 @@ def read_columns(folder: Place) -> Columns:
 
 
 def as_columns(rows: list[dict[str, Any]]) -> Columns:
-    """The values of parsed lines."""
-    if not rows:
-        return Columns.empty()
-    # Each key gets the next number when it is first met. A line's own three keys have the first.
-    numbers = defaultdict(count(len(_ESCAPED)).__next__, zip(_ESCAPED, count()))
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    codes = np.fromiter(map(numbers.__getitem__, chain.from_iterable(rows)), np.int32, counts.sum())
-    values = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(codes))
-    line = np.arange(len(rows)).repeat(counts)
-    own = np.full((len(_ESCAPED), len(rows)), [[np.nan], [np.nan], [0]])
-    is_own = codes < len(_ESCAPED)
-    own[codes[is_own], line[is_own]] = values[is_own]
-    if not (np.abs(own) <= 2**53).all():
-        raise ValueError("A line lacks its step or its epoch.")
-    at = np.flatnonzero(~is_own)
-    step, epoch, measurement = own.astype(np.int64).take(line[at], axis=1)
-    names = [_UNESCAPED.get(key, key) for key in islice(numbers, len(_ESCAPED), None)]
-    return Columns(step, epoch, codes[at] - len(_ESCAPED), values[at], measurement, names)
+    """The values of parsed lines, which lose their `step`, `epoch` and `measurement`."""
+    step = np.fromiter(map(dict.pop, rows, repeat("step")), np.int64, len(rows))
+    epoch = np.fromiter(map(dict.pop, rows, repeat("epoch")), np.int64, len(rows))
+    measurement = np.fromiter(map(dict.pop, rows, repeat("measurement"), repeat(0)), np.int64, len(rows))
+    size = np.fromiter(map(len, rows), np.int64, len(rows))
+    metric, names = _encode(tuple(chain.from_iterable(rows)))
+    value = np.fromiter(chain.from_iterable(map(dict.values, rows)), np.float64, len(metric))
+    return Columns(step, epoch, measurement, size, metric, value, names)
 
 
-def metric_differences(stored: Location, repeat: Location) -> dict[str, float]:
+@lru_cache(maxsize=1)
+def _encode(keys: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each key's index among the names, and those. A sweep's next run often has the very same keys."""
+    codes = defaultdict[str, int](count().__next__)
+    metric = np.fromiter(map(codes.__getitem__, keys), np.int32, len(keys))
+    return metric, tuple(_UNESCAPED.get(key, key) for key in codes)
+
+
+def metric_differences(stored: Location, repeated: Location) -> dict[str, float]:
     """For each metric of training in `stored`, `max |a - b| / max(|a|, |b|)`, each maximum over all steps.
 
     It is infinite if the two runs have the metric at different steps, or if only one has a null. A metric
-    that only `repeat` has was added to equidyn since, and is left out.
+    that only `repeated` has was added to equidyn since, and is left out.
     """
     runs: tuple[dict[str, dict[int, float]], ...] = {}, {}
-    for curves, folder in zip(runs, (stored, repeat), strict=True):
+    for curves, folder in zip(runs, (stored, repeated), strict=True):
         for step, _, metric, value, measurement in read_metrics(folder):
             if not measurement:
                 curves.setdefault(metric, {})[step] = value
