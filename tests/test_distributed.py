@@ -18,7 +18,7 @@ from torch import distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from equidyn import GradientCovariance, Monitor, Objective, ProbeCallback, probes
+from equidyn import GradientCovariance, Monitor, Objective, ProbeCallback, RunLogger, load_runs, probes
 from equidyn.probes.protocol import divisible
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="A fresh interpreter for each rank is slow")
@@ -384,3 +384,35 @@ def test_a_set_up_that_fails_on_one_rank_switches_the_probes_off_on_all(on_ranks
     found, warned = on_ranks(train)
     assert found == ((3, ["failed/GradientNoise"]),) * 2
     assert all("The set-up failed. ZeroDivisionError" in own for own in warned)
+
+
+def test_the_ranks_of_a_trainer_or_a_loop_write_one_run_folder_and_resume_it(on_ranks, tmp_path):
+    loader = DataLoader(TensorDataset(*images(8)), 2)
+
+    class Logging(Module):
+        def training_step(self, batch):
+            self.log("rank", float(self.global_rank), sync_dist=True)
+            return super().training_step(batch)
+
+    def train(rank):
+        for epochs, ckpt_path in ((2, None), (3, tmp_path / "fit/checkpoints/epoch=0-step=2.ckpt")):
+            lightning.Trainer(
+                accelerator="cpu",
+                devices=2,
+                strategy="ddp",
+                logger=RunLogger(tmp_path / "fit"),
+                callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(save_top_k=-1)],
+                max_epochs=epochs,
+                log_every_n_steps=1,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+            ).fit(Logging(), loader, ckpt_path=ckpt_path)
+        with RunLogger(tmp_path / "loop") as logger:
+            logger.log_metrics({"rank": rank}, 1)
+
+    on_ranks(train)
+    found = load_runs(tmp_path / "fit", tmp_path / "loop")[["step", "value", "processes", "status"]]
+    assert found.values.tolist() == [
+        *([step, 0.5, 2, "finished"] for step in range(1, 7)),
+        [1, 0, 2, "finished"],
+    ]

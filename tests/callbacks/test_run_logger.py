@@ -174,6 +174,8 @@ def test_restart_begins_an_unfinished_run_again(unbroken, tmp_path):
         fit(tmp_path, stop=(2, ValueError("bad")))
     with pytest.raises(InputError, match="seed was 0 and is now 1"):
         fit(tmp_path, config=CONFIG | {"seed": 1}, restart=True)
+    with pytest.raises(InputError, match="already holds a run"):
+        fit(tmp_path, config={"model": "linear"}, restart=True)
     fit(tmp_path, restart=True)
     assert values(tmp_path) == values(unbroken)
 

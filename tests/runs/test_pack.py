@@ -5,7 +5,7 @@ import zipfile
 import pandas as pd
 import pytest
 
-from equidyn import InputError, RunLogger, load_runs
+from equidyn import InputError, RunLogger, load_model, load_runs
 from equidyn.cli import main
 from equidyn.runs import Measurement, RunFolder, pack_runs, read_settings
 
@@ -107,7 +107,7 @@ def test_a_damaged_pack_and_a_wrong_path_in_it_are_named(sweep):
         load_runs(pack)
 
 
-def test_repeat_needs_one_run_of_equidyns_own_training(sweep, capsys):
+def test_commands_say_what_a_pack_or_a_users_own_run_lacks(sweep, capsys):
     with RunLogger(sweep / "mine") as logger:
         logger.log_metrics({"loss": 1}, 1)
         with pytest.warns(UserWarning, match="still training"):
@@ -115,3 +115,8 @@ def test_repeat_needs_one_run_of_equidyns_own_training(sweep, capsys):
     for path, message in ((pack, f"such as {pack}/a,seed=0"), (pack / "mine", "a program of your own")):
         assert main(["train", "--repeat", str(path)]) == 2
         assert message in capsys.readouterr().err
+    for path, message in ((pack / "a,seed=0", "a pack has no checkpoints"), (sweep / "mine", "of your own")):
+        assert main(["measure", f"ckpt_path={path}"]) == 2
+        assert message in capsys.readouterr().err
+        with pytest.raises(InputError, match=message):
+            load_model(path)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ from equidyn.models._networks import (
     pyramid,
 )
 from equidyn.models._steerable import SteerableConv
-from equidyn.runs import check_format
+from equidyn.runs import check_format, check_has_weights
 from equidyn.symmetry import FieldType
 
 _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
@@ -339,7 +338,7 @@ def load_model(run_dir: str | PathLike[str], checkpoint: str = "last", *, trust:
     Raises:
         InputError: The checkpoint is missing or damaged, or it needs `trust`.
     """
-    path = Path(run_dir).expanduser()
+    check_has_weights(path := as_path(run_dir))
     if not path.is_file():
         saved = sorted(file.stem for file in path.glob("checkpoints/*.ckpt"))
         if not saved:

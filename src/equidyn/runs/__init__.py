@@ -12,6 +12,7 @@ measurements/N.json  the settings and status of the N-th `equidyn measure`
 """
 
 from equidyn.config import differences, flatten, is_incidental
+from equidyn.runs._find import check_has_weights as check_has_weights
 from equidyn.runs._find import check_repeatable as check_repeatable
 from equidyn.runs._find import find_runs as find_runs
 from equidyn.runs._folder import CHECKPOINTS as CHECKPOINTS
@@ -43,9 +44,9 @@ from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks
 from equidyn.runs._metrics import metric_differences as metric_differences
 from equidyn.runs._metrics import read_metrics
+from equidyn.runs._pack import pack_runs
 from equidyn.runs._sample import SAMPLE as SAMPLE
 from equidyn.runs._sample import Sample as Sample
-from equidyn.runs._pack import pack_runs
 
 __all__ = [
     "FORMAT",

@@ -50,6 +50,16 @@ def check_repeatable(path: Location) -> None:
         raise InputError(f"{path} was trained by a program of your own. To repeat it, run that program.")
 
 
+def check_has_weights(path: Path) -> None:
+    """Raise InputError if `path` is of a kind that never has checkpoints of `equidyn train`."""
+    if any(map(is_pack, (path, *path.parents))):
+        raise InputError(f"{path} is packed, and a pack has no checkpoints. Name the folder that was packed.")
+    if (path / META).is_file() and LOGGED in read_json(path / META):
+        raise InputError(
+            f"{path} was trained by a program of your own. Load its checkpoints with that program."
+        )
+
+
 def children(folder: Place) -> tuple[dict[str, Place], dict[str, Place]]:
     """The subfolders, packs among them, and the files, each in the order of their names."""
     if isinstance(folder, Packed):
@@ -111,8 +121,10 @@ def _without_copies(runs: list[Place]) -> list[Place]:
 def _identity(run: Place) -> tuple[Hashable, int]:
     """What a run's copies share, and the size of this one's metrics."""
     is_ours = (run / METRICS).is_file()
-    metrics = (run / (METRICS if is_ours else CSV_METRICS)).read_bytes()
-    settings = run / (CONFIG if is_ours else HPARAMS)
+    metrics, settings = (run / METRICS, run / CONFIG) if is_ours else (run / CSV_METRICS, run / HPARAMS)
     meta = read_json(run / META) if is_ours else {}
-    origin = str(meta.get(LOGGED, {}).get("run") or meta.get("started") or zlib.crc32(metrics))
-    return (settings.read_bytes() if settings.is_file() else None, origin), len(metrics)
+    size = metrics.size() if isinstance(metrics, Packed) else metrics.stat().st_size
+    if LOGGED in meta:
+        return meta[LOGGED]["run"], size
+    origin = str(meta.get("started") or zlib.crc32(metrics.read_bytes()))
+    return (settings.read_bytes() if settings.is_file() else None, origin), size

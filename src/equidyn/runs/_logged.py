@@ -126,11 +126,12 @@ class LoggedRun:
         changes, position = _changes(stored, config), positions.get(self._id)
         last_step = rows[-1][1]["step"] if rows else 0
         is_own = meta[LOGGED]["writer"] == writer and (trains_from is None or trains_from >= last_step)
+        is_same_and_unfinished = not (changes or _changes(config, stored) or meta["status"] == "finished")
         if position is not None and (renamed := [changes[key] for key in _NAMING_KEYS if key in changes]):
             raise self._refusal(f"holds another run ({'; '.join(renamed)})", "Choose another folder.")
         if position is not None and trains_from is not None:
             rows = self._rows_until(position, rows)
-        elif restart and trains_from == 0 and not (is_own or changes or meta["status"] == "finished"):
+        elif restart and trains_from == 0 and is_same_and_unfinished and not is_own:
             rows, is_own = [], False
         elif position is None and not is_own:
             how = "; ".join([f"{meta['status']}, at step {last_step}", *list(changes.values())[:4]])

@@ -35,6 +35,7 @@ from equidyn.runs import (
     START,
     Measurement,
     RunFolder,
+    check_has_weights,
     check_unused,
     fresh_folder,
     holding,
@@ -67,7 +68,7 @@ class SavedCheckpoints:
 
 def find_checkpoints(path: str | PathLike[str]) -> SavedCheckpoints:
     """A checkpoint file, or all of a run folder's, or a W&B artifact if there is no file of that name."""
-    path = Path(path).expanduser()
+    check_has_weights(path := Path(path).expanduser())
     if not path.exists() and ARTIFACT.fullmatch(path.as_posix()) and path.suffix != ".ckpt":
         return _fetch(path.as_posix())
     if path.is_dir() and path.name == "checkpoints" and (path.parent / META).is_file():
