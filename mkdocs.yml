@@ -38,6 +38,7 @@ nav:
       - Sharpness: docs/sharpness.md
       - Gradient noise: docs/noise.md
       - Symmetry: docs/symmetry.md
+      - The Lie derivative: docs/lie-derivative.md
       - Which symmetry breaks: docs/irreps.md
   - Reference:
       - Python:

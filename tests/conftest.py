@@ -122,6 +122,8 @@ def two_runs(run, shared_dir):
         "trace.matvecs=8",
         "landscape.points=3",
         "lie.examples=4",
+        "attribution.examples=2",
+        "attribution.directions=1",
         "hessian_noise.examples=12",
         "noise_spectrum.examples=12",
     ]

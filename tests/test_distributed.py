@@ -114,6 +114,7 @@ def every_probe():
         probes.Equivariance("scalar", "scalar", layers=types),
         probes.RotationEquivariance("scalar", "scalar", angles=1),
         probes.LieDerivative("scalar", "scalar", motions=["rotation"]),
+        probes.LieAttribution("scalar", "scalar", motions=["rotation"], directions=1),
         probes.NonEquivariantLoss("scalar", "scalar"),
         probes.FilterSpectrum(k=1),
         probes.SymmetrySplit(k=1, types=types),

@@ -22,6 +22,7 @@ hessian_noise: {enabled: true}
 noise_spectrum: {enabled: true}
 rotation: {enabled: true}
 lie: {enabled: true}
+attribution: {enabled: true}
 non_equivariant_loss: {enabled: true}
 filter: {enabled: true}
 filter_scaled: {enabled: true}

@@ -85,6 +85,7 @@ hessian_noise: {_target_: equidyn.probes.HessianNoise, enabled: false, examples:
 noise_spectrum: {_target_: equidyn.probes.NoiseSpectrum, enabled: false, examples: 128}
 rotation: {_target_: equidyn.probes.RotationEquivariance, enabled: false}
 lie: {_target_: equidyn.probes.LieDerivative, enabled: false}
+attribution: {_target_: equidyn.probes.LieAttribution, enabled: false}
 non_equivariant_loss: {_target_: equidyn.probes.NonEquivariantLoss, enabled: false}
 filter: {_target_: equidyn.probes.FilterSpectrum, enabled: false}
 filter_scaled: {_target_: equidyn.probes.FilterSpectrum, enabled: false, scaled: true}

@@ -11,6 +11,7 @@ run and a band is ± the metric's `_stderr`.
 Figures follow Matplotlib's rcParams. `figure.set_figwidth(3.25)` lays one out again for a single column.
 """
 
+from equidyn.plots._attribution import attribution
 from equidyn.plots._comparison import MODEL_ORDER as MODEL_ORDER
 from equidyn.plots._comparison import Comparison as Comparison
 from equidyn.plots._comparison import Runs as Runs
@@ -60,6 +61,7 @@ from equidyn.plots._tracked import tracked, update
 
 __all__ = [
     "angles",
+    "attribution",
     "batch_spectra",
     "curvature",
     "density",

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from equidyn.errors import InputError
 from equidyn.plots import _figures, _profiles, _tracked
+from equidyn.plots._attribution import attribution
 from equidyn.plots._comparison import Comparison, Runs, centred_or_relative, compare
 from equidyn.plots._irreps import irreps
 from equidyn.plots._meanings import is_own, meaning
@@ -38,6 +39,7 @@ _FIGURES: tuple[tuple[Callable[..., Figure], str, str], ...] = (
     (_figures.noise, "noise/.*", "A scale is in examples, and a bound where the gradient is lost in noise."),
     (_figures.equivariance, "equivariance/.*", "Strictly equivariant models lie at the level of rounding."),
     (_profiles.angles, "equivariance/rotation_error_at_.*", "The floor is what interpolation alone causes."),
+    (attribution, "attribution/[a-z]+/total", "One line a run, at its last measured step."),
     (_figures.split, "([^/]+)/dimension_share", "Filter space, split by averaging over the group."),
     (
         irreps,
@@ -57,6 +59,7 @@ _TITLES = {
     "density": "Spectral density",
     "noise": "Gradient noise",
     "angles": "Equivariance by angle",
+    "attribution": "Lie derivative by layer",
     "split": "Symmetry split",
 }
 _OWN_PANELS, _OWN_FIGURES = 12, 3

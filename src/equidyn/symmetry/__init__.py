@@ -1,5 +1,7 @@
 """Groups, their action on fields, and how far a function is from respecting it."""
 
+from equidyn.symmetry._attribution import Attribution as Attribution
+from equidyn.symmetry._attribution import LieTerms as LieTerms
 from equidyn.symmetry._declared import (
     Declared,
     FieldMap,
@@ -36,7 +38,10 @@ from equidyn.symmetry._graphs import Graphs as Graphs
 from equidyn.symmetry._graphs import UnclearRows as UnclearRows
 from equidyn.symmetry._groups import Group, exact_tensor, named_group, random_rotations, rotation
 from equidyn.symmetry._isotypic import IrrepSplit as IrrepSplit
+from equidyn.symmetry._layouts import Tokens as Tokens
+from equidyn.symmetry._lie import MOTIONS as MOTIONS
 from equidyn.symmetry._lie import Jacobian, lie_gaps
+from equidyn.symmetry._lie import check_motions as check_motions
 from equidyn.symmetry._point_gaps import PointMap as PointMap
 from equidyn.symmetry._point_gaps import per_graph as per_graph
 from equidyn.symmetry._point_groups import PointGroup as PointGroup

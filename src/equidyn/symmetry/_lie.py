@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from equidyn.errors import MeasurementError, first_line
+from equidyn.errors import InputError, MeasurementError, check_choice, first_line
 from equidyn.seeds import private_generator
 from equidyn.symmetry._declared import FieldMap
 from equidyn.symmetry._equivariance import Gaps, check_real, moments, norms
 from equidyn.symmetry._fields import Action, Undefined, box, positions
 from equidyn.symmetry._groups import exact_tensor, rotation_generators
+
+MOTIONS = ("rotation", "translation", "scale")
 
 _MAX_STENCIL_RADIUS = 32  # pixels to each side, of the stencil that stands in for the true slope
 _STRIDE_TEST_PIXELS = 96  # by which an input is lengthened; a multiple of all the usual strides
@@ -174,6 +176,14 @@ class Jacobian:
         self.finite_difference = True
 
 
+def check_motions(motions: object) -> None:
+    """Raise InputError unless `motions` lists some of `MOTIONS`."""
+    if isinstance(motions, str) or not isinstance(motions, Sequence) or not motions:
+        raise InputError(f"motions is {motions!r}. Set it to a list, such as ['rotation'].")
+    for motion in motions:
+        check_choice("motion", motion, MOTIONS)
+
+
 def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: float | None) -> Gaps:
     """The norm of `J_f(x)(L x) - L f(x)`, where L x is the rate at which `motion` changes x.
 
@@ -193,7 +203,7 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     y = f(x).detach()
     region = box(y, 1 + margin) if f.target.has_pixels(y) else None
     if motion == "translation" and region is not None:
-        stride = stride or _stride(f, x, y)
+        stride = stride or output_stride(f, x, y)
     errors, floors = [], []
     for (rate_x, truncation_x), (rate_y, truncation_y) in zip(
         _rates(f.source, x, motion, 1), _rates(f.target, y, motion, stride or 1), strict=True
@@ -204,8 +214,21 @@ def lie_gaps(jacobian: Jacobian, x: Tensor, motion: str, margin: int, stride: fl
     return Gaps(error, floor, norms(y, region), moments(y, f.target.has_pixels(y), region))
 
 
+def rates(action: Action, x: Tensor, motion: str, stride: float) -> Iterator[Tensor]:
+    """For each generator, L x = (rate of the channels) - velocity . grad x."""
+    for velocity, channel_rate in _flows(action, x, motion, stride):
+        yield channel_rate - _along(velocity, _slope, x) if action.has_pixels(x) else channel_rate
+
+
 def _rates(action: Action, x: Tensor, motion: str, stride: float) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each generator, L x = (rate of the channels) - velocity . grad x, and its truncation error."""
+    """`rates`, each with its truncation error."""
+    flows = _flows(action, x, motion, stride)
+    for rate, (velocity, _) in zip(rates(action, x, motion, stride), flows, strict=True):
+        yield rate, -_along(velocity, _slope_error, x) if action.has_pixels(x) else torch.zeros_like(x)
+
+
+def _flows(action: Action, x: Tensor, motion: str, stride: float) -> list[tuple[Tensor, Tensor]]:
+    """For each generator, the velocity of the pixels and the rate of the channels."""
     axes = exact_tensor([1] * action.dim).diag()
     moves = action.has_pixels(x)
     if moves and min(x.shape[2:]) < 4:
@@ -216,15 +239,9 @@ def _rates(action: Action, x: Tensor, motion: str, stride: float) -> Iterator[tu
     if motion == "rotation":
         generators = rotation_generators(action.dim)
         pairs = zip(generators, axes[: len(generators), : len(generators)], strict=True)
-        flows = [(p @ generator.T, action.channel_derivative(x, axis)) for generator, axis in pairs]
-    else:
-        velocities = [p] if motion == "scale" else [axis.expand_as(p) / stride for axis in axes]
-        flows = [(velocity, torch.zeros_like(x)) for velocity in velocities]
-    for velocity, channel_rate in flows:
-        if moves:
-            yield channel_rate - _along(velocity, _slope, x), -_along(velocity, _slope_error, x)
-        else:
-            yield channel_rate, torch.zeros_like(x)
+        return [(p @ generator.T, action.channel_derivative(x, axis)) for generator, axis in pairs]
+    velocities = [p] if motion == "scale" else [axis.expand_as(p) / stride for axis in axes]
+    return [(velocity, torch.zeros_like(x)) for velocity in velocities]
 
 
 def _along(velocity: Tensor, derivative: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
@@ -257,7 +274,7 @@ def _excess_weights(n: int) -> list[list[float]]:
     return rows
 
 
-def _stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
+def output_stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
     """The input's pixels to one of the output's.
 
     The two shapes cannot tell cropping from striding, but the output's growth with the input can.

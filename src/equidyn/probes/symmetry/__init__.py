@@ -5,12 +5,14 @@ from equidyn.probes.symmetry._equivariance import Equivariance, InputProbe, Rota
 from equidyn.probes.symmetry._filter_curvature import FilterSpectrum, SymmetrySplit
 from equidyn.probes.symmetry._irreps import IrrepSpectrum
 from equidyn.probes.symmetry._lie import LieDerivative
+from equidyn.probes.symmetry._lie_attribution import LieAttribution
 
 __all__ = [
     "Equivariance",
     "FilterSpectrum",
     "InputProbe",
     "IrrepSpectrum",
+    "LieAttribution",
     "LieDerivative",
     "NonEquivariantLoss",
     "RotationEquivariance",

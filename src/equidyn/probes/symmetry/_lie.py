@@ -6,11 +6,11 @@ from functools import partial
 
 from torch import Tensor
 
-from equidyn.errors import InputError, check_choice, check_number
+from equidyn.errors import InputError, check_number
 from equidyn.objective import Objective
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 from equidyn.probes.symmetry._equivariance import Estimators, InputProbe, mean_metrics
-from equidyn.symmetry import FieldMap, Gaps, Jacobian, Undefined, lie_gaps
+from equidyn.symmetry import FieldMap, Gaps, Jacobian, Undefined, check_motions, lie_gaps
 
 _NAMES = {"rotation": "lie", "translation": "lie_translation", "scale": "lie_scale"}
 
@@ -40,10 +40,7 @@ class LieDerivative(InputProbe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.motions, str) or not isinstance(self.motions, Sequence) or not self.motions:
-            raise InputError(f"motions is {self.motions!r}. Set it to a list, such as ['rotation'].")
-        for motion in self.motions:
-            check_choice("motion", motion, _NAMES)
+        check_motions(self.motions)
         if self.stride is not None:
             check_number("stride", self.stride)
         is_chosen = tuple(self.motions) != tuple(_NAMES)
