@@ -12,9 +12,8 @@ QUICKSTART_KEYS ?=
 
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
-	for model in $(QUICKSTART_MODELS); do \
-		$(PYTHON) -m src.train experiment=quick model=$$model $(QUICKSTART_KEYS) run_dir=runs/$$name/$$model >/dev/null; \
-	done; \
+	set -- $(QUICKSTART_MODELS); models=$$(IFS=,; echo "$$*"); \
+	$(PYTHON) -m src.train -m experiment=quick model=$$models hydra.launcher.n_jobs=$$# $(QUICKSTART_KEYS) run_dir=runs/$$name >/dev/null; \
 	echo; $(PYTHON) -m equidyn report runs/$$name --out reports/$$name
 
 setup: $(VENV)/.installed
@@ -37,7 +36,9 @@ docs: setup
 	$(PYTHON) scripts/build_docs.py
 
 benchmark-overhead: setup
-	$(PYTHON) benchmarks/overhead.py
+	for model in cnn group; do \
+		$(PYTHON) benchmarks/overhead.py --tracker model=$$model && $(PYTHON) benchmarks/overhead.py model=$$model || exit; \
+	done
 
 benchmark-models: setup
 	$(PYTHON) benchmarks/models/speed.py

@@ -88,7 +88,7 @@ def _refinement(ritz: Ritz, tol: float, rounding: float, watch_second: bool) -> 
 def _nystrom(krylov: Krylov, ritz: Ritz) -> tuple[Tensor, Tensor]:
     """The top value `[1]`, and the coordinates of the top two vectors, of (A X) (X^T A X)^-1 (A X)^T.
 
-    For the top Ritz vectors X, this Nyström approximation (Tropp et al. 2017) is one power iteration ahead of
+    For the top Ritz vectors X, this Nyström approximation is one power iteration ahead of
     them, and needs no further product. A pair whose value is not clearly positive stays as it is.
     """
     rotation, values = ritz.rotation[:, :2], ritz.values[:2]
