@@ -34,6 +34,7 @@ nav:
       - Standard errors: docs/uncertainty.md
       - The objective: docs/objective.md
       - Curvature: docs/curvature.md
+      - Dense curves: docs/tracking.md
       - The optimiser: docs/optimiser.md
       - Sharpness: docs/sharpness.md
       - Gradient noise: docs/noise.md

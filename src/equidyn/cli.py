@@ -160,6 +160,7 @@ def _dispatch_train(overrides: Sequence[str], options: argparse.Namespace) -> in
 _DATA_FILES = ("data.path", "data.labels")
 _PATH_KEYS = ("data_dir", *_DATA_FILES, "run_dir")
 _DEVICE_KEYS = ("trainer.accelerator", "trainer.devices")
+_FOLLOW_TRAINING = {"tracked", "tracked_stability", "tracked_filter", "update"}  # from step to step
 MEASURE_KEYS = ("ckpt_path", "batch_size", "callbacks", *_PATH_KEYS, *_DEVICE_KEYS, "trust")
 
 
@@ -333,6 +334,10 @@ class _MeasureArguments:
             for name, section in callbacks.items():
                 if isinstance(section, dict):
                     section["enabled"] = fresh["callbacks"].get(name, {"enabled": False}).get("enabled", True)
+        for name in _FOLLOW_TRAINING & callbacks.keys():
+            callbacks[name]["enabled"] = False  # unless that is typed
+        if callbacks["every_n_steps"] == "auto":  # or a probe would skip work between checkpoints
+            callbacks["every_n_steps"] = callbacks["auto_interval"]
         if "callbacks" in self._typed and isinstance(hessian := callbacks.get("hessian"), dict):
             hessian["bottom"] = hessian["bottom"] or fresh["callbacks"]["hessian"]["bottom"]
         values = dict(entries(fresh))

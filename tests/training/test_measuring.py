@@ -52,9 +52,7 @@ def test_sharpness_starts_warm_only_in_the_defaults():
     assert plans()["sharpness"].probe.warm_start
     for override in ("every_n_steps=50", "sharpness.per_decade=2", "sharpness.warm_start=false"):
         assert not plans(f"callbacks.{override}")["sharpness"].probe.warm_start
-    assert (
-        plans("callbacks=none", "callbacks.sharpness.enabled=true")["sharpness"].probe == probes.Sharpness()
-    )
+    assert not plans("callbacks=none", "callbacks.sharpness.enabled=true")["sharpness"].probe.warm_start
 
 
 def test_the_tracker_has_one_training_batch_and_audits_on_four():

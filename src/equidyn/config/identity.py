@@ -16,6 +16,7 @@ ADDED_WITH_DENSE_CURVES = (
     "tracked_filter",
     "update",
     "irreps",
+    "attribution",
 )
 """The entries of `callbacks` that runs stored before `every_n_steps: auto` lack."""
 
