@@ -13,7 +13,7 @@ def entries(container: Any) -> dict[str, Any]:
     """All that is not itself a container, by its path: "pos", "0" or "graph.pos". A bare tensor's is ""."""
     if isinstance(container, Tensor):
         return {"": container}
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in _children(container).items():
         if _children(value):
             found |= {f"{key}.{path}": inner for path, inner in entries(value).items()}
@@ -22,8 +22,8 @@ def entries(container: Any) -> dict[str, Any]:
     return found
 
 
-def with_entries(container: Any, changes: Mapping[str, Any]) -> Any:
-    """A shallow copy of `container` with other values at these paths."""
+def with_entries(container: Any, changes: Mapping[str, Any], in_place: bool = False) -> Any:
+    """A shallow copy of `container`, or with `in_place` itself, with other values at these paths."""
     if isinstance(container, Tensor) or not changes:
         return changes.get("", container)
     children, changed = _children(container), {}
@@ -35,7 +35,7 @@ def with_entries(container: Any, changes: Mapping[str, Any]) -> Any:
     if isinstance(container, tuple | list):
         values = list((children | changed).values())
         return type(container)(*values) if hasattr(container, "_fields") else type(container)(values)
-    twin: Any = copy.copy(container)
+    twin: Any = container if in_place else copy.copy(container)
     for key, value in changed.items():
         if isinstance(container, Mapping) or _is_graph(container):
             twin[key] = value

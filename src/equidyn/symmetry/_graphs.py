@@ -45,6 +45,10 @@ class Graphs:
         """The length of the last axis, if that counts features and not rows; otherwise 1."""
         return values.shape[-1] if values.ndim > 1 else 1
 
+    def may_be_features(self, values: Tensor) -> bool:
+        """Whether an axis that is as long as there are nodes could also hold features of the graph."""
+        return self.count == 1 and values.ndim == 1
+
     def random_order(self, generator: torch.Generator) -> Tensor:
         """A uniformly random permutation of the nodes within each graph."""
         raise NotImplementedError
@@ -188,8 +192,13 @@ class Dense(Graphs):
     def channels(self, values: Tensor) -> int:
         return 1 if values.shape[1:] == (self._nodes,) else super().channels(values)
 
+    def may_be_features(self, values: Tensor) -> bool:
+        return values.ndim == 2
+
     def random_order(self, generator: torch.Generator) -> Tensor:
-        return torch.rand(self.count, self._nodes, generator=generator, device="cpu").argsort(dim=1)
+        return torch.stack(
+            [torch.randperm(self._nodes, generator=generator, device="cpu") for _ in range(self.count)]
+        )
 
     def renumbered(self, name: str, kind: Kind | None, values: Any, order: Tensor) -> Any:
         level = self._per.get(name)
@@ -204,6 +213,11 @@ class Dense(Graphs):
             raise UnclearRows(
                 f"{name!r} has shape {tuple(values.shape)}, so the examples seem to share it. Give each its "
                 f"own copy, of shape ({self.count}, ...), or pass per={{{name!r}: 'graph'}} if it stays."
+            )
+        if kind and kind.name == "position" and len(axes) > 2 and not level:
+            raise UnclearRows(
+                f"{name or 'The input'!r} has shape {tuple(values.shape)}, so it is unclear which axis holds "
+                f"the nodes. If it is the second, pass per={{{name or 'input'!r}: 'node'}}."
             )
         order = order.to(values.device)
         examples = torch.arange(self.count, device=values.device)[:, None]

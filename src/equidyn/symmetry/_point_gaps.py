@@ -10,11 +10,13 @@ from torch import Tensor
 
 from equidyn.errors import MeasurementError
 from equidyn.symmetry._equivariance import Gaps, Moments
+from equidyn.symmetry._graphs import UnclearRows
 from equidyn.symmetry._groups import exact_tensor, rotation
 from equidyn.symmetry._point_kinds import Motion
 from equidyn.symmetry._points import Points
 
 _STEP = 2**-12  # in float64, rounding and truncation then both stay near 1e-12
+_LONG_STEP = 0.03
 
 
 class PointMap:
@@ -45,6 +47,8 @@ class PointMap:
         for motion in motions:
             wanted, got = self._acted(self._y, motion), self._at(motion)
             gaps = {name: got[name] - wanted[name] for name in got}
+            if motion.order is not None:
+                self._refuse_features_taken_for_nodes(got, gaps)
             norms.append({name: squares.sqrt() for name, squares in self._squares(gaps).items()})
             largest = {name: max(largest[name], _largest(gap)) for name, gap in gaps.items()}
         largest[""] = max(largest.values())
@@ -57,43 +61,62 @@ class PointMap:
     def lie_derivatives(self, part: str) -> dict[str, Gaps]:
         """The norm of d/dt g(t)^-1 f(g(t) x). The axes of rotation or translation add in squares.
 
-        Central differences of the exact action leave an equivariant f at rounding whatever the step, and
-        need nothing of autograd, which sees no slope through a force field's `detach()`. They are of fourth
-        order. The floor is their distance from those of second order, plus the rounding error.
+        Central differences of the exact action need nothing of autograd, which sees no slope through a force
+        field's `detach()`. The floor is their estimated truncation and rounding error.
         """
-        count, dim = self.points.graphs.count, self.points.dim
-        step = _STEP if part == "rotation" else _STEP * self.points.symmetry.translation
+        dim = self.points.dim
         axes = exact_tensor([1] * (1 if (part, dim) == ("rotation", 2) else dim)).diag()
+        slopes, floors = zip(*(self._slope(part, axis) for axis in axes), strict=True)
+
+        def total(parts: Sequence[Mapping[str, Tensor]], name: str) -> Tensor:
+            return torch.stack([self._squares(one)[name] for one in parts]).sum(0).sqrt()
+
+        return {name: self._gaps(name, total(slopes, name), total(floors, name)) for name in self._norms}
+
+    def _slope(self, part: str, axis: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Each output's derivative along one generator, and the size of its error.
+
+        An equivariant output has no truncation error at any step, so it keeps the long one, which rounds
+        least. The others get differences of fourth order, whose floor is that of second order.
+        """
+        unit = 1 if part == "rotation" else self.points.symmetry.translation
+        step, long_step = unit * _STEP, unit * _LONG_STEP
+        slopes = self._difference(part, axis, long_step)
+        floors = {name: self._roundoff * y.abs() / long_step for name, y in self._y.items()}
+        squares, noise = self._squares(slopes), (self._roundoff / step) ** 2
+        inexact = [name for name in slopes if (squares[name] > noise * self._norms[name]).any()]
+        if inexact:
+            near, far = self._difference(part, axis, step), self._difference(part, axis, 2 * step)
+            for name in inexact:
+                correction = (near[name] - far[name]) / 3
+                slopes[name] = near[name] + correction
+                floors[name] = correction.abs() + self._roundoff * self._y[name].abs() / step
+        return slopes, floors
+
+    def _difference(self, part: str, axis: Tensor, step: float) -> dict[str, Tensor]:
+        count, dim = self.points.graphs.count, self.points.dim
 
         def pulled_back(vector: Tensor) -> dict[str, Tensor]:
-            if part == "rotation":
-                motion = Motion.linear(rotation(vector).expand(count, dim, dim))
-            else:
-                motion = Motion(
-                    exact_tensor([1] * dim).diag().expand(count, dim, dim), vector.expand(count, dim)
-                )
+            matrix = rotation(vector) if part == "rotation" else exact_tensor([1] * dim).diag()
+            shift = exact_tensor([0] * dim) if part == "rotation" else vector
+            motion = Motion(matrix.expand(count, dim, dim), shift.expand(count, dim))
             return self._acted(self._at(motion), motion.inverse())
 
-        def slope(axis: Tensor, step: float) -> dict[str, Tensor]:
-            ahead, behind = pulled_back(step * axis), pulled_back(-step * axis)
-            return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead}
+        ahead, behind = pulled_back(step * axis), pulled_back(-step * axis)
+        return {name: (ahead[name] - behind[name]) / (2 * step) for name in ahead}
 
-        values, floors = [], []
-        for axis in axes:
-            near, far = slope(axis, step), slope(axis, 2 * step)
-            correction = {name: (near[name] - far[name]) / 3 for name in near}
-            values.append(self._squares({name: near[name] + correction[name] for name in near}))
-            floors.append(self._squares(correction))
-
-        def total(squares: list[dict[str, Tensor]], name: str) -> Tensor:
-            return torch.stack([one[name] for one in squares]).sum(0).sqrt()
-
-        return {
-            name: self._gaps(
-                name, total(values, name), total(floors, name) + self._roundoff * norm.sqrt() / step
-            )
-            for name, norm in self._norms.items()
-        }
+    def _refuse_features_taken_for_nodes(self, got: Mapping[str, Tensor], gaps: Mapping[str, Tensor]) -> None:
+        """Ten logits of a cloud of ten points look like one number a point, but no permutation moves them."""
+        for name, y in self._y.items():
+            key = name or "output"
+            if not self.points.outputs[name].is_constant or key in self.points.symmetry.per:
+                continue
+            rounding = self._roundoff**0.5 * gaps[name].norm()
+            if self.points.graphs.may_be_features(y) and (got[name] - y).norm() < rounding:
+                raise UnclearRows(
+                    f"{key!r} has as many entries as there are nodes, and no permutation changes it. Say "
+                    f"what they belong to, as in PointSymmetry(..., per={{{key!r}: 'graph'}}) or 'node'."
+                )
 
     def _at(self, motion: Motion) -> dict[str, Tensor]:
         """f(g x)."""

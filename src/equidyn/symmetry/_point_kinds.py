@@ -66,7 +66,7 @@ def _generators(degree: int) -> Tensor:
     for k in range(1, degree + 1):
         up, down, phase, half = degree + k, degree - k, (-1) ** k, math.sqrt(0.5)
         real[down, up], real[up, up] = half, phase * half
-        real[down, down], real[up, down] = 1j * half, -1j * phase * half
+        real[down, down], real[up, down] = real.new_tensor([1j, -1j * phase]) * half
     return torch.stack([(real.mH @ (-1j * momentum) @ real).real for momentum in momenta])
 
 

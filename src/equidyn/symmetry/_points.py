@@ -49,10 +49,10 @@ class PointSymmetry:
         index: The key that gives each node's graph. None for `[examples, nodes, dim]`, or for one cloud of
             shape `[nodes, dim]`.
         per: For keys whose shape leaves it open, whether they have a row for each `"node"`, `"edge"` or
-            `"graph"`. A single output's key is `"output"`.
+            `"graph"`. The key of a single tensor is `"input"` or `"output"`.
         translation: The standard deviation of each coordinate of a random translation.
         mirror: The normal of the plane, through the origin, in which the reflection error is measured. By
-            default that is x -> -x: the inversion in 3D, and the mirror with normal (1, 0) in 2D.
+            default that is the inversion in 3D, and the mirror with normal (1, 0) in 2D.
         permutations: Whether to measure the error under permutations of each graph's nodes.
 
     Examples:
@@ -237,7 +237,7 @@ class Points:
         if part == "permutation":
             return [Motion(matrices[0], shifts[0], self.graphs.random_order(generator)) for _ in matrices]
         if part != "translation":
-            # Q of a Gaussian matrix is uniform on O(dim), once R's diagonal is positive (Mezzadri 2007).
+            # Q of a Gaussian matrix is uniform on O(dim), once R's diagonal is positive.
             matrices, triangles = torch.linalg.qr(torch.empty_like(matrices).normal_(generator=generator))
             matrices = matrices * triangles.diagonal(dim1=-2, dim2=-1).sign()[:, :, None]
             signs = matrices.det().sign()
@@ -281,12 +281,12 @@ def _declared(found: Mapping[str, Any], kinds: Mapping[str, Kind], side: str, di
 
 def _layout(symmetry: PointSymmetry, found: Mapping[str, Any], declared: Mapping[str, Tensor]) -> Graphs:
     kinds, dim = symmetry._in_kinds, symmetry._dim
-    per = {
-        "" if key == "output" and "" in symmetry._out_kinds else str(key): v
-        for key, v in symmetry.per.items()
-    }
-    for key in per.keys() - found.keys() - symmetry._out_kinds.keys():
-        raise InputError(f"per names {key!r}, which is no input or output.{nearest(key, found)} Remove it.")
+    per = {str(key): level for key, level in symmetry.per.items()}
+    for side, declared_kinds in (("input", kinds), ("output", symmetry._out_kinds)):
+        if side in per and "" in declared_kinds:
+            per[""] = per.pop(side)
+    for name in per.keys() - found.keys() - symmetry._out_kinds.keys():
+        raise InputError(f"per names {name!r}, which is no input or output.{nearest(name, found)} Remove it.")
     moving = [name for name, kind in kinds.items() if not kind.is_constant]
     name = min(moving, key=lambda name: (kinds[name].name != "position", kinds[name].name == "cell"))
     shape, key = tuple(declared[name].shape), None if symmetry.index is None else str(symmetry.index)

@@ -2,6 +2,7 @@
 
 import math
 from collections import namedtuple
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -332,6 +333,47 @@ def test_a_permutation_that_might_leave_something_behind_is_null(index, extra, m
     assert found["permutation_error"] is None
 
 
+def test_logits_as_many_as_the_points_are_not_taken_for_theirs():
+    net, clouds = nn.Linear(1, 4), torch.randn(2, 4, 3)
+    classify = lambda x: net(x.norm(dim=2, keepdim=True)).sum(1)  # noqa: E731
+    with pytest.warns(UserWarning, match="no permutation changes it"):
+        assert (
+            errors(PointSymmetry("o3", "position", "invariant"), classify, clouds)["permutation_error"]
+            is None
+        )
+    assert_exact(
+        errors(PointSymmetry("o3", "position", "invariant", per={"output": "graph"}), classify, clouds)
+    )
+
+
+def test_the_nodes_of_a_trajectory_are_permuted_only_once_their_axis_is_known():
+    paths, speed = torch.randn(2, 4, 6, 3), lambda x: x.diff(dim=2)
+    with pytest.warns(UserWarning, match="unclear which axis holds the nodes"):
+        assert errors(PointSymmetry("e3", "position", "vector"), speed, paths)["permutation_error"] is None
+    assert_exact(errors(PointSymmetry("e3", "position", "vector", per={"input": "node"}), speed, paths))
+
+
+@pytest.mark.parametrize("probe", [probes.Equivariance, probes.LieDerivative, probes.NonEquivariantLoss])
+def test_the_model_runs_in_the_objectives_context_and_its_backward_pass_leaves_no_gradient(probe):
+    inside = []
+
+    @contextmanager
+    def context():
+        inside.append(True)
+        yield
+        inside.pop()
+
+    def forces(x):
+        assert inside
+        x = x.detach().requires_grad_()
+        (model.unused * x.square().sum()).backward()
+        return x.grad
+
+    model, probe = Function(forces), probe(symmetry=PointSymmetry("so3", "position", "vector"))
+    measure(probe, model, torch.randn(2, 4, 3), loss=lambda model, x: model(x).sum(), context=context)
+    assert model.unused.grad is None
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -465,6 +507,15 @@ def test_only_the_layer_that_breaks_its_irreps_has_an_error(o3):
         assert max(found[f"{layer}/error"], found[f"{layer}/lie"]) < 1e-10
 
 
+def test_a_layer_may_hold_the_multiplicity_of_its_irreps_on_an_axis():
+    layer = Function(lambda x: x * x[..., :1])
+    layer.irreps_in = layer.irreps_out = "2x0e + 2x1o"
+    found = errors(
+        PointSymmetry("o3", "0e + 1o", "0e + 1o"), nn.Sequential(layer), torch.randn(5, 2, 4), layers=True
+    )
+    assert found["0/error"] < 1e-10
+
+
 def test_layers_without_irreps_are_declared_by_their_arguments():
     layers = {"layers.?": ({"x": "position"}, {"h": "invariant", "x": "position"})}
     found = errors(E3, EGNN(), molecules(), layers=layers)
@@ -568,6 +619,33 @@ def test_forces_may_be_taken_inside_the_averaged_module_or_outside_it():
     assert inside["loss_on_orbits"] > 1e-2
     with pytest.raises(InputError, match="pass forward_fn"):
         measure(probe(), net, batch, loss=loss)
+
+
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacfwd])
+def test_forces_may_come_from_torch_func(derivative):
+    net, x = nn.Sequential(nn.Flatten(), nn.Linear(6, 1), nn.Tanh()), torch.randn(3, 2, 3)
+    forces = lambda net, x: derivative(lambda x: net(x).sum())(x)  # noqa: E731
+    probe = partial(probes.NonEquivariantLoss, symmetry=PointSymmetry("o3", "position", "vector"), samples=2)
+    inside = measure(probe(), partial(forces, net), x, loss=lambda f, x: (f(x) - x).square().mean())
+    outside = measure(probe(forward_fn=forces), net, x, loss=lambda f, x: (forces(f, x) - x).square().mean())
+    assert outside == pytest.approx(inside, abs=1e-12)
+    assert inside["loss_on_orbits"] > 1e-3
+
+
+def test_a_prediction_that_the_model_writes_into_its_batch_is_averaged():
+    def model(batch):
+        batch["guess"] = batch["pos"].tanh()
+        return batch
+
+    def read_in_batch(model, batch):
+        model(batch)
+        return batch["guess"].square().mean()
+
+    probe = probes.NonEquivariantLoss(symmetry=PointSymmetry("o3", {"pos": "position"}, {"guess": "vector"}))
+    batch = {"pos": torch.randn(2, 4, 3)}
+    found = measure(probe, model, batch, loss=read_in_batch)
+    assert found == measure(probe, model, batch, loss=lambda f, batch: f(batch)["guess"].square().mean())
+    assert found["loss_on_orbits"] > 1e-3
 
 
 def test_arguments_that_the_loss_derives_from_the_positions_move_too_or_are_refused():

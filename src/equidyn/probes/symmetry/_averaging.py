@@ -14,6 +14,7 @@ from equidyn.probes.layers import named_modules, overridden, own_types
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 from equidyn.probes.symmetry._equivariance import check_symmetry, first_item, gap_metrics
 from equidyn.probes.symmetry._point_averaging import PointAveraging
+from equidyn.probes.symmetry._points import as_a_pass
 from equidyn.probes.symmetry._slots import Call, Slots, Watched, check_slots, input_slots, output_slots
 from equidyn.probes.uncertainty import loss_stderr, mean_stderr
 from equidyn.symmetry import (
@@ -173,7 +174,8 @@ class NonEquivariantLoss:
         def measure(index: int) -> tuple[float, bool]:
             nonlocal slots
             if self.input_fn or self.forward_fn:
-                slots = self._slots(objective, index, module, forward, types, group)
+                locate = partial(self._slots, objective, index, module, forward, types, group)
+                slots = as_a_pass(objective, index, locate)
             forwards_per_call.clear()
             loss = _loss_without_activations(view.on_batches([index]))
             if not forwards_per_call:
@@ -216,7 +218,7 @@ class NonEquivariantLoss:
                 "it as one tensor>."
             )
         check_slots(slots, module, forward, lambda: {"": f(x)}, {"": moved.output}, move, back)
-        objective.count(4 / 3, index)
+        objective.count(1, index)
         return slots
 
 
@@ -239,13 +241,14 @@ def _first_argument(forward: Callable[..., Any], args: Sequence[Any], kwargs: di
 
 
 def _in_slots(slots: Slots, forward: Callable[..., Any], call: Call) -> _AsFieldMap:
-    arguments, results = map_tensors(Tensor.clone, call.arguments), []
+    arguments = map_tensors(Tensor.clone, call.arguments)
+    results: list[Any] = []  # the first and the latest
 
     def run(moved: Tensor) -> Tensor:
         results[1:] = [call(forward, slots.with_inputs(arguments, [moved]))]
         return slots.read_outputs(results[-1])[0]
 
-    return slots.read_inputs(arguments)[0], run, lambda y: slots.with_outputs(results[0], [y])
+    return slots.read_inputs(arguments)[0], run, lambda y: slots.with_outputs(results[0], [y], call)
 
 
 def _loss_without_activations(objective: Objective) -> float:

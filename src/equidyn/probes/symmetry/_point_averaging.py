@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from equidyn.objective import Objective, map_tensors
 from equidyn.probes.layers import overridden
-from equidyn.probes.symmetry._points import call_on_points, model_input
+from equidyn.probes.symmetry._points import as_a_pass, call_on_points, model_input
 from equidyn.probes.symmetry._slots import Call, Slot, Slots, Watched, check_slots, input_slots, output_slots
 from equidyn.seeds import private_generator
 from equidyn.symmetry import Kind, Motion, Points, PointSymmetry, entries, with_entries
@@ -58,8 +59,9 @@ class PointAveraging:
         def measure(index: int) -> tuple[float, float]:
             nonlocal slots, points, keeps_graph
             points, keeps_graph = model_input(self.symmetry, self.input_fn, objective.batches[index]), False
-            slots = self._slots(objective, objective.batches[index], points, forward)
-            objective.count(2 / 3 if self.forward_fn is None else 4 / 3, index)
+            locate = partial(self._slots, objective, objective.batches[index], points, forward)
+            slots = as_a_pass(objective, index, locate)
+            objective.count(1 / 3 if self.forward_fn is None else 1, index)
             drawn = points.draw(
                 "linear", self.samples, private_generator(self.seed, f"loss of batch {index}")
             )
@@ -142,17 +144,17 @@ def _averaged(
     marked = {s.path: given[s.path] for s in slots.inputs if s.path in given and given[s.path].requires_grad}
     arguments = with_entries(arguments, marked)
     own = slots.read_outputs(result)
-    totals = [0 * y.detach() for y in own]  # of the differences from f(x), so that an offset costs no digits
+    totals = [torch.zeros_like(y) for y in own]  # of differences from f(x), so an offset costs no digits
     for motion in motions:
         values = slots.pulled_back(partial(call, forward), arguments, *_moves(points, motion))
-        changes = [value - y for value, y in zip(values, own, strict=True)]
-        totals = [t + (c if keeps_graph else c.detach()) for t, c in zip(totals, changes, strict=True)]
-        del values, changes  # and their graphs with them, before the next is built
+        with torch.set_grad_enabled(keeps_graph):  # unlike detach(), this keeps forward-mode tangents
+            totals = [total + (value - y) for total, value, y in zip(totals, values, own, strict=True)]
+        del values  # and their graphs with them, before the next is built
     means = [y + total / len(motions) for y, total in zip(own, totals, strict=True)]
     for mean in means:
         if mean.requires_grad and not keeps_graph:
             mean.register_hook(_ask_for_graph)
-    return slots.with_outputs(result, means)
+    return slots.with_outputs(result, means, call)
 
 
 def _ask_for_graph(_: Tensor) -> None:

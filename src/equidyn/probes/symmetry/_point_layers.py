@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -53,9 +54,9 @@ def layer_calls(
     found: dict[str, LayerCall | None] = {}
     for name, call in calls.items():
         try:
-            found[name] = _layer_call(chosen[name], call, declared[name], points)
+            found[name] = _, own = _layer_call(chosen[name], call, declared[name], points)
             if isinstance(layers, bool):
-                _refuse_undeclared(found[name][1], after_rotation.get(name, call).arguments)  # type: ignore[index]
+                _refuse_undeclared(own, after_rotation.get(name, call).arguments)
         except InputError as error:
             if not isinstance(layers, bool):
                 raise InputError(f"In the layer {name}: {error}") from error
@@ -117,13 +118,26 @@ def _layer_call(layer: nn.Module, call: Call, declared: tuple[Any, Any], points:
         named = {name: getattr(layer, f"irreps_{name}", None) for name in call.arguments}
         named = {name: irreps for name, irreps in named.items() if _is_irreps(irreps)}
         inputs = dict(zip(call.arguments, inputs, strict=False)) | named
-    in_kinds: Mapping[str, Kind] = parse_kinds(inputs, "input", points.dim)
-    own = Points(
-        points.symmetry, call.arguments, in_kinds, parse_kinds(outputs, "output", points.dim), Graphs()
+    result = call(layer, copy_batch(call.arguments))
+    in_kinds, out_kinds = (
+        {key: _for_layout(kind, found.get(key)) for key, kind in parse_kinds(kinds, side, points.dim).items()}
+        for side, kinds, found in (
+            ("input", inputs, entries(call.arguments)),
+            ("output", outputs, entries(result)),
+        )
     )
+    own = Points(points.symmetry, call.arguments, in_kinds, out_kinds, Graphs())
     own.read_inputs(own.x)
-    own.read_outputs(call(layer, copy_batch(own.x)))
+    own.read_outputs(result)
     return partial(call, layer), own
+
+
+def _for_layout(kind: Kind, values: Any) -> Kind:
+    """MACE gives irreps of equal multiplicity an axis for it, before one that holds each irrep once."""
+    counts = {count for count, _, _ in kind.irreps}
+    once = replace(kind, irreps=tuple((1, degree, is_odd) for _, degree, is_odd in kind.irreps))
+    has_axis = len(counts) == 1 and getattr(values, "shape", ())[-2:] == (*counts, *once.last_axes(3))
+    return once if has_axis else kind
 
 
 def _refuse_undeclared(layer: Points, after_rotation: Mapping[str, Any]) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 from equidyn.errors import InputError
 from equidyn.objective import Objective, copy_batch, leaves, map_tensors
@@ -23,11 +26,29 @@ from equidyn.symmetry import (
     with_entries,
 )
 
+T = TypeVar("T")
+
 BatchGaps = dict[str, Gaps | None]
 """One batch's gaps, by the metric's name."""
 
 _Estimate = Callable[[PointMap, bool, int], Iterator[tuple[str, Mapping[str, Gaps] | None]]]
 """From a function, whether it is a layer, and the batch's index, to each quantity's gaps by output."""
+
+
+def as_a_pass(objective: Objective, index: int, work: Callable[[], T]) -> T:
+    """`work()`, run where this batch's loss would be, and counted as one forward pass.
+
+    It then has the objective's context, such as Lightning's precision, and `backward()` leaves no `.grad`.
+    """
+    results: list[T] = []
+
+    def loss_fn(*_: Any) -> Tensor:
+        if not results:  # the objective repeats a new loss
+            results.append(work())
+        return torch.zeros((), device="cpu")
+
+    objective.substituted(loss_fn).on_batches([index]).loss()
+    return results[0]
 
 
 def model_input(symmetry: PointSymmetry, input_fn: Callable[[Any], Any] | None, batch: Any) -> Points:
@@ -102,21 +123,21 @@ class PointMeasurement:
             if in_float64 and _has_narrow_tensors([points.x, *objective.model.parameters()]):
                 points, precision = replace(points, x=map_tensors(widened, points.x)), objective.in_float64()
             with precision:
-                return dict(self._of_batch(objective, run, points, partial(estimate, index=index)))  # type: ignore[call-arg]
+                return dict(self._of_batch(objective, run, points, estimate, index))
 
         with objective.measuring("eval"):
-            return objective.divide(measure)
+            return objective.divide(lambda index: as_a_pass(objective, index, partial(measure, index)))
 
     def _of_batch(
-        self, objective: Objective, run: Callable[[Any], Any], points: Points, estimate: Callable[..., Any]
+        self, objective: Objective, run: Callable[[Any], Any], points: Points, estimate: _Estimate, index: int
     ) -> Iterator[tuple[str, Gaps | None]]:
         graphs, model = points.graphs.count, partial(call_on_points, run, points)
         f, quantities = PointMap(model, points), []
-        for quantity, gaps in estimate(f, False):
+        for quantity, gaps in estimate(f, False, index):
             quantities.append(quantity)
             for output in dict.fromkeys(["", *points.outputs]):
-                yield _metric(output, quantity), gaps and gaps[output]
-        objective.count(f.calls * graphs / 3)
+                yield _metric(output, quantity), gaps[output] if gaps else None
+        objective.count((f.calls - 1) * graphs / 3)
         if not self.layers:
             return
         calls = layer_calls(objective.model, self.layers, model, points)
@@ -129,8 +150,8 @@ class PointMeasurement:
                 yield from ((_metric(layer, quantity), None) for quantity in linear)
                 continue
             f = PointMap(partial(call_on_points, *call), call[1])
-            for quantity, gaps in estimate(f, True):
-                yield _metric(layer, quantity), per_graph(gaps[""], graphs)
+            for quantity, gaps in estimate(f, True, index):
+                yield _metric(layer, quantity), per_graph(gaps[""], graphs) if gaps else None
             objective.count(f.calls * graphs / 3 / len(calls))  # together they are about one pass
 
 

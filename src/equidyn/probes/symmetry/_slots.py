@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError
-from equidyn.objective import copy_batch, map_tensors
+from equidyn.objective import map_tensors
 from equidyn.symmetry import entries, with_entries
 
 Move = Callable[[str, Tensor], Tensor]
@@ -83,9 +83,10 @@ class Slots:
         """A copy of the arguments, which the module may change, with these inputs."""
         return map_tensors(Tensor.clone, _write(self.inputs, arguments, values))
 
-    def with_outputs(self, result: Any, values: list[Tensor]) -> Any:
-        """The result with these outputs."""
-        return _write(self.outputs, result, values)
+    def with_outputs(self, result: Any, values: list[Tensor], call: Call) -> Any:
+        """The call's result with these outputs. If that is its batch, the caller may read them there."""
+        is_argument = any(result is argument for argument in call.arguments.values())
+        return _write(self.outputs, result, values, in_place=is_argument)
 
     def pulled_back(self, f: Callable[[Any], Any], arguments: Any, move: Move, back: Move) -> list[Tensor]:
         """g^-1 f(g x), where `f` takes the dict of arguments."""
@@ -105,8 +106,9 @@ def _read(slots: list[Slot], container: Any) -> list[Tensor]:
     return [slot.read(found[slot.path]) for slot in slots]
 
 
-def _write(slots: list[Slot], container: Any, values: list[Tensor]) -> Any:
-    return with_entries(container, {slot.path: slot.write(v) for slot, v in zip(slots, values, strict=True)})
+def _write(slots: list[Slot], container: Any, values: list[Tensor], in_place: bool = False) -> Any:
+    changes = {slot.path: slot.write(value) for slot, value in zip(slots, values, strict=True)}
+    return with_entries(container, changes, in_place)
 
 
 @contextmanager
@@ -135,9 +137,9 @@ class Watched:
         calls = []
 
         def record(*args: Any, **kwargs: Any) -> Any:
-            arguments = entries(copy_batch(Call(forward, args, kwargs).arguments))
+            arguments = entries(map_tensors(Tensor.clone, Call(forward, args, kwargs).arguments))
             result = forward(*args, **kwargs)
-            calls.append((arguments, copy_batch(result)))
+            calls.append((arguments, map_tensors(Tensor.clone, result)))
             return result
 
         with _replaced_forward(module, record):
@@ -148,7 +150,7 @@ class Watched:
 
 
 def input_slots(own: Watched, moved: Watched, declared: Mapping[str, Tensor], move: Move) -> list[Slot]:
-    """The arguments that are named like a declared input, or that change like one when the input is moved.
+    """The arguments that change like a declared input when the input is moved, or else are named like one.
 
     The key of any other that `move` explains, such as a vector along each edge, is its path.
     """
@@ -160,17 +162,17 @@ def input_slots(own: Watched, moved: Watched, declared: Mapping[str, Tensor], mo
         named = [
             key for key, x in declared.items() if f".{path}".endswith(f".{key}") and x.shape == values.shape
         ]
-        if named:
-            slots.append(Slot(path, named[0], tuple(range(values.ndim))))
-        elif not are_close(values, after):
-            shapes = {key: x.shape for key, x in declared.items()} | {path: values.shape}
-            options = (slot for key, shape in shapes.items() for slot in _layouts(path, values, key, shape))
-            slot = next((slot for slot in options if _explains(slot, values, after, move)), None)
+        slot = Slot(path, named[0], tuple(range(values.ndim))) if named else None
+        if not are_close(values, after):
+            shapes = {key: declared[key].shape for key in (*named, *declared)} | {path: values.shape}
+            options = (one for key, shape in shapes.items() for one in _layouts(path, values, key, shape))
+            slot = next((one for one in options if _explains(one, values, after, move)), slot)
             if slot is None:
                 raise InputError(
                     f"The module's argument {path!r} changes with the input, but not as a declared input "
                     "does. Compute it within a module, and name that one as module."
                 )
+        if slot is not None:
             slots.append(slot)
     if not slots:
         raise InputError("No argument of the module moves with the input. Check input_fn and forward_fn.")
@@ -233,7 +235,7 @@ def check_slots(
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         call = Call(forward, args, kwargs)
         values = slots.pulled_back(lambda arguments: call(forward, arguments), call.arguments, move, back)
-        return slots.with_outputs(forward(*args, **kwargs), values)
+        return slots.with_outputs(forward(*args, **kwargs), values, call)
 
     with _replaced_forward(module, stand_in):
         got = run()
