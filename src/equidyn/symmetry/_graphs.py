@@ -95,7 +95,7 @@ class Ragged(Graphs):
         if self.count == 1:
             return super().graph_of(name, kind, values)
         level = self._level(name, kind, values)
-        if level is None:
+        if level is None or (level == "graph" and (not values.ndim or len(values) % self.count)):
             raise UnclearRows(
                 f"{name or 'The tensor'!r} has shape {tuple(values.shape)}, and the batch has "
                 f"{self._sizes()}. Each graph moves by itself, so give it one row for each node, edge or "
@@ -121,6 +121,8 @@ class Ragged(Graphs):
         level = self._level(name, kind or INVARIANT, values)
         if kind is None and level not in ("node", "graph") and self._may_hold_nodes(values):
             raise UnclearRows(_may_hold_nodes(name))
+        if level is None and name not in self._per:
+            _refuse_later_node_axis(name, kind, values.shape, len(order), self._dim)
         if level != "node":
             return values
         values = values[order]
@@ -142,9 +144,12 @@ class Ragged(Graphs):
     def _level(self, name: str, kind: Kind, values: Tensor) -> str | None:
         rows = len(values) if values.ndim > len(kind.last_axes(self._dim)) else 0
         fits = {"node": rows == len(self._nodes), "edge": rows in self._edges, "graph": rows == self.count}
+        if fits["node"] and values.shape[1:2] == (rows,) and self._per.get(name, "edge") == "edge":
+            return "node"  # its second axis may run over the nodes too
         if name in self._per:
             fits["graph"] = rows > 0 and rows % self.count == 0
-            if not fits[self._per[name]] and (self.count > 1 or self._per[name] == "node"):
+            may_be_shared = self._per[name] == "graph" and kind.is_constant
+            if not (fits[self._per[name]] or may_be_shared) and (self.count > 1 or self._per[name] == "node"):
                 raise InputError(
                     f"{name!r} has shape {tuple(values.shape)}, which is not one row for each "
                     f"{self._per[name]} of {self._sizes()}. Correct `per`."
@@ -153,7 +158,8 @@ class Ragged(Graphs):
         if _is_cell(name, kind):  # [graphs, 3, 3], or [3 graphs, 3] as torch_geometric concatenates it
             if kind.name in ("cell", "vector"):
                 return "graph" if values.numel() == self.count * self._dim**2 else None
-            return "graph" if rows and rows % self.count == 0 else None
+            if values.numel() in (self.count * self._dim, self.count * self._dim**2):
+                return "graph"
         levels = [level for level in LEVELS if fits[level]]
         if "node" in levels and (kind.name == "position" or self.count == len(self._nodes)):
             return "node"
@@ -205,7 +211,8 @@ class Dense(Graphs):
         if not _is_dense_tensor(name, kind, values, self._nodes) or not values.ndim:
             return values
         holds_nodes = _holds_nodes(name, kind, values)
-        if not holds_nodes and (level == "graph" or (not level and _is_cell(name, kind or INVARIANT))):
+        is_cell = _is_cell(name, kind or INVARIANT) and set(values.shape[1:]) <= {1, self._dim}
+        if not holds_nodes and (level == "graph" or (is_cell and not level)):
             return values
         axes = values.shape[: values.ndim - len((kind or INVARIANT).last_axes(self._dim))]
         is_shared = axes[:1] != (self.count,) or (len(axes) == 1 and bool(_USUAL_NAMES["node"].match(name)))
@@ -229,11 +236,16 @@ class Dense(Graphs):
         if is_shared or axes[1:2] != (self._nodes,):
             if kind is None and not holds_nodes and len(axes) > 1 and self._may_hold_nodes(values):
                 raise UnclearRows(_may_hold_nodes(name))
+            if not level:
+                _refuse_later_node_axis(name, kind, values.shape[1:], self._nodes, self._dim)
             return values
-        values = values[examples, order]
         if _is_pairwise(name, kind, values.shape[1:], self._per, self._dim):
-            return values.transpose(1, 2)[examples, order].transpose(1, 2).contiguous()
-        return values
+            return values[examples, order].transpose(1, 2)[examples, order].transpose(1, 2).contiguous()
+        if not level and name.startswith("edge") and self._nodes > 1:
+            raise UnclearRows(
+                f"{name!r} may have a row for each node or edge. Say which, as in per={{{name!r}: 'edge'}}."
+            )
+        return values if level == "edge" else values[examples, order]
 
     def _may_hold_nodes(self, values: Tensor) -> bool:
         return _is_integer(values) and values.numel() > 0 and 1 < int(values.max()) == self._nodes - 1
@@ -254,6 +266,16 @@ def _is_pairwise(name: str, kind: Kind | None, shape: torch.Size, per: Mapping[s
         f"Two axes of {name!r} are as long as there are nodes. Pass PointSymmetry(..., per={{{name!r}: "
         "'node'}) if the second holds features, or 'edge' if it has one entry for each pair of nodes."
     )
+
+
+def _refuse_later_node_axis(name: str, kind: Kind | None, shape: torch.Size, nodes: int, dim: int) -> None:
+    """For a tensor whose rows are no nodes, such as `[channels, nodes]`."""
+    if nodes > dim and nodes in shape[1 : len(shape) - len((kind or INVARIANT).last_axes(dim))]:
+        name = name or "output"
+        raise UnclearRows(
+            f"A later axis of {name!r} is as long as there are nodes. If it holds them, move it before the "
+            f"features in input_fn or forward_fn. If not, pass per={{{name!r}: 'graph'}}."
+        )
 
 
 def _is_dense_tensor(name: str, kind: Kind | None, values: Any, nodes: int) -> bool:

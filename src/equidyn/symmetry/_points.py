@@ -295,7 +295,7 @@ def _layout(symmetry: PointSymmetry, found: Mapping[str, Any], declared: Mapping
         raise InputError(
             f"The input {name!r} has shape {shape}. Give it a row for each of at least one point."
         )
-    if key in found:
+    if key is not None and key in found:
         index = found[key]
         is_index = isinstance(index, Tensor) and index.ndim == 1 and not index.is_floating_point()
         if not is_index or (kinds[name].name == "position" and name not in per and len(index) != axes[0]):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 from torch import nn
 
-from equidyn import InputError, Objective, PointSymmetry, ProbeCallback, probes
+from equidyn import FieldType, InputError, Objective, PointSymmetry, ProbeCallback, probes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:equidyn")
 
@@ -318,6 +318,9 @@ def test_rows_that_cannot_be_told_apart_give_null_until_they_are_declared():
             "'links' may hold the numbers of nodes",
         ),
         ("batch", {"species": np.arange(8)}, "no dense tensor"),
+        ("batch", {"frames": torch.ones(5, 8)}, "A later axis of 'frames'"),
+        (None, {"normals": torch.ones(2, 3, 4)}, "A later axis of 'normals'"),
+        (None, {"edge_attr": torch.ones(2, 4, 1)}, "a row for each node or edge"),
         (None, {"z": torch.arange(4)}, "the examples seem to share it"),
         (None, {"m": torch.ones(2, 4, 4)}, "Two axes of 'm'"),
     ],
@@ -331,6 +334,16 @@ def test_a_permutation_that_might_leave_something_behind_is_null(index, extra, m
             PointSymmetry("e3", {"pos": "position"}, "position", index), lambda b: b["pos"], batch | extra
         )
     assert found["permutation_error"] is None
+
+
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_matrix_over_pairs_and_a_stress_of_each_atom_go_with_the_nodes(is_dense):
+    index = torch.tensor([0, 0, 1, 1, 1, 1])
+    batch = {"pos": torch.randn(6, 3), "batch": index, "m": torch.randn(6, 6) * (index[:, None] == index)}
+    if is_dense:
+        batch = {"pos": torch.randn(2, 4, 3), "m": torch.randn(2, 4, 4)}
+    symmetry = PointSymmetry("o3", {"pos": "position"}, {"stress": "tensor"}, per={"m": "edge"})
+    assert_exact(errors(symmetry, lambda b: (b["m"] @ b["pos"])[..., None] * b["pos"][..., None, :], batch))
 
 
 def test_logits_as_many_as_the_points_are_not_taken_for_theirs():
@@ -353,7 +366,15 @@ def test_the_nodes_of_a_trajectory_are_permuted_only_once_their_axis_is_known():
     assert_exact(errors(PointSymmetry("e3", "position", "vector", per={"input": "node"}), speed, paths))
 
 
-@pytest.mark.parametrize("probe", [probes.Equivariance, probes.LieDerivative, probes.NonEquivariantLoss])
+@pytest.mark.parametrize(
+    "probe",
+    [
+        probes.Equivariance(symmetry=PointSymmetry("so3", "position", "vector", index=None)),
+        probes.LieDerivative(symmetry=PointSymmetry("so3", "position", "vector", index=None)),
+        probes.NonEquivariantLoss(symmetry=PointSymmetry("so3", "position", "vector", index=None)),
+        probes.Equivariance(FieldType("octahedral", ["vector"]), "vector"),
+    ],
+)
 def test_the_model_runs_in_the_objectives_context_and_its_backward_pass_leaves_no_gradient(probe):
     inside = []
 
@@ -369,8 +390,8 @@ def test_the_model_runs_in_the_objectives_context_and_its_backward_pass_leaves_n
         (model.unused * x.square().sum()).backward()
         return x.grad
 
-    model, probe = Function(forces), probe(symmetry=PointSymmetry("so3", "position", "vector"))
-    measure(probe, model, torch.randn(2, 4, 3), loss=lambda model, x: model(x).sum(), context=context)
+    model = Function(forces)
+    measure(probe, model, torch.randn(4, 3), loss=lambda model, x: model(x).sum(), context=context)
     assert model.unused.grad is None
 
 

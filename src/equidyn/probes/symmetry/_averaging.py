@@ -13,8 +13,8 @@ from equidyn.objective import Objective, copy_batch, map_tensors
 from equidyn.probes.layers import named_modules, overridden, own_types
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 from equidyn.probes.symmetry._equivariance import check_symmetry, first_item, gap_metrics
+from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._point_averaging import PointAveraging
-from equidyn.probes.symmetry._points import as_a_pass
 from equidyn.probes.symmetry._slots import Call, Slots, Watched, check_slots, input_slots, output_slots
 from equidyn.probes.uncertainty import loss_stderr, mean_stderr
 from equidyn.symmetry import (
@@ -218,7 +218,7 @@ class NonEquivariantLoss:
                 "it as one tensor>."
             )
         check_slots(slots, module, forward, lambda: {"": f(x)}, {"": moved.output}, move, back)
-        objective.count(1, index)
+        objective.count(4 / 3, index)
         return slots
 
 

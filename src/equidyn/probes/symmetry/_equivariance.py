@@ -17,6 +17,7 @@ from equidyn.errors import InputError, check_integer
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._point_layers import LayerKinds, check_layer_kinds
 from equidyn.probes.symmetry._points import BatchGaps, PointMeasurement
 from equidyn.probes.uncertainty import log_stderr
@@ -169,6 +170,7 @@ class InputProbe:
         def input_of(index: int) -> Tensor:
             return (self.input_fn or first_item)(copy_batch(objective.batches[index]))
 
+        @torch.no_grad()
         def measure(index: int) -> dict[str, Gaps | None]:
             nonlocal group
             whole, found = input_of(index), dict[str, Gaps | None]()
@@ -193,7 +195,7 @@ class InputProbe:
 
         with objective.measuring("eval"), torch.no_grad():
             starts = [0, *accumulate(len(input_of(index)) for index in range(len(objective.batches) - 1))]
-            by_batch = objective.divide(measure)
+            by_batch = objective.divide(lambda index: as_a_pass(objective, index, partial(measure, index)))
         return mean_metrics(by_batch)
 
     def _on_points(self) -> PointMeasurement:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from equidyn.objective import Objective, map_tensors
 from equidyn.probes.layers import overridden
-from equidyn.probes.symmetry._points import as_a_pass, call_on_points, model_input
+from equidyn.probes.symmetry._model_calls import as_a_pass
+from equidyn.probes.symmetry._points import call_on_points, model_input
 from equidyn.probes.symmetry._slots import Call, Slot, Slots, Watched, check_slots, input_slots, output_slots
 from equidyn.seeds import private_generator
 from equidyn.symmetry import Kind, Motion, Points, PointSymmetry, entries, with_entries
@@ -61,7 +62,7 @@ class PointAveraging:
             points, keeps_graph = model_input(self.symmetry, self.input_fn, objective.batches[index]), False
             locate = partial(self._slots, objective, objective.batches[index], points, forward)
             slots = as_a_pass(objective, index, locate)
-            objective.count(1 / 3 if self.forward_fn is None else 1, index)
+            objective.count(2 / 3 if self.forward_fn is None else 4 / 3, index)
             drawn = points.draw(
                 "linear", self.samples, private_generator(self.seed, f"loss of batch {index}")
             )

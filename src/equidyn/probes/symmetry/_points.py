@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from equidyn.errors import InputError
 from equidyn.objective import Objective, copy_batch, leaves, map_tensors
 from equidyn.precision import is_narrow, widened
+from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._point_layers import LayerKinds, layer_calls
 from equidyn.seeds import private_generator
 from equidyn.symmetry import (
@@ -26,29 +24,11 @@ from equidyn.symmetry import (
     with_entries,
 )
 
-T = TypeVar("T")
-
 BatchGaps = dict[str, Gaps | None]
 """One batch's gaps, by the metric's name."""
 
 _Estimate = Callable[[PointMap, bool, int], Iterator[tuple[str, Mapping[str, Gaps] | None]]]
 """From a function, whether it is a layer, and the batch's index, to each quantity's gaps by output."""
-
-
-def as_a_pass(objective: Objective, index: int, work: Callable[[], T]) -> T:
-    """`work()`, run where this batch's loss would be, and counted as one forward pass.
-
-    It then has the objective's context, such as Lightning's precision, and `backward()` leaves no `.grad`.
-    """
-    results: list[T] = []
-
-    def loss_fn(*_: Any) -> Tensor:
-        if not results:  # the objective repeats a new loss
-            results.append(work())
-        return torch.zeros((), device="cpu")
-
-    objective.substituted(loss_fn).on_batches([index]).loss()
-    return results[0]
 
 
 def model_input(symmetry: PointSymmetry, input_fn: Callable[[Any], Any] | None, batch: Any) -> Points:
@@ -137,7 +117,7 @@ class PointMeasurement:
             quantities.append(quantity)
             for output in dict.fromkeys(["", *points.outputs]):
                 yield _metric(output, quantity), gaps[output] if gaps else None
-        objective.count((f.calls - 1) * graphs / 3)
+        objective.count(f.calls * graphs / 3)
         if not self.layers:
             return
         calls = layer_calls(objective.model, self.layers, model, points)
