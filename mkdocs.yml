@@ -39,6 +39,7 @@ nav:
       - Sharpness: docs/sharpness.md
       - Gradient noise: docs/noise.md
       - Symmetry: docs/symmetry.md
+      - Points, graphs and molecules: docs/points.md
       - The Lie derivative: docs/lie-derivative.md
       - Which symmetry breaks: docs/irreps.md
   - Reference:

@@ -18,7 +18,16 @@ from torch import distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from equidyn import GradientCovariance, Monitor, Objective, ProbeCallback, RunLogger, load_runs, probes
+from equidyn import (
+    GradientCovariance,
+    Monitor,
+    Objective,
+    PointSymmetry,
+    ProbeCallback,
+    RunLogger,
+    load_runs,
+    probes,
+)
 from equidyn.probes.protocol import divisible
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="A fresh interpreter for each rank is slow")
@@ -122,6 +131,25 @@ def every_probe():
         covariance,
         documented_probe(),
     ]
+
+
+def test_two_ranks_give_the_point_symmetry_of_one_process(on_ranks):
+    model, symmetry = nn.Linear(3, 3), PointSymmetry("e3", "position", "vector", index=None)
+    objective = Objective(
+        model, lambda model, x: model(x).square().mean(), list(torch.randn(5, 4, 3).split(2))
+    )
+    kinds = (probes.Equivariance, probes.LieDerivative, probes.NonEquivariantLoss)
+
+    def measure(rank, distributed=True):
+        return Monitor(objective, [kind(symmetry=symmetry) for kind in kinds], distributed=distributed).step(
+            0
+        )
+
+    found, messages = on_ranks(measure)
+    wanted = {name: value for name, value in measure(0, False).items() if name.startswith("equivariance/")}
+    assert {"equivariance/error", "equivariance/lie", "equivariance/loss"} <= wanted.keys()
+    assert all(wanted.items() <= metrics.items() for metrics in found)
+    assert not any(messages)
 
 
 @pytest.mark.filterwarnings("ignore:.*failed at step")
