@@ -151,9 +151,8 @@ class Attribution:
     def _output_stride(self, trace: Trace, layout: Layout | None) -> float:
         if "translation" not in self._motions or not self._f.target.has_pixels(trace.y):
             return 1
-        if self._stride or (layout and layout.axes):
-            return self._stride or (layout.stride if layout else 1)
-        return output_stride(self._f, trace.x.detach(), trace.y)
+        known = layout.stride if layout and layout.axes else None
+        return self._stride or known or output_stride(self._f, trace.x.detach(), trace.y)
 
     def _layouts_of(self, trace: Trace) -> dict[Activation, Layout]:
         x, tokens = trace.x.detach(), self._tokens or Tokens()
@@ -182,10 +181,12 @@ class Attribution:
         if self._f.target.blocks:
             actions[trace.output] = self._f.target
 
+        channels = {activation: values.shape[1] for activation, values in fields.items()}
+
         def inherit(heirs: Sequence[Activation], sources: Sequence[Activation]) -> None:
             for heir in filter(fields.__contains__, heirs):
                 for source in sources:
-                    if source in actions and source in fields and _channels(fields, source, heir):
+                    if source in actions and channels.get(source) == channels[heir]:
                         actions.setdefault(heir, actions[source])
 
         for layer in trace.layers:
@@ -200,10 +201,6 @@ class Attribution:
                     action, stride = actions.get(activation, scalars), layouts[activation].stride
                     found[activation] = torch.cat(self._rates(action, values.contiguous(), stride))
         return found
-
-
-def _channels(fields: Mapping[Activation, Tensor], one: Activation, other: Activation) -> bool:
-    return fields[one].shape[1] == fields[other].shape[1]
 
 
 class _Fluxes:

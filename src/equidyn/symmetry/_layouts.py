@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from equidyn.symmetry._lie import LONG_STRIDE
 from equidyn.symmetry._trace import Activation, Key, Layer, Recorder, Trace
 
 Grid = tuple[int, ...]
@@ -85,6 +86,7 @@ class Layouts:
             shapes(pair.index_select(axis, torch.arange(size + _GROWTH, device=x.device) % size), True)
             for axis, size in enumerate(x.shape[2:], start=2)
         ]
+        self._size = x.shape[2]
         self._declared = {grid: x.shape[2] / grid[0] for grid in tokens.grids}
         self._grown = {key: found for key in self._shapes if (found := self._grown_map(key))}
         pairs = {(layout.grid, layout.stride) for layout in self._grown.values()}
@@ -123,6 +125,8 @@ class Layouts:
             return None  # it depends on the data
         sources = [found.get(source) for source in layer.inputs]
         if grown := self._grown.get(key):
+            if not self._has_sure_stride(grown, sources):
+                return None
             # Windows look like a coarse map whose channels are their pixels.
             may_be_windows = len(shape) > 2 + len(grown.grid) and (layer.only_rearranges or not all(sources))
             return None if may_be_windows and not any(s and s.grid == grown.grid for s in sources) else grown
@@ -151,6 +155,13 @@ class Layouts:
             return None
         kept = [layout for layout in fitting if layout in sources]
         return (kept or fitting)[0]
+
+    def _has_sure_stride(self, layout: Layout, sources: Sequence[Layout | None]) -> bool:
+        """A long stride must tile the input, or follow from a shorter one in a short step."""
+        earlier = max((source.stride for source in sources if source and source.axes), default=1)
+        return layout.stride / earlier < LONG_STRIDE or math.isclose(
+            layout.grid[0] * layout.stride, self._size
+        )
 
     def _batch_axis(self, key: Key) -> int | None:
         if key not in self._shapes or key not in self._with_three:

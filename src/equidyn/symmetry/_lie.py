@@ -21,6 +21,7 @@ MOTIONS = ("rotation", "translation", "scale")
 
 _MAX_STENCIL_RADIUS = 32  # pixels to each side, of the stencil that stands in for the true slope
 _STRIDE_TEST_PIXELS = 96  # by which an input is lengthened; a multiple of all the usual strides
+LONG_STRIDE = 12  # from here on, rounding can make one stride look like another
 
 _JVP_FORWARDS = 3  # the work of one forward-mode pass
 _MAX_DISAGREEMENT = 0.2  # between differences at two steps; kinks leave a few percent, and jumps over a half
@@ -281,16 +282,19 @@ def output_stride(f: FieldMap, x: Tensor, y: Tensor) -> float:
     """
     if x.shape[2:] == y.shape[2:]:
         return 1
-    growths = set()
+
+    def growth_by(pixels: int, axis: int) -> int:
+        size = x.shape[axis]
+        longer = x[:1].index_select(axis, torch.arange(size + pixels, device=x.device) % size)
+        return f(longer).shape[axis] - y.shape[axis]
+
     with suppress(Exception):  # a model of fixed size may object in any way
-        for axis in range(2, x.ndim):
-            longer = x[:1].index_select(
-                axis, torch.arange(x.shape[axis] + _STRIDE_TEST_PIXELS, device=x.device) % x.shape[axis]
-            )
-            growths.add(f(longer).shape[axis] - y.shape[axis])
-        (growth,) = growths
+        (growth,) = {growth_by(_STRIDE_TEST_PIXELS, axis) for axis in range(2, x.ndim)}
         if growth > 0 and (_STRIDE_TEST_PIXELS % growth == 0 or growth % _STRIDE_TEST_PIXELS == 0):
-            return _STRIDE_TEST_PIXELS / growth
+            stride = _STRIDE_TEST_PIXELS / growth
+            # Patches of 14 pixels can add as many as those of 16, but not over a longer stretch.
+            if stride < LONG_STRIDE or growth_by(3 * _STRIDE_TEST_PIXELS, 2) == 3 * growth:
+                return stride
     raise Undefined(
         f"From {tuple(x.shape[2:])} pixels to {tuple(y.shape[2:])}, it is unclear how the output moves "
         "when the input does. Pass stride, the number of input pixels to one output pixel."

@@ -222,6 +222,19 @@ def test_a_dense_layer_on_a_flattened_map_gets_the_term_and_not_the_flattening()
     assert_all_in("fc", attribute(model, x, "invariant"))
 
 
+@pytest.mark.parametrize("patch", [14, 15, 64])
+def test_an_unusual_stride_is_not_mistaken_for_a_usual_one(patch, measure):
+    x = torch.randn(1, 1, 4 * patch, 4 * patch)
+    for probe in (probes.LieDerivative, probes.LieAttribution):
+        try:
+            found = measure(probe("scalar", "scalar", motions=["translation"]), nn.AvgPool2d(patch), x)
+        except InputError as error:
+            assert "Pass stride" in str(error)
+        else:
+            told = probe("scalar", "scalar", motions=["translation"], stride=patch)
+            assert found == measure(told, nn.AvgPool2d(patch), x)
+
+
 def test_in_three_dimensions_too():
     model = nn.Sequential(nn.Conv3d(1, 2, 1), nn.Conv3d(2, 2, 3, padding=1), nn.Conv3d(2, 1, 1))
     assert_all_in("1", attribute(model, torch.randn(2, 1, 5, 5, 5)))
