@@ -185,6 +185,23 @@ def test_a_mean_of_audits_is_only_where_every_seed_has_one():
     assert audits.get_xydata().tolist() == [[0, 1.5]]
 
 
+def test_a_dense_update_ratio_is_dots_under_their_running_median():
+    values = np.random.default_rng(0).lognormal(size=100)
+    median, dots, _ = plots.update(runs_of({"cnn": [{"update/ratio": values}]}, range(100))).axes[0].lines
+    windows = np.lib.stride_tricks.sliding_window_view(values, 15)
+    assert median.get_ydata()[7:-7] == pytest.approx(np.median(windows, axis=1))
+    assert dots.get_ydata() == pytest.approx(values)
+
+
+def test_a_crowd_of_groups_keeps_each_ones_spike(monkeypatch):
+    monkeypatch.setattr("equidyn.plots._panels._CROWDED_POINTS", 500)
+    runs = runs_of({f"m{i}": [{"val/loss": 1 + (np.arange(150) == i)}] for i in range(25)}, range(150))
+    figure = plots.loss(runs)
+    lines = figure.axes[0].collections[0].get_segments()
+    assert [line[line[:, 1].argmax()].tolist() for line in lines] == [[i, 2] for i in range(25)]
+    assert figure.axes[0].get_ylim()[1] > 2 and figure.legends[0].texts[-1].get_text() == "and 1 more"
+
+
 def test_the_users_own_scalars_are_in_the_tables_whatever_their_names():
     names = ["train_loss", ODD, "pde_residual", "val/acc/class 3"]
     runs = runs_of({"mine": [dict.fromkeys([*names, "train_loss_stderr", "hessian/conv/eig_1"], 1.0)]})

@@ -2,15 +2,14 @@
 
 from bisect import bisect
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 import orjson
 from matplotlib.colors import to_hex
 
 from equidyn.plots._comparison import Comparison
-from equidyn.plots._strokes import Panel, Stroke, extremes, strokes
-from equidyn.plots._style import INTERVAL, Style
+from equidyn.plots._strokes import LINE, Panel, Stroke, extremes, spread_for, strokes, thinned
+from equidyn.plots._style import SEEDS, Style
 
 _BYTES_A_POINT, _BYTES_A_STROKE = 18, 40  # about, in JSON
 _FEWEST_POINTS = 5  # the ends, the lowest, the highest and a null
@@ -66,8 +65,11 @@ def chart_data(runs: Comparison, panels: Mapping[str, Panel], styles: Mapping[st
 
 
 def _strokes(runs: Comparison, label: str, panel: Panel) -> list[Stroke]:
-    found = strokes(runs, label, panel)
-    if any(stroke.kind == INTERVAL for stroke in found):  # a mean flattens one seed's spike
+    found = strokes(runs, label, panel, spread_for(len(runs.groups)))
+    is_mean_alone = any(s.kind == LINE and s.run is None for s in found) and all(
+        s.kind != SEEDS for s in found
+    )
+    if is_mean_alone:  # which flattens one seed's spike
         found += extremes(runs, label, panel.metric)
     return found
 
@@ -85,23 +87,6 @@ def _longest(lengths: np.ndarray, points: float) -> int:
     """The most points that a stroke may keep, if all together are to have at most `points`."""
     limits = range(_FEWEST_POINTS, max(lengths.max(initial=0), _FEWEST_POINTS) + 1)
     return limits[max(bisect(limits, points, key=lambda limit: np.minimum(lengths, limit).sum()) - 1, 0)]
-
-
-def thinned(stroke: Stroke, limit: int) -> Stroke:
-    """At most `limit` of the stroke's own points: its ends, and each stretch's lowest, highest and a null."""
-    count, has_nulls = len(stroke.steps), bool(np.isnan(stroke.values).any())
-    if count <= limit:
-        return stroke
-    width = -(-count // ((limit - 2) // (3 if has_nulls else 2)))
-    starts = np.arange(0, count, width)
-    stretches = np.minimum(starts[:, None] + np.arange(width), count - 1)
-    low, high = stroke.values[stretches], (stroke.values if stroke.high is None else stroke.high)[stretches]
-    places = [np.fmin(low, np.inf).argmin(1), np.fmax(high, -np.inf).argmax(1)]  # which pass over NaN
-    if has_nulls:
-        places.append(np.isnan(low).argmax(1))
-    kept = np.unique(np.r_[0, (starts + places).ravel(), count - 1])
-    edge = None if stroke.high is None else stroke.high[kept]
-    return replace(stroke, steps=stroke.steps[kept], values=stroke.values[kept], high=edge)
 
 
 def _arrays(stroke: Stroke) -> list[np.ndarray]:

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from string import ascii_lowercase
 from typing import Any
 
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 
 from equidyn.plots._comparison import Runs, compare
@@ -99,6 +101,9 @@ class PanelGrid(Key):
         most = columns or (2 if count == 4 else min(count, 3))
         with styled():
             panels = [self.figure.add_subplot(count, 1, i + 1) for i in range(count)]
+            for axes, name in product(panels, "xy"):  # how many ticks fit is decided outside this style
+                size = FontProperties(size=mpl.rcParams[f"{name}tick.labelsize"]).get_size_in_points()  # type: ignore[index]
+                axes.tick_params(name, labelsize=size)  # type: ignore[arg-type]
             yield panels
             for i, axes in enumerate(panels):
                 letter = ascii_lowercase[i] if count <= 26 else i + 1

@@ -62,8 +62,11 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
     (
         "update/ratio",
         _ANY,
-        "What curvature costs the step, over what the slope gains. At 1 the step no longer lowers the loss.",
+        "What curvature costs the step, over what the slope gains. At 1 the step no longer lowers the loss. "
+        "A step that is not downhill has no value.",
     ),
+    ("update/slope", _ANY, "The slope of the loss along that step, which is negative if it goes downhill."),
+    ("update/norm", _POSITIVE, "The length of that step."),
     ("noise/scale", _POSITIVE, "The batch size, in examples, at which a gradient's noise equals its signal."),
     ("noise/trace", _POSITIVE, "The total variance of one example's gradient."),
     ("noise/grad_sq", _ANY, "The squared norm of the true gradient. The estimate can be negative."),
@@ -125,6 +128,26 @@ _METRICS: tuple[tuple[str, Range | None, str], ...] = (
         _ANY,
         "The loss that averaging the model over the group would remove. It is negative if breaking helps.",
     ),
+    *(
+        (
+            rf"equivariance/{name}_error\w*",
+            _POSITIVE,
+            f"How far {verb} the points is from doing so to the output.",
+        )
+        for name, verb in (
+            ("reflection", "mirroring"),
+            ("translation", "shifting"),
+            ("permutation", "renumbering"),
+        )
+    ),
+    (
+        f"equivariance/loss_on_orbits{_FORM}",
+        _ANY,
+        "The augmented loss that averaging over the group would remove.",
+    ),
+    ("equivariance/augmented_loss", None, "The mean loss over rotated and reflected inputs."),
+    ("equivariance/loss_samples", _POSITIVE, "The number of group elements in the average."),
+    (r"equivariance/lie\w*_max\w*", _POSITIVE, "The largest Lie derivative of any example."),
     ("equivariance/averaged_loss", None, "The loss of the model once it is averaged over the group."),
     (r"irreps\w*/.+_share", _SHARE, "The share of the squared norm that lies in this irrep's part."),
     (r"irreps\w*/subgroup_order", _POSITIVE, "The number of elements of the subgroup that the filters keep."),

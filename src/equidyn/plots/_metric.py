@@ -19,6 +19,7 @@ from equidyn.plots._figures import panel_of
 from equidyn.plots._grid import Key
 from equidyn.plots._layout import wrapped
 from equidyn.plots._panels import STEP, Line, plot_lines
+from equidyn.plots._strokes import MANY_GROUPS
 from equidyn.plots._style import escape_math, is_set, styled
 
 _COLUMN = (3.25, 2.4)  # inches
@@ -94,7 +95,7 @@ def metric(
             ax.set_yscale("log" if log else "linear")
         is_free = log is None and is_empty and ax.get_yscale() == "linear" and ax.get_autoscaley_on()
         artists = plot_lines(key, ax, replace(panel, log=panel.log and is_free), lines, spread)
-        for drawn in lines:
+        for drawn in lines[:MANY_GROUPS]:
             artist = artists.get(drawn.label) or ax.plot([], [], **drawn.style)[0]
             artist.set_label(_legend_text(key, drawn.label, models[drawn.label], labels))
         ax.set(xlabel=ax.get_xlabel() or STEP, ylabel=ax.get_ylabel() or escape_math(name))

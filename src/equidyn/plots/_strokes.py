@@ -4,17 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from equidyn.plots._comparison import FAILED, Comparison
 from equidyn.plots._curves import Curve, mean_curve, mean_of
 from equidyn.plots._meanings import value_range
-from equidyn.plots._style import INTERVAL, OUTSIDE, SEEDS, STANDARD_ERROR
+from equidyn.plots._style import INTERVAL, MEDIAN, OUTSIDE, SEEDS, STANDARD_ERROR, STEPS
 
 FEWEST_FOR_BAND = 4
 """Seeds. With three, Student's interval is 2.5 standard deviations each way, and says less than they do."""
 
 MANY_GROUPS = 24
-"""Of more, neither the standard errors, the markers nor the entries of a legend can be told apart."""
+"""Of more, neither the bands, the markers nor the entries of a legend can be told apart."""
+
+DENSE = 60
+"""Points, above which a line is thinner and has no markers."""
+
+_MEDIAN_OF = 15  # points of each run
 
 LINE, POINTS = "line", "points"
 
@@ -32,6 +38,7 @@ class Panel:
     level: float | None = None  # a value to draw a line at
     is_scatter: bool = False  # every run's values as points, without a mean
     is_percent: bool = False
+    is_noisy: bool = False  # if dense, every value as a dot, under a running median
     audit_unit: str | None = None  # a metric to divide the audits by
     is_plain: bool = False  # whether the title is only the metric's name
 
@@ -48,6 +55,11 @@ class Stroke:
     sets_scale: bool = True  # a run that blew up would flatten all others
 
 
+def spread_for(groups: int, spread: str = "band") -> str:
+    """The `spread` that a panel of so many groups has room for."""
+    return "none" if spread == "band" and groups > MANY_GROUPS else spread
+
+
 def strokes(runs: Comparison, label: str, panel: Panel, spread: str = "band") -> list[Stroke]:
     """The group's mean over its seeds, with their `spread`. A run that does not count is drawn alone.
 
@@ -61,8 +73,6 @@ def strokes(runs: Comparison, label: str, panel: Panel, spread: str = "band") ->
     counted = {run: curves.pop(run) for run in runs.counted(label, panel.metric)}
     if spread == "band" and runs.has_seeds and len(counted) < FEWEST_FOR_BAND:
         spread = "seeds"
-    if spread == "band" and not runs.has_seeds and len(runs.groups) > MANY_GROUPS:
-        spread = "none"
     found = _counted(runs, counted, panel, spread) if counted else []
     for run, curve in curves.items():
         reason = runs.reason(run)
@@ -90,6 +100,9 @@ def extremes(runs: Comparison, label: str, metric: str) -> list[Stroke]:
 def _counted(runs: Comparison, curves: dict[str, Curve], panel: Panel, spread: str) -> list[Stroke]:
     if panel.is_scatter:
         return [stroke for run, curve in curves.items() for stroke in _line(curve, panel, POINTS, run)]
+    if panel.is_noisy and min(len(curve.steps) for curve in curves.values()) > DENSE:
+        dots = [_known(STEPS, curve.steps, curve.values, run) for run, curve in curves.items()]
+        return [_running_median(list(curves.values())), *(dots if spread != "none" else [])]
     each, audits = list(curves.values()), _audits(runs, list(curves), panel, is_mean=spread != "seeds")
     if len(curves) == 1:
         # No figure mixes standard errors with intervals over seeds, since their bands look alike.
@@ -104,6 +117,15 @@ def _counted(runs: Comparison, curves: dict[str, Curve], panel: Panel, spread: s
         found += _band(INTERVAL, mean, each, panel) if spread == "band" else []
         found += [stroke for part in outside for stroke in _line(part, panel, OUTSIDE)]
     return found + audits
+
+
+def _running_median(curves: Sequence[Curve]) -> Stroke:
+    """Of all the seeds' values together. It passes over nulls, unless over two thirds are."""
+    steps = np.concatenate([curve.steps for curve in curves])
+    pooled = pd.Series(np.concatenate([curve.values for curve in curves]), steps).sort_index(kind="stable")
+    width = _MEDIAN_OF * len(curves)
+    medians = pooled.rolling(width, min_periods=width // 3, center=True).median().groupby(level=0).median()
+    return Stroke(MEDIAN, medians.index.to_numpy(), medians.to_numpy())
 
 
 def _line(curve: Curve, panel: Panel, kind: str, run: str | None = None) -> list[Stroke]:
@@ -152,3 +174,20 @@ def _audits(runs: Comparison, names: list[str], panel: Panel, is_mean: bool) -> 
         for run, curve in curves.items():
             found += [_known(mark, curve.steps, curve.values, run), _line(curve, panel, mark, run)[1]]
     return found
+
+
+def thinned(stroke: Stroke, limit: int) -> Stroke:
+    """At most `limit` of the stroke's own points: its ends, and each stretch's lowest, highest and a null."""
+    count, has_nulls = len(stroke.steps), bool(np.isnan(stroke.values).any())
+    if count <= limit:
+        return stroke
+    width = -(-count // ((limit - 2) // (3 if has_nulls else 2)))
+    starts = np.arange(0, count, width)
+    stretches = np.minimum(starts[:, None] + np.arange(width), count - 1)
+    low, high = stroke.values[stretches], (stroke.values if stroke.high is None else stroke.high)[stretches]
+    places = [np.fmin(low, np.inf).argmin(1), np.fmax(high, -np.inf).argmax(1)]  # which pass over NaN
+    if has_nulls:
+        places.append(np.isnan(low).argmax(1))
+    kept = np.unique(np.r_[0, (starts + places).ravel(), count - 1])
+    edge = None if stroke.high is None else stroke.high[kept]
+    return replace(stroke, steps=stroke.steps[kept], values=stroke.values[kept], high=edge)

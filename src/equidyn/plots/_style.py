@@ -120,6 +120,7 @@ NEUTRAL = "#666666"
 
 INTERVAL, STANDARD_ERROR = "95% interval over seeds", "one standard error"
 SEEDS, OUTSIDE = "single seeds", "one run, outside the mean"
+STEPS, MEDIAN = "single steps", "running median"
 AUDIT, LARGE_AUDIT = "audit", "audit on a larger set"
 
 _POINT = {"linestyle": "none"}
@@ -135,6 +136,8 @@ MARKS: dict[str, Style] = {
     "unfinished": {"marker": "s", "markersize": 4.5, **_HOLLOW},
     "repeated": {"marker": "D", "markersize": 4, **_HOLLOW},
     "one seed": {"marker": ".", "markersize": 3, "alpha": 0.6, **_POINT},
+    STEPS: {"marker": ".", "markersize": 3, "markeredgewidth": 0, "alpha": 0.45, **_POINT},
+    MEDIAN: {"marker": "none"},
     AUDIT: {"marker": "o", "markersize": 5, "markeredgecolor": "white", "markeredgewidth": 0.6, **_POINT},
     LARGE_AUDIT: {"marker": "v", "markersize": 4.5, "markeredgewidth": 0.8, **_HOLLOW},
     **dict.fromkeys((SEEDS, OUTSIDE), _THIN),

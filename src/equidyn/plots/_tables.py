@@ -332,6 +332,7 @@ def runs_csv(runs: Comparison) -> str:
 def summary_latex(runs: Comparison) -> str:
     """A `tabular` for the counts of runs, then one for each area of metrics. They need booktabs."""
     table = summary_table(runs).T
+    by_group = {label: dict(zip(table, row, strict=True)) for label, *row in table.itertuples(name=None)}
     parts = [f"% {EXPLANATION.replace('±', '+-')}\n% Needs \\usepackage{{booktabs}}.\n"]
     for area, columns in groupby(table, lambda name: name.rpartition("/")[0]):
         names = list(columns)
@@ -339,9 +340,11 @@ def summary_latex(runs: Comparison) -> str:
             shown = names[start : start + _MAX_COLUMNS]
             # Each tabular may be printed alone, so each says which runs it lacks.
             lines = [["", "seeds", *map(as_latex, shown)] if area else ["", *shown]]
-            for label, row in table.iterrows():
+            for label, row in by_group.items():
                 seeds = row["seeds"] + ("" if row["left out"] == "-" else f" ({row['left out']})")
-                lines.append([as_latex(label), *([seeds] if area else []), *map(_latex_cell, row[shown])])
+                lines.append(
+                    [as_latex(label), *([seeds] if area else []), *(_latex_cell(row[n]) for n in shown)]
+                )
             head, *body = (" & ".join(line) + r" \\" for line in lines)
             begin = rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}"
             rows = begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""

@@ -19,8 +19,8 @@ _COORDINATES = {
     "tracked_gauss_newton": ", Gauss-Newton",
 }
 UPDATE = (
-    Panel("update/curvature", "Curvature along the step", r"$d^\top H d\;/\;\|d\|^2$"),
-    Panel("update/ratio", "The step's ratio", r"$d^\top H d\;/\;(-2\,g^\top d)$", log=False, level=1),
+    Panel("update/curvature", "Curvature along the step", r"$d^\top H d\;/\;\|d\|^2$", is_noisy=True),
+    Panel("update/ratio", "The step's ratio", r"$d^\top H d\;/\;(-2\,g^\top d)$", level=1, is_noisy=True),
 )
 
 
@@ -62,7 +62,7 @@ def edge_panels(area: str) -> list[Panel]:
         ),
         audited(
             f"{stem}ratio",
-            "Tracked distance to the edge",
+            "Tracked stability ratio",
             "Eigenvalue / threshold",
             False,
             level=1,
@@ -106,6 +106,8 @@ def tracked(runs: Runs, area: str = "tracked") -> Figure:
 
 def update(runs: Runs) -> Figure:
     """The curvature along the optimiser's step d, and its ratio: 1 where d no longer lowers the loss.
+
+    Both jump from step to step, so a run of over 60 points shows them as dots, under their running median.
 
     Args:
         runs: The table that `equidyn.load_runs` returns, or some of its rows.
