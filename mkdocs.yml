@@ -20,6 +20,7 @@ nav:
           - Train a model: docs/training.md
           - Write configs: docs/configs.md
           - Run sweeps and SLURM jobs: docs/sweeps.md
+          - Search with Optuna: docs/search.md
           - Stop and resume: docs/resuming.md
           - Use several devices: docs/distributed.md
           - Log to W&B or TensorBoard: docs/wandb.md

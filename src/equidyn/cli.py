@@ -29,7 +29,8 @@ _TRAIN_EXAMPLES = """examples:
   equidyn train init_from=runs/first optimizer.name=muon
   equidyn train --repeat runs/first
   equidyn train -m model=cnn,group seed=0,1,2
-  equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu"""
+  equidyn train -m sweep.yaml hydra/launcher=submitit_slurm hydra.launcher.partition=gpu
+  equidyn train -m hydra/sweeper=optuna optimized_metric=val/loss 'optimizer.lr=interval(1e-4,1e-2)'"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,24 +12,7 @@ import yaml
 from submitit.core.utils import DelayedSubmission
 
 SLURM = ("run_dir=s", "hydra/launcher=submitit_slurm", "hydra.launcher.wait=false")
-COMMANDS = {
-    "sbatch": 'echo >>"$T/submitted"; id=$(wc -l <"$T/submitted"); cp "$1" "$T/$id.sh"; '
-    'env >"$T/variables"; echo "Submitted batch job $id"',
-    "squeue": 'cat "$T/queue"',
-    "scancel": 'echo "$@" >>"$T/cancelled"',
-    "srun": "exit 1",
-}
-
-
-@pytest.fixture(autouse=True)
-def cluster(tmp_path, monkeypatch):
-    (folder := tmp_path / "cluster").mkdir()
-    for name, script in COMMANDS.items():
-        (folder / name).write_text(f"#!/bin/sh\nT='{folder}'\n{script}\n")
-        (folder / name).chmod(0o755)
-    (folder / "queue").touch()
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    return folder
+pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def submitted(array):

@@ -51,6 +51,8 @@ _KEYS_OF_OTHER_PROGRAMS = {
     "config_dir": "Type --config-dir DIR",
     "hydra.searchpath": "Type --config-dir DIR",
     "hydra.run.dir": "Set run_dir",
+    "hparams_search": "To search, add -m",
+    "optimized_metric": "To search, add -m hydra/sweeper=optuna",
 }
 _OWN_MODEL = ("model._target_", "model.layer._target_")
 # By the typed options of groups.

@@ -222,6 +222,11 @@ def interpolate(config: dict[str, Any]) -> dict[str, Any]:
     return _unshared(resolved)
 
 
+def as_omegaconf(config: dict[str, Any]) -> DictConfig:
+    """For a user's function that was written for Hydra."""
+    return OmegaConf.create(config)
+
+
 def literal(text: str) -> str:
     """`text`, escaped so that `interpolate` leaves any `${` in it as it is."""
     return re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + "\\${", text)

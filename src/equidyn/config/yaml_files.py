@@ -20,6 +20,9 @@ from equidyn.errors import InputError
 OWN_FOLDERS = "EQUIDYN_CONFIG_DIR"
 """The environment variable that lists a user's config folders."""
 
+SEARCHES = "hparams_search"
+"""The subfolder of a config folder whose sweep files are chosen by name, as in lightning-hydra-template."""
+
 
 def config_dir() -> Path:
     """The folder of equidyn's own config files: in the installed package, or at the top of the checkout."""
@@ -37,7 +40,7 @@ def search_path(own: Sequence[Path] = ()) -> list[Path]:
     named = [*own, *map(Path, filter(None, os.environ.get(OWN_FOLDERS, "").split(os.pathsep)))]
     folders = [folder.expanduser().resolve() for folder in named]
     for name, folder in zip(named, folders, strict=True):
-        if not any((folder / group).is_dir() for group in groups()):
+        if not any((folder / group).is_dir() for group in (*groups(), SEARCHES)):
             raise InputError(
                 f"The config folder {name} (from {'--config-dir' if name in own else OWN_FOLDERS}) "
                 f"{'has none' if folder.is_dir() else 'does not exist. It needs one'} of the subfolders "

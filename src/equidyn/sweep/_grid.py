@@ -1,8 +1,6 @@
 """From a sweep's arguments, and its sweep file if it has one, to the config of each run.
 
-As in Hydra's multirun, `model=cnn,group seed=0,1` is a grid: one run for each combination of values. A sweep
-file holds the same keys, and may add `grids` (several grids, or other sweep files), `when` (overrides for the
-runs that meet a condition) and `config_dir`.
+As in Hydra's multirun, `model=cnn,group seed=0,1` is a grid: one run for each combination of values.
 """
 
 import hashlib
@@ -12,25 +10,22 @@ import math
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from equidyn.config.compose import Composer, is_path, respelled, split_override, typed_path
+from equidyn.config.compose import Composer, is_path, respelled, split_override
 from equidyn.config.hydra_api import expand, parse
 from equidyn.config.identity import frozen, is_incidental
-from equidyn.config.limits import MOST_FILES, Budget, check_depth, check_runs
-from equidyn.config.yaml_files import is_name, leaves, read_yaml, search_path
+from equidyn.config.limits import check_runs
+from equidyn.config.yaml_files import is_name, leaves, search_path
 from equidyn.errors import InputError, nearest
-
-Overrides = dict[str, str]
-"""One value for each dotted key, as it would be typed."""
+from equidyn.sweep._request import Overrides, Request, SweepFile, as_typed, read_request, sets_whole_sweep
 
 Axes = dict[str, list[str]]
 """The values that each dotted key is swept over, as they would be typed."""
 
-_FILE_LEVEL_KEY = re.compile(r"(config_dir|when|grids)\b")
 _PATH_IN_LIST = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
 _LIST_OF_WORDS = re.compile(r"[\w.+-]+(,[\w.+-]+)*")
 
@@ -59,22 +54,18 @@ def read_grid(arguments: Sequence[str], own_folders: Sequence[Path]) -> Grid:
         >>> read_grid(["model=cnn", "seed=range(2)"], []).runs
         [{'model': 'cnn', 'seed': '0'}, {'model': 'cnn', 'seed': '1'}]
     """
-    names = [word for word in arguments if _is_sweep_file(word)]
-    if len(names) > 1:
-        raise InputError(f"A sweep has one file, not {' and '.join(names)}. Run them one after the other.")
-    path = Path(names[0]).expanduser() if names else None
-    typed = dict(split_override(word) for word in arguments if word not in names)
-    files = _read_sweep_files(path) if path else [_SweepFile()]
-    own_folders = [*own_folders, *(file.config_dir for file in files if file.config_dir)]
-    folders = search_path(own_folders)
+    return expand_grid(read_request(arguments, own_folders))
 
-    launcher, typed_launcher = files[0].launcher, _pop_launcher(typed)
-    if (name := launcher.get("hydra/launcher")) and typed_launcher.get("hydra/launcher", name) != name:
-        launcher = {}  # the file's settings are for another launcher
-    folder = _pop_folder(typed) or files[0].folder
-    typed_axes = _axes(typed, folders)
-    runs = _expand(files, typed_axes, folders)
-    return Grid(runs, folder or _default_folder(path, typed_axes), launcher | typed_launcher, own_folders)
+
+def expand_grid(request: Request) -> Grid:
+    """The runs of `request`, under Hydra's basic sweeper."""
+    for key in sorted(request.sweeper.keys() - {"hydra/sweeper"}):
+        raise InputError(f"{key} is a setting of a search. Add hydra/sweeper=optuna, or leave it out.")
+    folders = search_path(request.own_folders)
+    typed = read_axes(request.typed, folders)
+    runs = _expand(request.files, typed, folders)
+    folder = request.folder or _default_folder(request.file_name, typed)
+    return Grid(runs, folder, request.launcher, request.own_folders)
 
 
 def compose_runs(grid: Grid) -> list[tuple[str, dict[str, Any]]]:
@@ -91,15 +82,20 @@ def compose_runs(grid: Grid) -> list[tuple[str, dict[str, Any]]]:
             if not swept:
                 raise
             raise InputError(f"In the run {format_label(values, ' ')}: {error}") from None
-        if "resume" in run and not config["resume"]:
-            raise InputError("A sweep always resumes. To start afresh, choose another run_dir.")
-        if config["run_dir"] is not None:
-            warnings.warn("A sweep ignores the run_dir of config files. Type its own.", stacklevel=1)
+        check_placeable(run, config)
         values.pop("seed", None)  # so that it comes last
         runs.append(
             (format_label({"model": config["model"]["name"], **values, "seed": config["seed"]}), config)
         )
     return runs
+
+
+def check_placeable(run: Overrides, config: Mapping[str, Any]) -> None:
+    """A sweep gives each run its folder, and resumes it there."""
+    if "resume" in run and not config["resume"]:
+        raise InputError("A sweep always resumes. To start afresh, choose another run_dir.")
+    if config["run_dir"] is not None:
+        warnings.warn("A sweep ignores the run_dir of config files. Type its own.", stacklevel=1)
 
 
 def format_label(values: Mapping[str, Any], separator: str = ",") -> str:
@@ -112,10 +108,10 @@ def short_hash(content: object) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:6]
 
 
-def _default_folder(file: Path | None, typed: Axes) -> Path:
+def _default_folder(file: str | None, typed: Axes) -> Path:
     """The same for the same command, and after seeds, models or values of a swept key have been added."""
     if file:
-        name = file.resolve().parent.name if file.stem == "sweep" else file.stem
+        name = file
     else:
         experiments = typed.get("experiment", ["quick"])
         name = f"sweep-{experiments[0]}" if len(experiments) == 1 else "sweep"
@@ -123,97 +119,6 @@ def _default_folder(file: Path | None, typed: Axes) -> Path:
     others = {key: values for key, values in typed.items() if key not in ignored and not is_incidental(key)}
     fixed = sorted((key, values if len(values) == 1 else []) for key, values in others.items())
     return Path("runs", f"{name}-{short_hash(fixed)}" if fixed else name)
-
-
-# Sweep files
-
-
-@dataclass(frozen=True)
-class _SweepFile:
-    """One file's own content, by dotted key. The defaults describe a sweep without a file."""
-
-    path: Path | None = None
-    grids: list[dict[str, Any]] = field(default_factory=lambda: [{}])
-    when: object = None
-    config_dir: Path | None = None
-    launcher: Overrides = field(default_factory=dict)
-    folder: Path | None = None
-
-
-def _is_sweep_file(word: str) -> bool:
-    return word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
-
-
-def _read_sweep_files(top: Path) -> list[_SweepFile]:
-    """`top`, then the files that it includes through `grids`, depth first."""
-    files: list[_SweepFile] = []
-    budget = Budget(f"{top}, with the files that it names,")
-
-    def read(path: Path, parents: tuple[Path, ...]) -> None:
-        if path.resolve() in parents:
-            raise InputError(f"{path} includes itself. Take it out of `grids`.")
-        check_depth(len(parents), f"Through `grids`, {path}")
-        if len(files) >= MOST_FILES:
-            raise InputError(f"{top} names over {MOST_FILES:,} files, through `grids`. Name fewer.")
-        content = read_yaml(path)[1]
-        budget.add_content(content)
-        file, includes = _parse_sweep_file(path, content)
-        files.append(file)
-        for included in includes:
-            read(included, (*parents, path.resolve()))
-
-    read(top, ())
-    return files
-
-
-def _parse_sweep_file(path: Path, content: dict[str, Any]) -> tuple[_SweepFile, list[Path]]:
-    """Also returns the files that it includes."""
-    config_dir, when = content.pop("config_dir", None), content.pop("when", None)
-    entries = content.pop("grids", [{}])
-    if not (isinstance(entries, list) and entries and all(isinstance(e, str | dict) for e in entries)):
-        raise InputError(
-            f"In {path}, `grids` needs a list of entries such as `{{model: cnn}}` or `other.yaml`."
-        )
-    common = leaves(content, path)
-    launcher, folder = _pop_launcher(common), _pop_folder(common)
-    grids = [leaves(entry, path) for entry in entries if isinstance(entry, dict)]
-    for grid in grids:
-        if _pop_launcher(grid) or _pop_folder(grid) or any(map(_FILE_LEVEL_KEY.match, grid)):
-            raise InputError(
-                f"In {path}, an entry of `grids` sets the launcher, the folder, `config_dir`, `when` or "
-                "`grids`. Put these at the top of the file."
-            )
-    if not grids and (common or when):
-        raise InputError(
-            f"In {path}, {next(iter(common), '`when`')} would change nothing, since the files in `grids` "
-            "keep their own keys. Set it there, or on the command line."
-        )
-    if config_dir is not None:
-        config_dir = path.parent / Path(str(config_dir)).expanduser()
-    includes = [path.parent / Path(entry).expanduser() for entry in entries if isinstance(entry, str)]
-    return _SweepFile(path, [common | grid for grid in grids], when, config_dir, launcher, folder), includes
-
-
-def _pop_launcher(values: dict[str, Any]) -> Overrides:
-    keys = [key for key in values if key.startswith(("hydra.", "hydra/")) and key != "hydra.sweep.dir"]
-    return {key: _as_typed(values.pop(key)) for key in keys}
-
-
-def _pop_folder(values: dict[str, Any]) -> Path | None:
-    named = [values.pop(key) for key in ("run_dir", "hydra.sweep.dir") if key in values]
-    if len(named) > 1 or any(isinstance(value, list) for value in named):
-        raise InputError("A sweep has one folder, which holds its runs. Give one run_dir.")
-    path = typed_path("run_dir", _as_typed(named[0])) if named else None
-    return Path(path) if path else None
-
-
-def _as_typed(value: object) -> str:
-    """A value from a YAML file, in Hydra's override grammar."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{json.dumps(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, float):
-        return repr(value)  # JSON has other words for inf and nan
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 # Expanding grids into runs
@@ -229,14 +134,14 @@ class _Rule(NamedTuple):
         return all(key in run and _parsed(run[key]) in values for key, values in self.condition.items())
 
 
-def _expand(files: Sequence[_SweepFile], typed: Axes, folders: Sequence[Path]) -> list[Overrides]:
+def _expand(files: Sequence[SweepFile], typed: Axes, folders: Sequence[Path]) -> list[Overrides]:
     """The runs are counted before they are listed: first without `when`, which can only add to them."""
     grids: list[tuple[Axes, list[_Rule]]] = []
     count = 0
     for file in files:
         own = []
         for written in file.grids:
-            own.append(_axes(written, folders))
+            own.append(read_axes(written, folders))
             check_runs(count := count + _size(own[-1] | typed))
         rules = _rules(file.when, own, file.path, folders) if file.path and file.when else []
         grids += [(axes | typed, rules) for axes in own]
@@ -257,13 +162,13 @@ def _expand(files: Sequence[_SweepFile], typed: Axes, folders: Sequence[Path]) -
     return runs
 
 
-def _axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
+def read_axes(values: Mapping[str, Any], folders: Sequence[Path]) -> Axes:
     """In a file, a list gives the values to sweep over, and text is read as on the command line."""
     axes = {}
     for key, value in values.items():
-        text = _as_typed(value)
+        text = as_typed(value)
         if isinstance(value, list):
-            axes[key] = [_as_typed(item) for item in value]
+            axes[key] = [as_typed(item) for item in value]
         elif key == "data_dir" or (is_path(key, text) and Path(text).expanduser().exists()):
             axes[key] = [text]
         elif is_path(key, text) and not re.fullmatch(r"\w+\(.*\)", text):
@@ -291,7 +196,7 @@ def _rules(when: object, grids: Sequence[Axes], file: Path, folders: Sequence[Pa
 
     rules = []
     for text, settings in when.items():
-        condition = _axes(dict(map(split_override, str(text).split())), folders)
+        condition = read_axes(dict(map(split_override, str(text).split())), folders)
         for key, values in condition.items():
             if key not in keys:
                 raise InputError(
@@ -302,10 +207,10 @@ def _rules(when: object, grids: Sequence[Axes], file: Path, folders: Sequence[Pa
                     hint = nearest(value, swept_values(key).values())
                     raise InputError(f"In {file}, no run has {key}={value}.{hint}")
         written = leaves(settings, file)
-        if _pop_launcher(written) or _pop_folder(written):
+        if sets_whole_sweep(written):
             raise InputError(f"In {file}, `when` sets the launcher or the folder. All runs share these.")
         parsed = {key: set(map(_parsed, values)) for key, values in condition.items()}
-        rules.append(_Rule(parsed, _axes(written, folders)))
+        rules.append(_Rule(parsed, read_axes(written, folders)))
     return rules
 
 

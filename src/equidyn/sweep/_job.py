@@ -183,8 +183,7 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
         runs: Labels and configs, from `compose_runs`.
         folder: The sweep's folder.
     """
-    if folder.is_file() or (folder / META).exists():
-        raise InputError(f"run_dir {folder} is a file or a single run. Choose a folder for the sweep's runs.")
+    check_sweep_folder(folder)
     flats = [flatten(config) for _, config in runs]
     swept = {key for flat in flats for key in flat if flat[key] != flats[0].get(key)}
     stored = _stored_jobs(folder)
@@ -219,10 +218,8 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
                 new_names[identity] = _unused_name(label, identity, taken, folder)
             name = new_names[identity]
             taken[name] = identity
-        sweep = config["sweep"] or folder.resolve().name
-        placed = {"run_dir": str(folder / name), "resume": True, "sweep": sweep}
         slurm_id = stored[name].slurm_id if name in stored else None
-        jobs[name] = Job(config | placed, slurm_id, lengthens=identity in lengthened)
+        jobs[name] = Job(_placed(config, folder / name), slurm_id, lengthens=identity in lengthened)
 
     if len(jobs) < len(runs):
         warnings.warn(f"{len(runs) - len(jobs)} of the runs repeat another, and are left out.", stacklevel=1)
@@ -234,6 +231,24 @@ def plan_jobs(runs: Sequence[tuple[str, dict[str, Any]]], folder: Path) -> list[
             stacklevel=1,
         )
     return list(jobs.values())
+
+
+def check_sweep_folder(folder: Path) -> None:
+    if folder.is_file() or (folder / META).exists():
+        raise InputError(f"run_dir {folder} is a file or a single run. Choose a folder for the sweep's runs.")
+
+
+def labelled_job(config: Mapping[str, Any], folder: Path, label: str) -> Job:
+    """The job whose name in `folder` follows from `label` alone, with its SLURM id if it was submitted."""
+    job = Job(_placed(config, folder / _shortened(_sanitised(label))))
+    if job.file.exists():
+        job.slurm_id = read_stored_yaml(job.file)["slurm_id"]
+    return job
+
+
+def _placed(config: Mapping[str, Any], run_dir: Path) -> dict[str, Any]:
+    sweep = config["sweep"] or run_dir.parent.resolve().name
+    return {**config, "run_dir": str(run_dir), "resume": True, "sweep": sweep}
 
 
 def _shorter_runs(
@@ -290,9 +305,12 @@ def _unused_name(label: str, identity: _Identity, taken: Mapping[str, _Identity]
     if name in taken:  # add how this run differs from the one that has the name
         name = _sanitised(f"{label},{format_label(dict(sorted(identity - taken[name])))}".rstrip(","))
     if len(name.encode()) > _MAX_NAME_BYTES or name in taken or (folder / name).exists():
-        start = name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
-        name = f"{start},{short_hash(sorted(map(repr, identity)))}"
+        name = f"{_shortened(name)},{short_hash(sorted(map(repr, identity)))}"
     return name
+
+
+def _shortened(name: str) -> str:
+    return name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
 
 
 def _sanitised(name: str) -> str:

@@ -17,8 +17,8 @@ from equidyn.errors import InputError, MeasurementError
 from equidyn.launch.process import exit_status
 from equidyn.runs import CHECKPOINTS, LOGGED, META, read_json, read_metrics, read_settings
 from equidyn.sweep._job import LOGS_DIR, Job, State, Status, working_on
+from equidyn.sweep._launching import counts_text, listing, read_launcher, relay_warnings
 from equidyn.sweep._local import LocalLauncher
-from equidyn.sweep._sweeper import _counts, _listing, _relay_warnings, read_launcher
 
 
 def runs_below(folder: Path) -> list[Path]:
@@ -77,11 +77,11 @@ def measure_runs(
         stop_signal = launcher.run(jobs, [], on_end)
         statuses: dict[Job, Status] = {job: job.status() for job in jobs}
         count = sum(job.measured() for job in jobs)
-    _relay_warnings(jobs)
+    relay_warnings(jobs)
     if failed := {job: status for job, status in statuses.items() if status.state == State.FAILED}:
-        print(f"\n{_listing(failed)}\nTheir logs are in {folder / LOGS_DIR}.")
+        print(f"\n{listing(failed)}\nTheir logs are in {folder / LOGS_DIR}.")
     added = "" if stop_signal else f"Measured {count} more checkpoint{'s' * (count != 1)} of "
-    print(f"\n{added}{_counts(statuses)}.")
+    print(f"\n{added}{counts_text(statuses)}.")
     is_complete = all(state == State.FINISHED for state, _ in statuses.values())
     if not is_complete:
         print("The same command goes on with the checkpoints that are left.")
