@@ -49,7 +49,7 @@ hessian:
 sharpness:
   _target_: equidyn.probes.Sharpness
   enabled: true
-  auto: {measurements: 20, warm_start: true, worst_only_between: true}
+  auto: {measurements: 20, warm_start: true, worst_only_between: true, merge_batches: true}
   share: 10
   directions: 5
   distances: [0.1, 0.4, 0.7, 1.0]

@@ -6,6 +6,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from equidyn import Hessian, Objective, probes
+from equidyn.config.compose import resolve_config
+from equidyn.training._probes import plan_probes
+from equidyn.training._tasks import build_task
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=5))
@@ -88,3 +91,15 @@ def test_only_neighbours_of_one_shape_are_joined_and_only_while_the_graph_is_sma
 
     assert sizes(3, 3, 5, 5, 5, 3) == [4, 6, 2]
     assert sizes(*[10_000] * 5, cache_bytes=200_000) == [4, 4, 2]  # a batch's graph holds its 80,000 bytes
+
+
+def test_a_run_merges_only_the_batches_that_it_has_cut_for_a_network_of_its_own(network, own_code):
+    def merges(*overrides):
+        config = resolve_config([f"callbacks.sharpness.{key}" for key in overrides if "model" not in key])
+        config["model"] |= {"_target_": f"{own_code}.Net"} if "own model" in overrides else {}
+        plans = plan_probes(config["callbacks"], build_task(small, config))
+        return [plan.name for plan in plans if plan.merge_batches]
+
+    small = network("model.width=4", "model.depth=2")
+    assert merges() == merges("every_n_steps=5", "merge_batches=true") == ["sharpness"]
+    assert merges("batch_size=2") == merges("merge_batches=false") == merges("own model") == []

@@ -72,7 +72,7 @@ class ProbeCallback(Callback):
         batches: The measuring set. By default it is drawn once from the training loader's examples,
             and `indices` lists them.
         examples, batch_size: The size of a drawn set. By default, 8 batches of the training size.
-        mode, weight_fn, intercept, cache_bytes, check_derivatives: As for `Objective`.
+        mode, weight_fn, intercept, cache_bytes, check_derivatives, merge_batches: As for `Objective`.
         sizes: As for `Objective`, with `batches`. The sizes of a drawn set are known.
         seed: Fixes the drawn set and the dropout masks. Keep it the same in runs that you compare.
         prefix: Put before each metric's name, to tell two callbacks with the same probes apart.
@@ -110,6 +110,7 @@ class ProbeCallback(Callback):
         seed: int = 0,
         prefix: str = "",
         check_derivatives: bool = True,
+        merge_batches: bool = False,
     ) -> None:
         check_probes(probes)
         rules = Schedule(every_n_steps, every_n_epochs, per_decade, budget, at_steps).given()
@@ -125,7 +126,7 @@ class ProbeCallback(Callback):
         self.indices: Indices | None = None
         self._other_rules = {name: rule for name, rule in rules.items() if name != "every_n_steps"}
         self._intercept, self._cache_bytes = intercept, cache_bytes
-        self._check_derivatives = check_derivatives
+        self._check_derivatives, self._merge_batches = check_derivatives, merge_batches
         self._batches = None if batches is None else given_batches(batches, seed)
         self._monitor: Monitor | None = None
         self._restored: dict[str, Any] | None = None
@@ -445,6 +446,7 @@ class ProbeCallback(Callback):
             intercept=self._intercept,
             cache_bytes=self._cache_bytes,
             check_derivatives=self._check_derivatives,
+            merge_batches=self._merge_batches,
             context=trainer.precision_plugin.forward_context if sets_dtype else None,
         )
 

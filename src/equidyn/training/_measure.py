@@ -360,4 +360,5 @@ def _objective(
         seed=plan.seed,
         accumulate=task.config["trainer"].get("accumulate_grad_batches", 1),
         check_derivatives=plan.check_derivatives,
+        merge_batches=plan.merge_batches,
     )

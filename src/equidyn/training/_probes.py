@@ -31,6 +31,7 @@ _OWN_KEYS = (
     "batch_size",
     "auto",
     "audit_factor",
+    "merge_batches",
 )
 _AUTO_KEYS = ("interval", "measurements")
 
@@ -70,6 +71,7 @@ class ProbePlan:
     owners: dict[str, str]  # the section that first gave each metric; all plans of a run share it
     group_order: int | None  # if the examples are augmented; the same in all plans of a run
     measurements: int | None = None  # the most after step 0; the interval grows to keep to that
+    merge_batches: bool = False
     check_derivatives: bool = True  # false where the objective's check in float64 cannot fit
 
     def describe_set(self, indices: list[list[int]] | None) -> dict[str, Any]:
@@ -220,7 +222,17 @@ def _plan(
         owners,
         len(task.in_type.group) if task.augment and settings["augment"] is not False else None,
         section["auto"].get("measurements"),
+        _merges(section, settings, task),
     )
+
+
+def _merges(section: Mapping[str, Any], settings: Mapping[str, Any], task: Task) -> bool:
+    """A given batch size may be a limit of memory, and a user's network or layer may couple its examples."""
+    if not isinstance(wanted := section.get("merge_batches", False), bool):
+        raise InputError(f"merge_batches is {wanted!r}. Set it to true or false.")
+    model = task.config["model"]
+    is_ours = not model.get("_target_") and model["layer"]["_target_"].startswith("equidyn.")
+    return wanted and is_ours and section.get("batch_size", settings["batch_size"]) is None
 
 
 def _schedule(
@@ -293,6 +305,7 @@ class SectionCallback(ProbeCallback):
             mode=plan.mode,
             seed=plan.seed,
             check_derivatives=plan.check_derivatives,
+            merge_batches=plan.merge_batches,
         )
         self.plan, self.long_run_budget, self._stopping = plan, plan.long_budget, stopping
         self._is_best_due = plan.at_best
