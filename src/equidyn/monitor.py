@@ -100,6 +100,8 @@ class Monitor:
         self._refuses_clashes = refuse_clashes
         self._reported: set[str] = set()
         self._has_checked_optimizer = False
+        reaches = [ProbeInfo(probe).looks_back for probe in probes]
+        self._looks_back = None if None in reaches else max(filter(None, reaches), default=0)
 
     @property
     def every_n_steps(self) -> int | None:
@@ -158,6 +160,14 @@ class Monitor:
             if is_new and ProbeInfo(probe).observes:
                 metrics |= _caught(probe, step, partial(self._observe, probe, step), self._report_once)
         return metrics
+
+    def may_skip(self, step: int) -> bool:
+        """Whether `step` needs no call, provided that the run lasts `total_steps` and none is forced."""
+        schedule, reach = self._schedule, self._looks_back
+        if reach is None or self._last_step is None or self._total_steps is None or self.missed_step_zero:
+            return False
+        is_inside = self._last_step <= step < self._total_steps - reach and schedule.every_n_epochs is None
+        return is_inside and not schedule.proposes(step + reach, self._last_step, self.epoch, self.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The schedule's state and the probes', as tensors and plain data."""

@@ -119,7 +119,7 @@ EVERY_PROBE = [
     *callbacks("every_n_steps=null at_steps=[1] examples=2 batch_size=1 gradient_noise.examples=3"),
     *callbacks("hessian_noise.examples=6 noise_spectrum.examples=12 density.steps=3 density.vectors=2"),
     *callbacks("trace.matvecs=4 landscape.points=3 sharpness.directions=2 sharpness.ascent_steps=2"),
-    *callbacks("split.enabled=true split.layers=false stability.max_matvecs=3"),
+    *callbacks("split.enabled=true split.layers=false stability.max_matvecs=3 tracked.audit_factor=1"),
 ]
 for solver in ("hessian", "batch_spectra", "gauss_newton", "filter", "filter_scaled", "split", "irreps"):
     EVERY_PROBE += callbacks(f"{solver}.k=1 {solver}.max_matvecs=3")

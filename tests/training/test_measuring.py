@@ -7,7 +7,6 @@ from equidyn.training._probes import SectionCallback
 
 from .parts import plans_of, task_of
 
-
 CHEAP = ("tracked", "update")
 DEFAULTS = (*CHEAP, "hessian", "sharpness", "gradient_noise", "equivariance")
 UNSPACED = [f"callbacks.{name}.auto.measurements=null" for name in DEFAULTS]
@@ -41,11 +40,24 @@ def intervals(steps, *overrides):
 
 def test_each_default_probe_is_spaced_by_its_cost_unless_a_schedule_is_set():
     assert intervals(300) == [6, 6, 150, 50, 50, 50]
-    assert intervals(10_000) == [60, 60, 5000, 500, 500, 500]
+    assert intervals(10_000) == [65, 65, 5000, 500, 500, 500]
     assert intervals(10_000, "callbacks.every_n_steps=7") == [7] * 6
     assert intervals(10_000, "callbacks.budget=0.5") == [50] * 6
-    assert intervals(10_000, "callbacks.hessian.every_n_steps=7") == [60, 60, 7, 500, 500, 500]
+    assert intervals(10_000, "callbacks.hessian.every_n_steps=7") == [65, 65, 7, 500, 500, 500]
     assert intervals(10_000, "callbacks.at_steps=[3]") == [None] * 6
+
+
+def test_skipping_idle_steps_changes_no_value_and_an_early_end_is_measured(run):
+    keys = ["callbacks=none", "callbacks.update.enabled=true", "callbacks.every_n_steps=5"]
+    keys += ["trainer.max_steps=11", "optimizer.schedule=constant"]
+
+    def curve(*more):
+        return load_runs(run(*keys, *more)).query("metric == 'update/norm' and step > 0")
+
+    skipping, stepping = curve(), curve("early_stopping.patience=99")
+    assert skipping["step"].tolist() == [5, 10, 11]
+    assert skipping["value"].tolist() == stepping["value"].tolist()
+    assert curve("early_stopping.patience=1", "early_stopping.min_delta=99")["value"].notna().all()
 
 
 def test_sharpness_starts_warm_only_in_the_defaults():

@@ -89,6 +89,9 @@ class ProbeCallback(Callback):
     measures_final_weights = True
     """Whether weights that another callback swaps in after the last step are measured too, as `final/`."""
 
+    runs_as_planned = False
+    """Whether the run cannot stop early, and nothing monitors a metric. Idle steps then cost less."""
+
     def __init__(
         self,
         probes: Sequence[Probe],
@@ -234,6 +237,8 @@ class ProbeCallback(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._batches_done += 1
         self._count_missed_step(trainer)
+        if self._monitor and self.runs_as_planned and self._monitor.may_skip(self._step(trainer)):
+            return
         is_collected = self._stage == "collecting" and self._batches_done >= self._batches_wanted(trainer)
         if self._stage == "waiting" or is_collected:
             self._start(trainer)

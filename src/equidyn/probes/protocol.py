@@ -124,6 +124,11 @@ class ProbeInfo:
         return hasattr(self.probe, "observe")
 
     @property
+    def looks_back(self) -> int | None:
+        """How many steps before a measurement `observe` must see. By default None, which is all of them."""
+        return getattr(self.probe, "looks_back", None) if self.observes else 0
+
+    @property
     def finishes(self) -> bool:
         """Whether it has `finish(objective)`, which gives costlier metrics for its latest measurement.
 

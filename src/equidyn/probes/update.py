@@ -75,6 +75,7 @@ class UpdateCurvature:
     # The last two steps, since one may be measured after it is seen.
     _seen: list[_Seen] = field(default_factory=list, init=False, repr=False, compare=False)
     of_few_batches = True
+    looks_back = 1
 
     def __post_init__(self) -> None:
         check_number("distance", self.distance)

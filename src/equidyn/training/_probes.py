@@ -4,9 +4,9 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -327,6 +327,11 @@ class SectionCallback(ProbeCallback):
     def measuring_set(self) -> dict[str, Any]:
         """The drawn examples, for meta.json."""
         return self.plan.describe_set(self.state_dict()["indices"])
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        has_timer = cast(Task, pl_module).config["trainer"].get("max_time") is not None
+        self.runs_as_planned = self._stopping is None and not has_timer
 
     def schedule_for(self, steps: int | None) -> Schedule:
         schedule = super().schedule_for(steps)
