@@ -221,11 +221,11 @@ def _by_penalty(study: Study, title: str, metric: str, label: str, floor: str | 
                     ends = x + np.array([-0.3, 0.3]), [floors.mean()] * 2
                     axes.plot(*ends, color=NEUTRAL, **page.grid.mark("floor of the grid"))
             axes.axvline(len(weights) - 0.3, color="#999999", linewidth=0.6)
-            axes.set_xticks(
-                [*places[: len(weights)], np.mean(places[len(weights) :] or places[-1:])],
-                [*(f"{arm.alpha:g}".replace("e-0", "e-") for arm in weights), "others" if others else ""],
-                rotation=45,
-            )
+            ticks = {
+                x: f"{arm.alpha:g}".replace("e-0", "e-") for x, arm in zip(places, weights, strict=False)
+            }
+            ticks |= {np.mean(places[len(weights) :]): "others"} if others else {}
+            axes.set_xticks(list(ticks), list(ticks.values()), rotation=45)
             axes.grid(visible=False, axis="x")
             axes.set(title=f"Level {level}", xlabel="Penalty weight", ylabel=label)
         if metric != "test/rmse":  # the levels' velocities have different sizes
