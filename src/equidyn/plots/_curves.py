@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 # The metrics that `<area>/converged` applies to. A trace in the same area comes from no iterative solver.
 _ITERATIVE = re.compile(r"eig(_\d+.*)?|gradient_share|ratio|value_\d+")
+_ARRAYS = ("values", "spread", "bound", "unconverged", "reference")  # of a Curve, beside its steps
 _NULL_AT_REST = ("stability/ratio", "stability_ratio", "update/ratio")  # where the learning rate ends at 0
 
 
@@ -38,12 +39,7 @@ class Curve:
     metric: str = ""
 
     def __getitem__(self, part: slice | np.ndarray) -> Self:
-        arrays = (array[part] for array in self.arrays())
-        return type(self)(self.steps[part], *arrays, metric=self.metric)  # type: ignore[misc]
-
-    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """All but the steps."""
-        return self.values, self.spread, self.bound, self.unconverged, self.reference
+        return replace(self, steps=self.steps[part], **{name: getattr(self, name)[part] for name in _ARRAYS})
 
 
 class RunMetrics:
@@ -152,5 +148,5 @@ def mean_curve(curves: Sequence[Curve]) -> tuple[Curve, list[Curve]]:
 
 
 def _interpolate(curve: Curve, steps: np.ndarray) -> Curve:
-    arrays = (np.interp(steps, curve.steps, array) for array in curve.arrays())
-    return Curve(steps, *arrays, metric=curve.metric)  # type: ignore[misc]
+    arrays: dict[str, Any] = {name: np.interp(steps, curve.steps, getattr(curve, name)) for name in _ARRAYS}
+    return replace(curve, steps=steps, **arrays)

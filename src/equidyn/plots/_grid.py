@@ -112,8 +112,8 @@ class PanelGrid(Key):
                 if not axes.has_data():
                     axes.text(0.5, 0.5, "not measured", transform=axes.transAxes, ha="center", color=NEUTRAL)
             choices = [n for n in range(most, 0, -1) if not columns or columns % n == 0]
-            size = PANEL_WIDTH + labels, height * 72 / RC["font.size"]
-            self.figure.arrange(panels, self._entries(), choices, *size)
+            least = PANEL_WIDTH + labels, height * 72 / RC["font.size"]
+            self.figure.arrange(panels, self._entries(), choices, *least)
 
     def _status_of(self, run: str) -> str:
         return "" if self.runs.is_finished(run) else f" ({self.runs.reason(run)})"

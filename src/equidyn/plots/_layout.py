@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import RendererAgg
 from matplotlib.cbook import is_math_text
@@ -39,11 +40,11 @@ class PanelFigure(Figure):
         curves: The panels of metrics against the step that it shows, which a report makes interactive.
     """
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self) -> None:
         self._panels: Sequence[Axes] = ()
         self._wrapped: dict[Text, tuple[str, str]] = {}  # what each text was before wrapping, and after
         self.curves: Sequence[Any] = ()
-        super().__init__(**{"layout": _Layout()} | settings)
+        super().__init__(layout=_Layout())
 
     def arrange(
         self,
@@ -132,9 +133,12 @@ class PanelFigure(Figure):
         handle = (rc["legend.handlelength"] + rc["legend.handletextpad"]) * em
         inches -= 2 * rc["legend.borderpad"] * em
         lines = [self._wrap(text, inches - handle) for text in texts]
-        entry = handle + max(_width(text.get_text(), font) for text in texts)
-        columns = int((inches + _COLUMN_SPACING * em) / (entry + _COLUMN_SPACING * em))
-        columns = max(1, min(columns, _LEGEND_COLUMNS))
+        widths = [handle + _width(text.get_text(), font) + _COLUMN_SPACING * em for text in texts]
+        totals = {
+            n: sum(map(max, np.array_split(widths, n)))
+            for n in range(1, min(len(texts), _LEGEND_COLUMNS) + 1)
+        }
+        columns = max((n for n, total in totals.items() if total - _COLUMN_SPACING * em <= inches), default=1)
         self._legend.remove()
         names = [text.get_text() for text in texts]
         self._legend = self.legend(

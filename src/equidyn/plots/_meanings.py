@@ -217,8 +217,8 @@ _SCORE = re.compile(
 
 @lru_cache(maxsize=4096)
 def _entry(metric: str) -> tuple[Range | None, str] | None:
-    found = (entry for pattern, *entry in _METRICS if re.fullmatch(f"(?:.*/)?(?:{pattern})", metric))
-    return next(found, None)  # type: ignore[arg-type]
+    found = (row[1:] for row in _METRICS if re.fullmatch(f"(?:.*/)?(?:{row[0]})", metric))
+    return next(found, None)
 
 
 def meaning(metric: str) -> str | None:
@@ -266,7 +266,8 @@ def value_range(metric: str, values: np.ndarray) -> Range:
     """
     values = values[~np.isnan(values)]
     lowest, highest = values.min(initial=math.inf), values.max(initial=-math.inf)
-    low, high = ((_entry(_whole(metric) or metric) or (None,))[0]) or _inferred(metric, lowest, highest)
+    known, _ = _entry(_whole(metric) or metric) or (None, "")
+    low, high = known or _inferred(metric, lowest, highest)
     return min(low, lowest), max(high, highest)
 
 

@@ -110,7 +110,7 @@ def plot_lines(
         for line, stroke in (pair for pair in every if not pair[1].sets_scale):
             plot(
                 line,
-                replace(stroke, values=stroke.values.clip(*sorted(limits)))
+                replace(stroke, values=stroke.values.clip(min(limits), max(limits)))
                 if stroke.kind in REASONS
                 else stroke,
             )

@@ -151,7 +151,7 @@ def prediction_sections(runs: Comparison) -> list[Section]:
         return []
     views = [(channel, "z") for channel in range(max((len(s.channels) for s in samples), default=0))]
     views += [(0, axis) for axis in "yx" if any(axis in sample.planes for sample in samples)]
-    found = []
+    found: list[Section] = []
     for channel, axis in views:
         figure = partial(predictions, channel=channel, axis=axis)
         view = f"channel {channel}" if axis == "z" else f"across {axis}"

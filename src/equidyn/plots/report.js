@@ -7,6 +7,7 @@ const inView = new Set();
 const stale = new Set(document.querySelectorAll("[data-chart]"));
 const extremesBox = document.getElementById("extremes");
 
+const MANY_STROKES = 150;
 const EXTREMES = ["lowest seed", "highest seed"];
 const THIN = ["single seeds", "one run, outside the mean", ...EXTREMES];
 const MARKERS = {
@@ -49,26 +50,51 @@ function bandTrace({ x, y, high }, colour, floor) {
   return { ...outline, mode: "none", fill: "toself", fillcolor: `${colour}22`, hoverinfo: "skip" };
 }
 
-function trace(stroke, chart, floor) {
-  const { kind, run, x, y } = stroke;
-  const { label, colour, dash } = data.groups[stroke.group];
-  if (stroke.high) return bandTrace(stroke, colour, floor);
+function nameOf({ group, kind, run }) {
   const what = { line: run === null ? "mean" : "", points: "", "single seeds": "" }[kind] ?? kind;
-  const name = asText((run === null ? label : data.runs[run]) + (what && ` (${what})`));
+  return asText((run === null ? data.groups[group].label : data.runs[run]) + (what && ` (${what})`));
+}
+
+// `shown` is the lowest and the highest value that the y axis is scaled to.
+function trace(stroke, chart, isLog, shown) {
+  const { kind, x, y, names, setsScale } = stroke;
+  const { colour, dash } = data.groups[stroke.group];
+  if (stroke.high) return bandTrace(stroke, colour, isLog ? shown[0] / 3 : -Infinity);
   const format = chart.percent ? ".3~%" : ".6~g";
-  const common = { x, y, name, hovertemplate: `%{fullData.name}<br>step %{x:,}: <b>%{y:${format}}</b><extra></extra>` };
-  if (kind in MARKERS) return { ...common, mode: "markers", marker: { color: colour, ...MARKERS[kind] } };
+  const hovertemplate = `%{text}<br>step %{x:,}: <b>%{customdata:${format}}</b><extra></extra>`;
+  const common = { x, y, customdata: y, text: names ?? Array(x.length).fill(nameOf(stroke)), hovertemplate };
+  if (kind in MARKERS) {
+    const clip = (value) => Math.min(Math.max(value, shown[0]), shown[1]);
+    const places = setsScale || shown[0] > shown[1] ? y : y.map((value) => value && clip(value));
+    return { ...common, y: places, mode: "markers", marker: { color: colour, ...MARKERS[kind] } };
+  }
   const isMain = kind === "line" || kind === "running median";
   if (!isMain && !THIN.includes(kind)) return { ...common, mode: "lines", line: { color: colour, width: 1, dash: "dash" } };
-  const isLone = (i) => (y[i - 1] ?? null) === null && (y[i + 1] ?? null) === null;
-  const sizes = y.map((_, i) => (isLone(i) || (isMain && y.length <= 30) ? 5 : 0));
+  const isLone = (i) => y[i] !== null && (y[i - 1] ?? null) === null && (y[i + 1] ?? null) === null;
+  const sizes = y.map((_, i) => (setsScale && (isLone(i) || (isMain && y.length <= 30)) ? 5 : 0));
   return {
     ...common,
     mode: sizes.some(Boolean) ? "lines+markers" : "lines",
     opacity: isMain ? 1 : 0.55,
-    line: { color: colour, width: isMain ? 1.8 : 0.8, dash },
+    line: { color: colour, width: isMain && !names ? 1.8 : 0.8, dash: names ? "solid" : dash },
     marker: { color: colour, size: sizes, opacity: 1, line: { width: 0 } },
   };
+}
+
+// Plotly takes seconds for a thousand traces, so the strokes of one colour and kind become one, broken by nulls.
+function joined(strokes) {
+  const found = new Map();
+  for (const stroke of strokes.filter(({ high }) => !high)) {
+    const key = [data.groups[stroke.group].colour, stroke.kind, stroke.setsScale].join();
+    if (!found.has(key)) found.set(key, { ...stroke, x: [], y: [], names: [] });
+    const [all, name] = [found.get(key), nameOf(stroke)];
+    for (let i = 0; i <= stroke.x.length; i++) {
+      all.x.push(stroke.x[i] ?? null);
+      all.y.push(stroke.y[i] ?? null);
+      all.names.push(name);
+    }
+  }
+  return [...strokes.filter(({ high }) => high), ...found.values()];
 }
 
 function extent(strokes) {
@@ -87,9 +113,10 @@ function draw(figure) {
   const axis = { gridcolor: "#ececec", zeroline: false, automargin: true, exponentformat: "e" };
   const yaxis = { ...axis, type: isLog ? "log" : "linear", minorloglabels: "complete", uirevision: String(isLog) };
   if (chart.percent) yaxis.tickformat = "~%";
-  if (low < high && strokes.some((stroke) => !stroke.setsScale)) { // a run that blew up would flatten the others
+  if (low <= high && strokes.some((stroke) => !stroke.setsScale)) { // a run that blew up would flatten the others
     const [from, to] = isLog ? [Math.log10(low), Math.log10(high)] : [low, high];
-    yaxis.range = [from - 0.06 * (to - from), to + 0.06 * (to - from)];
+    const room = 0.06 * (to - from) || 1;
+    yaxis.range = [from - room, to + room];
   }
   const level = { type: "line", xref: "paper", x0: 0, x1: 1, y0: chart.level, y1: chart.level };
   const layout = {
@@ -103,7 +130,9 @@ function draw(figure) {
     yaxis,
     shapes: chart.level === null ? [] : [{ ...level, line: { color: "#666", width: 1, dash: "dash" } }],
   };
-  const traces = strokes.map((stroke) => trace(stroke, chart, isLog ? low / 3 : -Infinity));
+  const traces = (strokes.length > MANY_STROKES ? joined(strokes) : strokes).map((stroke) =>
+    trace(stroke, chart, isLog, [low, high]),
+  );
   const buttons = [["zoom2d", "pan2d", "autoScale2d", "toImage"]];
   Plotly.react(figure.querySelector(".plot"), traces, layout, { responsive: true, displaylogo: false, modeBarButtons: buttons });
   stale.delete(figure);
@@ -131,7 +160,7 @@ function explain(chart) {
   const notes = [...kinds]
     .filter((kind) => !["line", "points", ...EXTREMES].includes(kind))
     .map((kind) => {
-      if (kind in SIGNS) return `${SIGNS[kind]} ${kind}`;
+      if (kind in SIGNS) return `${SIGNS[kind]}\u00a0${kind}`;
       const look = { "running median": "Line", "single steps": "Dots" }[kind];
       return `${look ?? (isBand(kind) ? "Band" : THIN.includes(kind) ? "Thin" : "Dashed")}: ${kind}`;
     });

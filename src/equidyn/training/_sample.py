@@ -62,7 +62,7 @@ def write_sample(folder: Path, trust: bool, data_dir: Path | None = None) -> Non
         InputError: If the checkpoint or the data cannot be had, or the folder cannot be written.
     """
     stored, meta = read_settings(folder)
-    config = upgrade(stored) | ({"data_dir": str(data_dir)} if data_dir else {})
+    config: dict[str, Any] = upgrade(stored) | ({"data_dir": str(data_dir)} if data_dir else {})
     check_trusted({key: config[key] for key in ("model", "data")}, folder, trust, fix="add --trust")
     validate(config)
     file = (
