@@ -69,19 +69,24 @@ def run_notebook(notebook: Path) -> dict[Path, Figure | pd.DataFrame]:
 
 def content(figure: Figure) -> Content:
     """What a figure shows, without anything that depends on fonts or on the layout."""
-    found: Content = {"figure": {"title": figure.get_suptitle(), "inches": figure.get_size_inches()}}
+    found: Content = {"figure": {"title": _words(figure.get_suptitle()), "width": figure.get_figwidth()}}
     for legend in figure.legends:
         for number, (text, handle) in enumerate(zip(legend.texts, legend.legend_handles, strict=True), 1):
-            found[f"legend, entry {number}"] = {"text": text.get_text()} | _style(handle)
+            found[f"legend, entry {number}"] = {"text": _words(text.get_text())} | _style(handle)
     for number, axes in enumerate(figure.axes, 1):
         found |= {f"panel {number}, {name}": properties for name, properties in _panel(axes)}
     return found
 
 
+def _words(text: str) -> str:
+    """Where a text is wrapped depends on its font. A line may also end after a hyphen."""
+    return text.replace("-\n", "-").replace("\n", " ")
+
+
 def _panel(axes: Axes) -> Iterator[tuple[str, dict[str, Any]]]:
-    yield "title", {"text": "".join(axes.get_title(side) for side in ("left", "center", "right"))}
+    yield "title", {"text": _words("".join(axes.get_title(side) for side in ("left", "center", "right")))}
     for name, axis in (("x axis", axes.xaxis), ("y axis", axes.yaxis)):
-        properties: dict[str, Any] = {"label": axis.get_label_text(), "scale": axis.get_scale()}
+        properties: dict[str, Any] = {"label": _words(axis.get_label_text()), "scale": axis.get_scale()}
         if isinstance(axis.get_major_locator(), FixedLocator):  # Matplotlib chooses all other ticks
             labels = [label.get_text() for label in axis.get_ticklabels()]
             properties |= {"ticks": np.array(axis.get_ticklocs(), float), "tick labels": labels}

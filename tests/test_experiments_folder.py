@@ -145,10 +145,10 @@ def test_one_changed_value_makes_a_figure_and_a_table_stale_but_rounding_does_no
         lambda axes: axes.set_xlim(0, 100),
         lambda axes: axes.lines[0].set_color("red"),
         lambda axes: axes.lines[0].set_visible(False),
-        lambda axes: axes.collections[-1].remove(),
+        lambda axes: axes.lines[1].remove(),
         lambda axes: axes.figure.legends[0].get_texts()[0].set_text("group"),
     ],
-    ids=["label", "scale", "limits", "colour", "hidden line", "band", "legend"],
+    ids=["label", "scale", "limits", "colour", "hidden line", "seed", "legend"],
 )
 def test_a_change_in_the_drawing_makes_a_figure_stale(draw_study, turbulence, copied, change):
     figure = study.figure("turbulence_validation", turbulence)
