@@ -82,6 +82,46 @@ def test_it_follows_a_turning_matrix_through_a_crossing(seed, bottom):
         assert probe(objective)["tracked/eig_1"] == pytest.approx(max(first, second), rel=5e-3)
 
 
+def test_it_follows_the_top_of_a_crowd_whose_members_take_turns():
+    """So it is at the edge of stability. The matrix is diagonal, so no product leads to another member."""
+    generator, model = torch.Generator().manual_seed(0), Quadratic(diagonal(*[1] * 8))
+    objective, probe, errors = model.objective(), probes.TrackedSpectrum(audits=False), []
+    for _ in range(60):
+        crowd = 10 + 0.7 * torch.rand(8, generator=generator)
+        model.matrix = diagonal(*crowd.tolist())
+        errors.append(abs(probe(objective)["tracked/eig_1"] / crowd.max().item() - 1))
+    assert statistics.fmean(error <= 5e-3 for error in errors) >= 0.95
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_after_a_jolt_it_finds_an_eigenvalue_that_rose_in_another_block(seed):
+    model = Quadratic(diagonal(10, 5, 2))
+    objective, probe = model.objective(), probes.TrackedSpectrum(audits=False, seed=seed)
+    probe(objective)
+    model.matrix = diagonal(10, 5, 15)
+    model.matrix[0, 1] = model.matrix[1, 0] = 4
+    metrics = probe(objective)
+    assert metrics["tracked/eig_1"] == pytest.approx(15, rel=5e-3)
+    assert metrics["tracked/matvecs"] <= 10
+
+
+def test_a_lone_pair_is_searched_around_only_at_every_fourth_point():
+    objective, probe = Quadratic(diagonal(10, 10, 3)).objective(), probes.TrackedSpectrum(audits=False)
+    matvecs = [probe(objective)["tracked/matvecs"] for _ in range(9)][1:]
+    assert [count > 2 for count in matvecs] == [True, False, False, False] * 2
+
+
+def test_searches_resume_to_the_bit():
+    objective = Quadratic(diagonal(10, 9.9, 9.8)).objective()
+    probe, resumed = probes.TrackedSpectrum(audits=False), probes.TrackedSpectrum(audits=False)
+    for _ in range(3):
+        probe(objective)
+    resumed.load_state_dict(probe.state_dict())
+    points = [probe(objective) for _ in range(6)]
+    assert [resumed(objective) for _ in range(6)] == points
+    assert max(metrics["tracked/matvecs"] for metrics in points) > 2
+
+
 @pytest.mark.parametrize("values", [[0.0, 0.0, 0.0], [-3.0, -1.0, -2.0], [2.0], [4.0, 4.0], [0.0, -1.0]])
 def test_flat_negative_and_tiny_matrices(values):
     objective = Quadratic(torch.diag(torch.tensor(values))).objective()

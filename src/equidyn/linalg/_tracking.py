@@ -1,7 +1,7 @@
 """Following the top eigenvalue of an operator that changes slowly, in two or three products a point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,10 +9,14 @@ from torch import Tensor
 from equidyn.linalg._lanczos import Eigenpairs, Krylov, Ritz
 from equidyn.linalg._operator import Operator, check_symmetric, dimension, multiplying
 from equidyn.linalg._rows import recombine, to_device
+from equidyn.seeds import private_generator
 
 _CLOSE = 0.85  # of the top value; a second one that may be above this is multiplied at every point
-_LONGEST_REST = 3  # points, for a second vector that is further down
-_JOLT = 0.2  # a relative residual after which nothing that was known of the second value holds
+_LONGEST_REST = 3  # points, for a second vector that is further down, and for the search beside a lone pair
+_JOLT = 0.25  # a relative residual after which nothing that was known of the other values holds
+_MARGIN = 0.005  # a search looks for eigenvalues that are at least this share above the top one
+_CHANCE = 0.02  # it ends once the random vector's overlap with any such eigenvector is known to be smaller
+_TIGHTEST = 0.2  # of `tol`, in a crowd of eigenvalues
 
 
 @dataclass(frozen=True)
@@ -23,23 +27,29 @@ class Track:
         vectors: The top two eigenvectors, `[2, n]` on the CPU. There is one if n is 1.
         ceiling: The second value plus its residual when it was last multiplied; infinite if that was close.
         rest: The points since then.
+        points: The points since the last full solve.
+        next_search: The first of those at which a close second value calls for a search.
     """
 
     vectors: Tensor
     ceiling: float = math.inf
     rest: int = 0
+    points: int = 0
+    next_search: int = 0
 
 
 def follow_top_eigenpair(
-    operator: Operator, track: Track, tol: float, max_matvecs: int
+    operator: Operator, track: Track, tol: float, max_matvecs: int, seed: int
 ) -> tuple[Eigenpairs, Track] | None:
     """The top eigenpair, by Rayleigh-Ritz from the last point's vectors. None if `max_matvecs` are too few.
 
     The basis grows by the top pair's residual while that exceeds `tol` times the value, and by the second
     pair's while it could still overtake. That shows lag, but not an eigenvalue that has risen from
-    elsewhere, so the result is never `converged`.
+    elsewhere. A short search looks for one where that is likely: after a jolt, and while the second value is
+    close. Other points go without, so the result is never `converged`.
     """
     dimension(operator)
+    next_search = track.next_search
     with multiplying(operator):
         krylov = Krylov(operator, max_matvecs + 4)
         krylov.add(track.vectors[0])
@@ -57,6 +67,12 @@ def follow_top_eigenpair(
             krylov.extend()
             ritz = krylov.ritz()
             direction = _refinement(ritz, tol, krylov.rounding(), watch_second=not rests)
+        is_close = not rests and _is_close(ritz, 1)
+        if residual > _JOLT * abs(top) or (is_close and track.points >= next_search):
+            if not _search(krylov, tol, max_matvecs, private_generator(seed, f"search {track.points}")):
+                return None
+            ritz = krylov.ritz()
+            next_search = track.points + 1 + (0 if _is_close(ritz, 2) else _LONGEST_REST)
         if krylov.norm > 0:
             check_symmetric(krylov.projection[: krylov.done, : krylov.done], krylov.norm)
         value, coordinates = _nystrom(krylov, ritz)
@@ -68,10 +84,44 @@ def follow_top_eigenpair(
     bound = ritz.residuals[:1] + (value - ritz.values[:1]).abs()
     values, residuals = to_device(value, vectors), to_device(bound, vectors)
     pair = Eigenpairs(values, vectors[:1].T, residuals, False, krylov.matvecs, batch_values[:, None])
+    track = replace(track, points=track.points + 1, next_search=next_search)
     if rests or len(vectors) < 2:
-        return pair, Track(torch.cat([vectors[:1].cpu(), track.vectors[1:]]), track.ceiling, track.rest + 1)
+        vectors = torch.cat([vectors[:1].cpu(), track.vectors[1:]])
+        return pair, replace(track, vectors=vectors, rest=track.rest + 1)
     ceiling = (ritz.values[1] + ritz.residuals[1]).item()
-    return pair, Track(vectors.cpu(), ceiling if ceiling < _CLOSE * value.item() else math.inf)
+    ceiling = ceiling if ceiling < _CLOSE * value.item() else math.inf
+    return pair, replace(track, vectors=vectors.cpu(), ceiling=ceiling, rest=0)
+
+
+def _is_close(ritz: Ritz, index: int) -> bool:
+    return index < len(ritz.values) and bool(ritz.values[index] > _CLOSE * ritz.values[0])
+
+
+def _search(krylov: Krylov, tol: float, max_matvecs: int, generator: torch.Generator) -> bool:
+    """Grow the basis from a random vector until a higher eigenvalue is unlikely. False if it runs out.
+
+    A random vector has a part in every invariant subspace, which products of the tracked vectors never leave.
+    The bracket is that of `Witness`, with the top two pairs as the settled ones. An eigenvalue that turns up
+    takes its place among them, and the search goes on from there.
+    """
+    random = krylov.add_random(generator)
+    while krylov.pending:
+        ritz, pending = krylov.ritz(), slice(krylov.done, krylov.size)
+        top, others = ritz.values[0].item(), ritz.values[2:]
+        scale = max(abs(top), krylov.rounding())
+        overlaps = ritz.rotation[:, 2:].T @ random[: krylov.done]
+        bracket = random[pending] + ritz.coupling[:, 2:] @ (overlaps / (top - others + _MARGIN * scale))
+        # A value is off by about residual^2 / gap, so a close third value calls for a smaller residual.
+        gap = min((top - others[0].item()) / scale, 1) if len(others) else 1
+        refinement = _refinement(ritz, tol * max(gap**0.5, _TIGHTEST), krylov.rounding(), watch_second=True)
+        direction = bracket if bracket.norm() > _CHANCE else refinement
+        if direction is None:
+            break
+        if krylov.matvecs >= max_matvecs:
+            return False
+        random[pending] = krylov.bring_forward(direction).T @ random[pending]
+        krylov.extend()
+    return True
 
 
 def _refinement(ritz: Ritz, tol: float, rounding: float, watch_second: bool) -> Tensor | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from equidyn.errors import InputError, check_choice, check_integer, check_number
-from equidyn.linalg import Eigenpairs, Operator, Track, follow_top_eigenpair, top_eigenpairs
+from equidyn.linalg import Eigenpairs, Operator, Track, affordable_rows, follow_top_eigenpair, top_eigenpairs
 from equidyn.objective import Objective
 from equidyn.probes.curvature import MatrixProbe
 from equidyn.probes.eigen import eigen_metrics, lanczos_memory
@@ -29,6 +29,7 @@ from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 
 _AUDIT_TOL = 1e-2
 _LARGE_AUDIT_TOL = 5e-2  # it leaves the value about 0.25% off, far less than its error over data
+_LEAST_ROWS = 16  # of a point's basis, however long they are; 4 of them take no product
 
 
 @dataclass
@@ -51,7 +52,8 @@ class TrackedSpectrum(MatrixProbe):
 
     It keeps the top two eigenvectors, and refines them at each point by Rayleigh-Ritz. It gives
     `tracked/eig_1` with its `_residual` and `_stderr` (None on one batch), and `tracked/matvecs`. The first
-    point is a full solve, and so is one that `max_matvecs` cannot reach.
+    point is a full solve, and so is one that `max_matvecs` cannot reach. After a jolt, and where several
+    eigenvalues crowd at the top, a point also searches from a random vector, in 5 to 30 products.
 
     A small residual does not show that no other eigenvalue has risen above the tracked ones. So full solves
     audit the first point, the last, and others as `audit_share` allows, and tracking restarts from them:
@@ -73,12 +75,13 @@ class TrackedSpectrum(MatrixProbe):
         coordinates: `"filter"` or `"filter_scaled"` tracks the eigenvalue of `FilterSpectrum`, as
             `tracked_filter/eig_1` or `tracked_filter_scaled/eig_1`.
         tol: The largest residual of a point, relative to its value. The value's error is about its square.
-        max_matvecs: The most products of a point, before a full solve takes its place.
+        max_matvecs: The most products of a point, before a full solve takes its place. Each holds a vector,
+            so beyond 12 they are also limited to 1 GiB.
         audits: False turns them off.
         audit_share: The work of the audits between the first and the last, as a share of the tracking's.
             Those on the whole measuring set get as much again.
         warn_above: An `audit_error` of this size gives a warning.
-        seed: Fixes the full solves' random vectors.
+        seed: Fixes the random vectors of the searches and the full solves.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -95,7 +98,7 @@ class TrackedSpectrum(MatrixProbe):
     threshold: Threshold | None = None
     coordinates: str = "parameters"
     tol: float = 0.05
-    max_matvecs: int = 12
+    max_matvecs: int = 40
     audits: bool = True
     audit_share: float = 0.1
     warn_above: float = 0.02
@@ -148,8 +151,9 @@ class TrackedSpectrum(MatrixProbe):
     def memory_use(self, batches: int) -> MemoryUse:
         """See `ProbeInfo.memory_use`."""
         use = lanczos_memory(super().memory_use(batches), 2)
-        least = max(use.basis[0], self.max_matvecs + 4)
-        return replace(use, basis=(least, use.basis[1]), filter_space=self.coordinates != "parameters")
+        rows = self.max_matvecs + 4
+        basis = max(use.basis[0], min(rows, _LEAST_ROWS)), max(use.basis[1], rows)
+        return replace(use, basis=basis, filter_space=self.coordinates != "parameters")
 
     def state_dict(self) -> dict[str, Any]:
         """The tracked vectors and the audits' accounts, for a checkpoint."""
@@ -201,11 +205,13 @@ class TrackedSpectrum(MatrixProbe):
         if history.track is not None and history.track.vectors.shape[1] != operator.shape[0]:
             history.track = None
         if history.track is not None:
-            if followed := follow_top_eigenpair(operator, history.track, self.tol, self.max_matvecs):
+            rows = max(_LEAST_ROWS, affordable_rows(operator.shape[0], operator.dtype))
+            most = min(self.max_matvecs, rows - 4)
+            if followed := follow_top_eigenpair(operator, history.track, self.tol, most, self.seed):
                 top, history.track = followed
                 history.earned += self.audit_share * top.matvecs
                 return top, top.matvecs, False
-            wasted = self.max_matvecs
+            wasted = most
         top = self._restart(part, operator)
         return top, wasted + top.matvecs, True
 
