@@ -61,7 +61,8 @@ def test_a_negative_value_is_never_lost_on_a_log_axis(made_up):
 
 def test_the_report_replaces_only_a_report(two_runs, made_up, tmp_path):
     out = tmp_path / "report"
-    page = plots.write_report(load_runs(two_runs[0]).query("metric == 'noise/scale'"), out).read_text()
+    rows = load_runs(two_runs[0]).query("metric == 'noise/scale'").drop(columns="task.name")  # no predictions
+    page = plots.write_report(rows, out).read_text()
     assert len(list(out.glob("*.png"))) == len(list(out.glob("*.pdf"))) == page.count('.pdf">PDF<') == 2
 
     odd = made_up(*(({"note": note}, {0: {"test/loss": 1.0}}) for note in ("<b>$x^$", "plain")))

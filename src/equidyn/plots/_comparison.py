@@ -18,11 +18,12 @@ from equidyn.plots._curves import RunMetrics
 Settings = dict[str, Any]
 """A run's columns, with None for null. The keys of a probe that it did not use are absent."""
 
-# Keys of `callbacks` that choose what is measured when, and change no value.
+# Keys of `callbacks` that choose what is measured when, and change no value beyond rounding.
 CHANGES_NO_VALUE = re.compile(
     r"callbacks\.(.*\.)?(enabled|bottom|gradient_share|layers|budget|share"
     r"|every_n_steps|every_n_epochs|per_decade|at_steps|at_best"
-    r"|auto_interval|auto\.(measurements|interval)|audits|audit_share|audit_factor|warn_above)"
+    r"|auto_interval|auto\.(measurements|interval)|worst_only_between|merge_batches"
+    r"|audits|audit_share|audit_factor|warn_above)"
 )
 
 
@@ -62,10 +63,14 @@ def as_series(runs: pd.DataFrame) -> tuple[dict[str, Settings], np.ndarray]:
 
 
 def _in_use(row: Settings) -> Settings:
+    is_auto = row.get("callbacks.every_n_steps") == row.get("callbacks.budget") == "auto"
+
     def is_used(key: str) -> bool:
         if not key.startswith("callbacks.") or key.count(".") < 2:
             return True
         section = ".".join(key.split(".")[:2])
+        if key.startswith(f"{section}.auto.") and not is_auto:
+            return False
         return row.get(f"{section}._target_") is not None and row.get(f"{section}.enabled") is not False
 
     return {str(key): value for key, value in row.items() if is_used(str(key))}
