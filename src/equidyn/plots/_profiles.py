@@ -99,6 +99,7 @@ def landscape(runs: Runs) -> Figure:
         for axes, (kind, run, table) in zip(all_axes, slices, strict=False):
             title, name = grid.title_of(run), f"landscape/{kind}"
             axes.set(title=title, xlabel=f"Along the {_DIRECTIONS[kind.removesuffix('2d')]}")
+            axes.locator_params("x", nbins=4)
             if "2d" in kind:
                 _draw_contours(axes, table.iloc[-1], name, title)
                 continue
