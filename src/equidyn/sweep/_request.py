@@ -47,8 +47,9 @@ class Request:
     @property
     def file_name(self) -> str | None:
         """What the sweep file calls the sweep."""
-        path = self.files[0].path
-        return path and (path.resolve().parent.name if path.stem == "sweep" else path.stem)
+        if (path := self.files[0].path) is None:
+            return None
+        return path.resolve().parent.name if path.stem == "sweep" else path.stem
 
 
 def read_request(arguments: Sequence[str], own_folders: Sequence[Path]) -> Request:
@@ -152,7 +153,9 @@ def _parse_sweep_file(path: Path, content: dict[str, Any]) -> tuple[SweepFile, l
 
 def _chosen_by(defaults: object, path: Path) -> dict[str, Any]:
     """The options that a Hydra defaults list chooses, by config group."""
-    listed = [entry for entry in defaults if entry != "_self_"] if isinstance(defaults, list) else [None]
+    listed = [
+        entry for entry in (defaults if isinstance(defaults, list) else [defaults]) if entry != "_self_"
+    ]
     if not all(isinstance(entry, dict) and len(entry) == 1 for entry in listed):
         raise InputError(f"In {path}, `defaults` needs entries such as `- override /hydra/sweeper: optuna`.")
     return {

@@ -136,7 +136,7 @@ def _read_values(overrides: Overrides) -> dict[str, Any]:
     return _DEFAULTS | values
 
 
-def _objectives(metric: str | None, direction: str | None) -> tuple[list[str], list[str]]:
+def _objectives(metric: str | None, direction: str | None) -> tuple[list[str], list[Any]]:
     def listed(text: str) -> list[str]:
         return [word.strip(" '\"") for word in re.sub(r"^\[|\]$", "", text).split(",")]
 
