@@ -43,6 +43,8 @@ def store(run: Path, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     for name in ("config.yaml", "metrics.jsonl"):
         shutil.copyfile(run / name, target / name)
+    for file in run.glob("nulls.jsonl"):
+        shutil.copyfile(file, target / file.name)
     # On one line, since an indented list of examples takes a line for each.
     (target / "meta.json").write_text(json.dumps(json.loads((run / "meta.json").read_text())) + "\n")
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from equidyn.models import load_model
     from equidyn.monitor import Monitor
     from equidyn.muon import Muon
+    from equidyn.nulls import null_reasons
     from equidyn.objective import Objective
     from equidyn.runs import load_runs
     from equidyn.symmetry import FieldType, PointSymmetry, assert_equivariant, equivariance_error
@@ -37,6 +38,7 @@ __all__ = [
     "equivariance_error",
     "load_model",
     "load_runs",
+    "null_reasons",
     "ops",
     "plots",
     "probes",
@@ -62,6 +64,7 @@ _HOMES = {
     "equivariance_error": "symmetry",
     "load_model": "models",
     "load_runs": "runs",
+    "null_reasons": "nulls",
     "top_eigenpairs": "linalg",
 }
 

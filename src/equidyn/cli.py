@@ -187,10 +187,10 @@ def train(overrides: Sequence[str], own_folders: Sequence[Path], view: ConfigVie
     if view:
         print(view.text(config), end="")
     elif run_dir := _train(config):
-        from equidyn.plots import final_metrics, text_table
+        from equidyn.plots import Comparison, report_text
         from equidyn.runs import load_runs
 
-        print(f"\n{text_table(final_metrics(load_runs(run_dir)))}\n\nRun: {run_dir}")
+        print(f"\n{report_text(Comparison(load_runs(run_dir)))}\n\nRun: {run_dir}")
 
 
 def _stored_config(folder: Path, typed: Mapping[str, str], composer: Composer) -> dict[str, Any]:
@@ -279,7 +279,7 @@ def measure(overrides: Sequence[str], view: ConfigView | None = None) -> int | N
     for key in arguments.launcher:
         raise InputError(f"{key} is for a folder of runs, and {arguments.path} is none. Leave it out.")
     from equidyn import training
-    from equidyn.plots import measured_values, text_table
+    from equidyn.plots import measured_text
     from equidyn.runs import load_runs
 
     prepare_process()
@@ -291,7 +291,7 @@ def measure(overrides: Sequence[str], view: ConfigView | None = None) -> int | N
     run_dir, number = training.measure(checkpoints, config, arguments.trust)
     runs = load_runs(run_dir)
     rows = runs[(runs["run"] == run_dir.as_posix()) & (runs["measurement"] == number)]
-    print(f"\n{text_table(measured_values(rows))}\n\nRun: {run_dir} (measurement {number})")
+    print(f"\n{measured_text(rows)}\n\nRun: {run_dir} (measurement {number})")
     if failed := sorted(set(rows["metric"][rows["metric"].str.startswith("failed/")])):
         raise MeasurementError(f"The run records {', '.join(failed)}; the warnings above say why.")
     return None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, check_integer
+from equidyn.nulls import converted, explained, first_sentence, merged, renamed
 from equidyn.objective import Objective, forked_randomness, gathered, measure_together, world_size
 from equidyn.probes.protocol import Metrics, Probe, ProbeInfo, Unmeasurable
 from equidyn.schedules import Schedule, next_affordable_step, next_step_in_credit
@@ -34,6 +35,7 @@ _SHARDERS = {
 class Monitor:
     """Runs `probes` on `objective` at step 0, on a schedule, and at the last step.
 
+    `equidyn.null_reasons` says why a metric is None.
     A probe that fails costs a warning and the metric `failed/<probe>` = 1, never the training run.
     On sharded weights all probes are switched off, with one warning. Lazy layers postpone step 0.
     Without a schedule it measures every 50 steps, and in a run of over 2,500 keeps to a budget of 0.2.
@@ -155,10 +157,11 @@ class Monitor:
         metrics = self._measure(step, finish=is_final) if due else {}
         if is_final and self._is_unfinished and step == self.last_measured:
             self._is_unfinished = False
-            metrics |= self._run(step, measure=False, finish=True)[0]
+            metrics = merged(metrics, self._run(step, measure=False, finish=True)[0])
         for probe in self.active_probes:
             if is_new and ProbeInfo(probe).observes:
-                metrics |= _caught(probe, step, partial(self._observe, probe, step), self._report_once)
+                seen = _caught(probe, step, partial(self._observe, probe, step), self._report_once)
+                metrics = merged(metrics, seen) if seen else metrics
         return metrics
 
     def may_skip(self, step: int) -> bool:
@@ -359,7 +362,7 @@ def run_probes(
                 raise error
             _report(probe, step, error)
             found = {_failure_metric(probe): 1.0}
-        metrics |= found
+        metrics = merged(metrics, found)
     return metrics
 
 
@@ -396,7 +399,7 @@ def has_lazy_weights(model: nn.Module) -> bool:
 
 
 def _floats(metrics: Metrics) -> Metrics:
-    return {str(name): None if value is None else float(value) for name, value in metrics.items()}
+    return converted(renamed(metrics, str), lambda value: None if value is None else float(value))
 
 
 def _caught(
@@ -407,7 +410,7 @@ def _caught(
     except Exception as error:
         report(probe, step, error)
         if isinstance(error, Unmeasurable) and (names := ProbeInfo(probe).null_metrics):
-            return dict.fromkeys(names)
+            return explained(dict.fromkeys(names), first_sentence(error))
         return {_failure_metric(probe): 1.0}
 
 

@@ -108,7 +108,7 @@ def test_a_config_reads_as_yaml_says_and_each_reader_gets_a_copy(folder, text):
         for section in config.values():
             if isinstance(section, list | dict):
                 section.clear()
-    assert load_runs(folder).nunique().max() == 2  # every column can be grouped by
+    assert load_runs(folder).nunique().max() == 3  # every column can be grouped by
 
 
 def test_a_large_table_shares_its_constant_columns_and_behaves_alike(folder, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The one callback that users add to their own model."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import rank_zero_info
 from torch import distributed as dist
 from torch import nn
 
@@ -45,6 +47,7 @@ from equidyn.monitor import (
     switch_off,
     warn,
 )
+from equidyn.nulls import null_reasons, renamed
 from equidyn.objective import LossFn, Objective, WeightFn, count_examples, fingerprint, gathered, world_size
 from equidyn.probes import Metrics, Probe
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
@@ -137,6 +140,7 @@ class ProbeCallback(Callback):
         self._origin: list[Any] | None = None  # what `indices` were drawn from, and how
         self._rank_count, self._is_distributed = _RankCount(), False
         self._metric_names: set[str] = set()
+        self._told_reasons: set[str] = set()
         self._saved: dict[str, Any] = {}  # the state from which this fit goes on
         self._stage = "idle"  # then "waiting" for a batch, "collecting" batches, "measuring" or "off"
         self._collected: list[Any] = []
@@ -178,7 +182,7 @@ class ProbeCallback(Callback):
 
     def name_metrics(self, metrics: Metrics) -> Metrics:
         """For subclasses: the metrics under the names that are logged."""
-        return {self.prefix + name: value for name, value in metrics.items()}
+        return renamed(metrics, lambda name: self.prefix + name)
 
     def after_last_measurement(self, trainer: Trainer) -> None:
         """For subclasses: called on every rank once the last step has been measured."""
@@ -482,9 +486,7 @@ class ProbeCallback(Callback):
         if any(self._on_each_rank(is_changed)):
             with _warning_on_failure("measure the final weights"), _on_training_device(trainer):
                 found = self.measure_now(step) or {}
-                named = {
-                    name if name.startswith("failed/") else f"final/{name}": v for name, v in found.items()
-                }
+                named = renamed(found, lambda name: name if name.startswith("failed/") else f"final/{name}")
                 publish(trainer, self.name_metrics(named), step)
 
     def _publish(self, trainer: Trainer, metrics: Metrics, is_measured: bool = False) -> None:
@@ -493,6 +495,7 @@ class ProbeCallback(Callback):
         with _warning_on_failure("log its metrics"):
             named = self.name_metrics(metrics)
             self._warn_about_shared_names(trainer, named)
+            self._tell_reasons(named)
             if is_measured:
                 self._is_complete = not any(name.startswith("failed/") for name in metrics)
             try:
@@ -500,6 +503,16 @@ class ProbeCallback(Callback):
             finally:
                 if is_measured:
                     withhold(trainer, {name for name in self._metric_names if named.get(name) is None})
+
+    def _tell_reasons(self, metrics: Metrics) -> None:
+        """Each once, since most loggers can show only NaN."""
+        new = defaultdict(list)
+        for name, reason in null_reasons(metrics).items():
+            if reason not in self._told_reasons:
+                new[reason].append(name)
+        for reason, (name, *others) in new.items():
+            rank_zero_info(f"{name}{f' and {len(others)} more are' if others else ' is'} null. {reason}")
+        self._told_reasons.update(new)
 
     def _missing_metrics(self, trainer: Trainer) -> set[str]:
         """Watched ones that are ours, or may be: a probe that has never succeeded has named none."""

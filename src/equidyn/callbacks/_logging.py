@@ -9,23 +9,24 @@ from lightning import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from equidyn import lightning_internals
+from equidyn.nulls import converted, explained, null_reasons
 
 
 def publish(trainer: Trainer, metrics: Mapping[str, float | None], step: int | None = None) -> None:
-    """Send `metrics` to every logger and to `callback_metrics`. None becomes NaN.
+    """Send `metrics` to every logger and to `callback_metrics`. None becomes NaN, and keeps its reason.
 
     They go under `step`, by default the number of optimiser steps taken so far. `self.log` would file them
     one step early, and is not allowed in every hook.
     """
     if not metrics:
         return
-    values = {name: math.nan if value is None else value for name, value in metrics.items()}
+    values = converted(explained(metrics, null_reasons(metrics)), lambda v: math.nan if v is None else v)
     trainer.callback_metrics.update(
         {name: torch.tensor(v, dtype=torch.float64) for name, v in values.items()}
     )
     step = trainer.global_step if step is None else step
     for logger in trainer.loggers:
-        logger.log_metrics({**values, "epoch": trainer.current_epoch}, step=step)
+        logger.log_metrics(values | {"epoch": trainer.current_epoch}, step=step)
 
 
 def watchers(trainer: Any) -> Iterator[Any]:

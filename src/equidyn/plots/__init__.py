@@ -56,6 +56,7 @@ from equidyn.plots._style import page_width as page_width
 from equidyn.plots._style import styled as styled
 from equidyn.plots._tables import final_metrics, summary, text_table
 from equidyn.plots._tables import headlines as headlines
+from equidyn.plots._tables import measured_text as measured_text
 from equidyn.plots._tables import measured_values as measured_values
 from equidyn.plots._tracked import tracked, update
 

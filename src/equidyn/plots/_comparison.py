@@ -90,7 +90,7 @@ MODEL_ORDER = (
 
 # Columns that are not settings, or that change no value. So do most of the config's incidental keys.
 _NOT_A_SETTING = re.compile(
-    r"run|step|epoch|metric|value|measurement|status|diverged|train_examples|seed"
+    r"run|step|epoch|metric|value|null_reason|measurement|status|diverged|train_examples|seed"
     rf"|trainer\.(enable_.*|profiler)|{CHANGES_NO_VALUE.pattern}"
 )
 # Keys that a label needs only if no other key tells the runs apart.
@@ -227,6 +227,7 @@ class Comparison:
         has_seeds: Whether any group has more than one seed.
         records: Each run's values.
         metrics: The names of all the metrics.
+        nulls: The `run`, `step`, `metric` and `null_reason` of each null value that has one.
         last_step: The largest step of any run.
     """
 
@@ -249,6 +250,10 @@ class Comparison:
         }
         self.metrics: list[str] = [name for name in names if name]  # "" stands in for a run without any
         self.last_step = columns[0].max()
+        reasons = runs.get("null_reason", pd.Series(dtype=object))
+        at = np.flatnonzero(reasons.notna() & (reasons != ""))
+        nulls = runs[runs.columns.intersection(["step", "metric", "null_reason"])].iloc[at]
+        self.nulls = nulls.assign(run=np.array(list(self.settings), object)[numbers[at]])
 
     def is_finished(self, run: str) -> bool:
         return self.status[run] in _COMPLETE

@@ -18,7 +18,10 @@ from equidyn.plots._sections import Section, prediction_sections, sections
 from equidyn.plots._style import styled
 from equidyn.plots._tables import (
     EXPLANATION,
+    NULL_TITLE,
     final_metrics,
+    headlines,
+    null_notes,
     runs_csv,
     runs_left_out,
     single_valued,
@@ -26,6 +29,7 @@ from equidyn.plots._tables import (
     summary_latex,
     summary_table,
     text_table,
+    with_null_notes,
 )
 
 _MARK = '<meta name="generator" content="equidyn report">'
@@ -72,7 +76,10 @@ def write_report(runs: Runs, out: str | Path) -> Path:
         if note := missing_predictions(runs):
             parts.insert(1, Part("missing", "Missing predictions", note))
         marks = f"{_MARKS}\n<template>{_listing(section.name for section in shown)}</template>"
-        replace_text(page, render_page(runs, [*parts, *_other_charts(runs, parts)], _tables(runs), marks))
+        replace_text(
+            page,
+            render_page(runs, [*parts, *_other_charts(runs, parts)], _tables(runs) + _nulls(runs), marks),
+        )
     except OSError as error:
         fix = "Make room and run this again, or choose" if is_disk_full(error) else "Choose"
         raise InputError(
@@ -110,9 +117,10 @@ def _is_truncated(page: str) -> bool:
 
 def report_text(runs: Comparison) -> str:
     """The report's first tables, for a terminal."""
+    notes = null_notes(runs, headlines(runs))
     if not runs.has_seeds:
-        return text_table(final_metrics(runs))
-    parts = [text_table(summary_table(runs)), EXPLANATION]
+        return with_null_notes(text_table(final_metrics(runs)), notes)
+    parts = [text_table(summary_table(runs)), with_null_notes(EXPLANATION, notes)]
     if len(left_out := runs_left_out(runs)):
         parts.append(f"Left out:\n{left_out.to_string()}")
     return "\n\n".join(parts)
@@ -126,6 +134,11 @@ def _tables(runs: Comparison) -> str:
     if len(left_out := runs_left_out(runs)):
         parts += ["<h3>Left out of the means</h3>", _as_html(left_out)]
     return "\n".join([*parts, f"<details><summary>Each run, ± its standard error</summary>{each}</details>"])
+
+
+def _nulls(runs: Comparison) -> str:
+    items = "".join(f"<li>{html.escape(note)}</li>" for note in null_notes(runs, single_valued(runs)))
+    return items and f"\n<h3>{NULL_TITLE}</h3>\n<ul>{items}</ul>"
 
 
 def _as_html(table: pd.DataFrame) -> str:

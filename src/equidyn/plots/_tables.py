@@ -45,6 +45,8 @@ _MEASUREMENTS = (
 )
 _MAX_OWN = 12  # of the user's own metrics among the headlines
 _MAX_STEPS = 6
+_MAX_NAMED = 4  # metrics in one note
+NULL_TITLE = "Null at the last measurement"
 _MAX_TITLE = 50  # characters; two such columns fit on a line
 
 
@@ -91,6 +93,42 @@ def measured_values(rows: pd.DataFrame) -> pd.DataFrame:
         for step in record.steps[-_MAX_STEPS:]
     }
     return pd.DataFrame(columns, names)
+
+
+def null_notes(runs: Comparison, names: Iterable[str], every_step: bool = False) -> list[str]:
+    """A line for each reason why the last value of one of `names`, or its `_stderr`, is null in some run."""
+    wanted = list(dict.fromkeys(name + suffix for name in names for suffix in ("", "_stderr")))
+    nulls = runs.nulls[runs.nulls["metric"].isin(wanted)].sort_values("step", kind="stable")
+    nulls = nulls.drop_duplicates(["run", "metric", *["step"] * every_step], keep="last")
+    found: dict[str, dict[str, set[str]]] = {}  # the runs, by reason and metric
+    for row in nulls.itertuples():
+        curve = runs.records[row.run].curve(row.metric)
+        if (every_step or curve.steps[-1] == row.step) and np.isnan(curve.values[curve.steps == row.step][0]):
+            found.setdefault(row.null_reason, {}).setdefault(row.metric, set()).add(row.run)
+    notes = []
+    for reason, metrics in found.items():
+        shown = [
+            n for n in wanted if n in metrics and (n.removesuffix("_stderr") not in metrics.keys() - {n})
+        ]
+        more = f" and {len(shown) - _MAX_NAMED} more" * (len(shown) > _MAX_NAMED)
+        count, total = len(set().union(*metrics.values())), len(runs.records)
+        where = f" ({count} of {total} runs)" * (total > 1)
+        notes.append(f"{', '.join(shown[:_MAX_NAMED])}{more}{where}: {reason}")
+    return notes
+
+
+def with_null_notes(text: str, notes: list[str], title: str = NULL_TITLE) -> str:
+    """A table for a terminal, followed by its `null_notes`."""
+    return "\n  ".join([f"{text}\n\n{title}:", *notes]) if notes else text
+
+
+def measured_text(rows: pd.DataFrame) -> str:
+    """`measured_values` for a terminal, and why any are null."""
+    table, runs = (
+        measured_values(rows),
+        compare(rows[rows["step"].isin(np.unique(rows["step"])[-_MAX_STEPS:])]),
+    )
+    return with_null_notes(text_table(table), null_notes(runs, table.index, every_step=True), "Null values")
 
 
 def text_table(table: pd.DataFrame) -> str:

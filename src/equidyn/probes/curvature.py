@@ -20,11 +20,12 @@ from equidyn.linalg import (
     spectral_density,
     top_eigenpairs,
 )
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lanczos_memory
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.protocol import MemoryUse, Metrics, Pass, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, log_stderr, normal_stderr
+from equidyn.probes.uncertainty import degrees_of_freedom, log_stderr, normal_stderr, too_few
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,7 +143,7 @@ class HessianSpectrum(MatrixProbe, WarmStarted):
             for name, span in view.layers.items() if self.layers else ():
                 k = min(self.layer_k, span.stop - span.start)
                 metrics |= self._measure(view.layer(name), f"{self.metric_prefix}/{name}", k)
-        return metrics
+        return explained(metrics, {"*_stderr": too_few(2), "*/gradient_share": "The gradient is 0."})
 
     def _measure(self, view: Objective, prefix: str, k: int) -> Metrics:
         operator, most = self.curvature_operator(view), self.max_matvecs
@@ -208,7 +209,10 @@ class BatchSpectra(MatrixProbe):
             metrics |= {f"{name}_{index}": value for index, value in enumerate(values)}
             metrics[f"{name}_mean"], metrics[f"{name}_std"] = statistics.fmean(values), std
             metrics[f"{name}_mean_stderr"] = normal_stderr(std and std / len(values) ** 0.5, len(values) - 1)
-        return metrics | {f"{prefix}/matvecs": sum(matvecs), f"{prefix}/converged": int(all(converged))}
+        metrics |= {f"{prefix}/matvecs": sum(matvecs), f"{prefix}/converged": int(all(converged))}
+        alone = "A spread needs at least 2 batches of the first one's size."
+        unsized = "The sizes of the batches are not known."
+        return explained(metrics, {"*_std": alone, "*_stderr": alone, "*/batch_size": unsized})
 
 
 def _gradient_share(objective: Objective, top: Eigenpairs) -> float | None:
@@ -268,7 +272,8 @@ class HessianTrace(MatrixProbe):
             metrics[f"{prefix}/trace"] = trace.values[i].item()
             metrics[f"{prefix}/trace_stderr"] = math.hypot(solver, data or 0)
             metrics[f"{prefix}/trace_solver_stderr"], metrics[f"{prefix}/trace_data_stderr"] = solver, data
-        return metrics | {f"{self.metric_prefix}/trace_matvecs": trace.matvecs}
+        metrics[f"{self.metric_prefix}/trace_matvecs"] = trace.matvecs
+        return explained(metrics, {"*_data_stderr": too_few(2)})
 
 
 def _error_over_data(objective: Objective, samples: Tensor) -> float | None:

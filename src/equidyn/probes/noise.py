@@ -11,11 +11,19 @@ from torch import Tensor
 from equidyn.curvature import Hessian, effective_sizes
 from equidyn.errors import InputError, check_integer
 from equidyn.linalg import inner, to_host
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.precision import widest_float
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
-from equidyn.probes.uncertainty import degrees_of_freedom, jackknife, log_stderr, refuse_infinite, sqrt_stderr
+from equidyn.probes.uncertainty import (
+    degrees_of_freedom,
+    jackknife,
+    log_stderr,
+    refuse_infinite,
+    sqrt_stderr,
+    too_few,
+)
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,21 @@ class GradientNoise:
     def __call__(self, objective: Objective) -> Metrics:
         whole, left_out = noise_terms(objective)
         left_out = None if left_out is None else left_out[:, 0]
-        return _scale_metrics("noise/", objective, objective.weights, whole[:, 0], left_out)
+        return _scale_metrics("noise/", objective, objective.weights, whole[:, 0], left_out, too_few(3))
 
 
 def _scale_metrics(
-    prefix: str, objective: Objective, weights: Sequence[float], whole: Tensor, left_out: Tensor | None
+    prefix: str,
+    objective: Objective,
+    weights: Sequence[float],
+    whole: Tensor,
+    left_out: Tensor | None,
+    few: str,
 ) -> Metrics:
-    """From (grad_sq, trace) `[2]`, and the same `[2, m]` without each of m parts of these `weights`."""
+    """From (grad_sq, trace) `[2]`, and the same `[2, m]` without each of m parts of these `weights`.
+
+    `few` is the reason for what is None without `left_out`.
+    """
     refuse_infinite(whole)
     grad_sq, trace = whole.tolist()
     grad_sq_stderr = trace_stderr = scale = scale_stderr = lower_bound = None
@@ -75,7 +91,7 @@ def _scale_metrics(
             lower_bound = trace / (max(grad_sq, 0) + 2 * grad_sq_stderr)
     elif grad_sq > 0:
         scale = trace / grad_sq
-    return {
+    metrics = {
         f"{prefix}grad_sq": grad_sq,
         f"{prefix}grad_sq_stderr": grad_sq_stderr,
         f"{prefix}trace": trace,
@@ -84,6 +100,11 @@ def _scale_metrics(
         f"{prefix}scale_stderr": scale_stderr,
         f"{prefix}scale_lower_bound": lower_bound,
     }
+    unresolved = "The true gradient cannot be told from 0 on so few examples."
+    if left_out is not None and grad_sq_stderr == 0:
+        unresolved = "The gradient is 0."
+    unbounded = "The scale itself is known." if scale is not None else few if left_out is None else unresolved
+    return explained(metrics, {"*_stderr": few, "*scale": unresolved, "*_lower_bound": unbounded})
 
 
 def noise_terms(
@@ -203,10 +224,13 @@ class HessianNoise:
 
         weights = [sum(objective.weights[i] for i in indices) for indices in members]
         estimates = _estimates(table, weights, [sum(view.sizes) for view in views], objective.population)
-        metrics = _scale_metrics("noise/hessian_", objective, weights, *estimates)
+        metrics = _scale_metrics(
+            "noise/hessian_", objective, weights, *estimates, too_few(4, "groups of batches")
+        )
         grad_sq, stderr = metrics["noise/hessian_grad_sq"] or 0, metrics["noise/hessian_grad_sq_stderr"] or 0
         if (metrics["noise/hessian_trace"] or 0) < 0 or grad_sq < -2 * stderr:
-            metrics |= {f"noise/hessian_scale{end}": None for end in ("", "_stderr", "_lower_bound")}
+            nulls = {f"noise/hessian_scale{end}": None for end in ("", "_stderr", "_lower_bound")}
+            return metrics | explained(nulls, "One of its terms is negative: the Hessian is indefinite.")
         return metrics
 
 
@@ -315,7 +339,8 @@ class NoiseSpectrum:
             if rank < (folds > 1).sum():
                 error = jackknife(torch.stack(left_out)[:, i])
                 metrics[f"{name}_held_out_stderr"] = sqrt_stderr(below, error, len(left_out) - 1)
-        return metrics
+        few = "Too few batches are left to hold some out for this eigenvalue."
+        return explained(metrics, {"*_held_out*": few, "*_stderr": too_few(3)})
 
 
 def _gram(objective: Objective) -> Tensor:

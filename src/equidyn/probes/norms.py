@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from equidyn.linalg import length
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible, read_only
 from equidyn.probes.uncertainty import refuse_infinite
+from equidyn.probes.update import CHANGED, NO_STEP, UNSEEN
 
 
 class LayerNorms:
@@ -71,7 +73,13 @@ class LayerNorms:
             metrics[f"{prefix}/gradient"] = length(gradient[at])
             metrics[f"{prefix}/update"] = change
             metrics[f"{prefix}/update_relative"] = change / size if size and change is not None else None
-        return metrics
+        if update is not None:
+            return explained(
+                metrics, {"*_relative": "The weights are 0.", "*_steps": "The step is not known."}
+            )
+        if now == 0:
+            return explained(metrics, NO_STEP)
+        return explained(metrics, CHANGED if self._seen and not self._comparable(objective) else UNSEEN)
 
 
 def _layout(objective: Objective) -> dict[str, list[int]]:

@@ -68,6 +68,17 @@ def preconditioned_hessian(
     return matrix, limit if limit < math.inf else None
 
 
+def why_null(has_matrix: bool, has_threshold: bool, preconditioner: Preconditioner | None) -> str:
+    """The reason for the values that are None, by what `preconditioned_hessian` gave."""
+    if preconditioner is None and not has_threshold:
+        return "The learning rate is 0, so there is no threshold of stability."
+    if preconditioner is None:
+        return "The optimiser has no preconditioner before its first step."
+    return (
+        "No finite threshold was given." if has_matrix else "The preconditioner leaves out every parameter."
+    )
+
+
 def check_optimizer(optimizer: Any, preconditioner: Preconditioner | None = None) -> None:
     """Raise `Unmeasurable` if `preconditioned_hessian` would for this optimiser."""
     if preconditioner is None:

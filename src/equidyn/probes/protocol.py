@@ -14,12 +14,22 @@ from torch import nn
 
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.linalg import affordable_rows
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 
-__all__ = ["MemoryUse", "Metrics", "Probe", "ProbeInfo", "Unmeasurable", "divisible", "read_only"]
+__all__ = [
+    "MemoryUse",
+    "Metrics",
+    "Probe",
+    "ProbeInfo",
+    "Unmeasurable",
+    "divisible",
+    "explained",
+    "read_only",
+]
 
 Metrics = dict[str, float | None]
-"""Values by name. None stands for a value that could not be had."""
+"""Values by name. None stands for a value that could not be had, and `explained` says why."""
 
 Probe = Callable[[Objective], Metrics]
 """A measurement of an objective at the model's current weights."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from equidyn.curvature import Hessian
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import inner, length
+from equidyn.nulls import explained
 from equidyn.objective import NonFiniteLoss, Objective, as_real, standard_error, world_size
 from equidyn.probes._ascent import cold_peak, unit, warm_peak
 from equidyn.probes.eigen import WarmStarted, check_solver, lanczos_memory
@@ -28,6 +29,7 @@ from equidyn.probes.uncertainty import (
     mean_stderr,
     normal_stderr,
     refuse_infinite,
+    too_few,
 )
 from equidyn.seeds import private_generator
 
@@ -172,7 +174,7 @@ class Sharpness:
                     rises = [b - a for a, b in zip(losses, objective.batch_losses(), strict=True)]
                 metrics[f"sharpness/{kind}"] = max(peak.loss - base, 0.0)
                 metrics[f"sharpness/{kind}_stderr"] = mean_stderr(objective, rises)
-        return metrics
+        return explained(metrics, {"*/random_stderr": too_few(2, "directions"), "*_stderr": too_few(2)})
 
     def _directions(self, like: Tensor) -> Iterator[Tensor]:
         """Unit vectors, drawn in one dtype on one device, so that a seed means the same ones everywhere."""
@@ -243,11 +245,13 @@ class BatchSharpness:
         refuse_infinite(torch.tensor(values, dtype=torch.float64, device="cpu"))
         shares = [weight / sum(weights) for weight in weights]
         freedom = degrees_of_freedom(shares or [1])
-        return {
+        metrics = {
             "sharpness/batch": sum(s * v for s, v in zip(shares, values, strict=True)) if values else None,
             "sharpness/batch_stderr": normal_stderr(standard_error(shares, values), freedom),
             "sharpness/batch_size": sum(objective.sizes[i] for i in minibatches[0]),
         }
+        few = too_few(2, "minibatches whose gradient is not 0")
+        return explained(metrics, {"*_stderr": few, "*/batch": "Every minibatch's gradient is 0."})
 
     def _minibatches(self, objective: Objective) -> list[list[int]]:
         size, each = objective.sizes[0], objective.accumulate
@@ -341,7 +345,7 @@ class LossLandscape(WarmStarted):
                 for place in itertools.product(range(points), repeat=self.dimensions):
                     steps.copy_(axes.new_tensor([self.radius * (2 * i / (points - 1) - 1) for i in place]))
                     metrics["_".join([name, *map(str, place)])] = _loss_at(view, _along(steps, axes))
-        return metrics
+        return explained(metrics, "The loss is not finite there.")
 
 
 def _filter_normalised(objective: Objective, dimensions: int, seed: int) -> tuple[Tensor, dict[str, Tensor]]:

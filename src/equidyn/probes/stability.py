@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lanczos_memory
 from equidyn.probes.kinks import warn_about_kinks
@@ -12,8 +13,10 @@ from equidyn.probes.preconditioning import (
     check_optimizer,
     check_preconditioner,
     preconditioned_hessian,
+    why_null,
 )
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.uncertainty import too_few
 
 _NAMES = ("eig", "eig_residual", "eig_stderr", "ratio", "converged", "threshold", "matvecs")
 
@@ -83,15 +86,17 @@ class Stability(WarmStarted):
             )
             metrics: Metrics = dict.fromkeys(self.null_metrics)
             metrics |= {"stability/threshold": threshold, "stability/matvecs": 0}
+            reason = why_null(operator is not None, threshold is not None, self.preconditioner)
             if operator is None:
-                return metrics
+                return explained(metrics, reason)
             warn_about_kinks(objective)
             top = self.warm_eigenpairs(
                 "top", operator, 1, self.tol, max_matvecs=self.max_matvecs, seed=self.seed
             )
-        return metrics | {
+        metrics |= {
             **eigen_metrics(top, ["stability/eig"], objective),
             "stability/ratio": threshold and top.values.item() / threshold,
             "stability/converged": int(top.converged),
             "stability/matvecs": top.matvecs,
         }
+        return explained(metrics, {"*_stderr": too_few(2), "*/threshold": reason, "*/ratio": reason})

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import Eigenpairs, Operator, Track, affordable_rows, follow_top_eigenpair, top_eigenpairs
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.probes.curvature import MatrixProbe
 from equidyn.probes.eigen import eigen_metrics, lanczos_memory
@@ -24,12 +25,19 @@ from equidyn.probes.preconditioning import (
     check_optimizer,
     check_preconditioner,
     preconditioned_hessian,
+    why_null,
 )
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
+from equidyn.probes.uncertainty import too_few
 
 _AUDIT_TOL = 1e-2
 _LARGE_AUDIT_TOL = 5e-2  # it leaves the value about 0.25% off, far less than its error over data
 _LEAST_ROWS = 16  # of a point's basis, however long they are; 4 of them take no product
+_REASONS = {
+    "*_stderr": too_few(2),
+    "*audit_error": "The audit's eigenvalue is 0.",
+    "*set_bias": "The eigenvalue on the whole set is 0.",
+}
 
 
 @dataclass
@@ -177,8 +185,9 @@ class TrackedSpectrum(MatrixProbe):
             operator, threshold = self._operator(part)
             if self.preconditioned:
                 metrics[self._named("threshold")] = threshold
+            reason = why_null(operator is not None, threshold is not None, self.preconditioner)
             if operator is None:
-                return metrics
+                return explained(metrics, reason)
             with operator.measuring():
                 top, matvecs, is_solved = self._point(part, operator)
                 metrics |= eigen_metrics(top, [self._eigenvalue], part) | {self._named("matvecs"): matvecs}
@@ -189,7 +198,7 @@ class TrackedSpectrum(MatrixProbe):
                 if self.audits and (is_solved or history.earned >= history.small_due):
                     is_large_due = history.earned >= history.large_due
                     metrics |= self._audit(whole, part, operator, top if is_solved else None, is_large_due)
-        return metrics
+        return explained(metrics, _REASONS | {"*_threshold": reason, "*_ratio": reason})
 
     def finish(self, objective: Objective) -> Metrics:
         """The audits that the latest point has not had. The weights must be that point's."""
@@ -197,7 +206,8 @@ class TrackedSpectrum(MatrixProbe):
             return {}
         with self._view(objective) as whole:
             part = self._tracked_part(whole)
-            return self._audit(whole, part, self._operator(part)[0], None, with_large=True)
+            metrics = self._audit(whole, part, self._operator(part)[0], None, with_large=True)
+        return explained(metrics, _REASONS)
 
     def _point(self, part: Objective, operator: Any) -> tuple[Eigenpairs, int, bool]:
         """The top pair, the products that it took, and whether it is from a full solve."""

@@ -18,6 +18,11 @@ from equidyn.objective import Objective
 _MAX_LOG_WIDTH = 3.0  # a wider interval says only that the size is unknown
 
 
+def too_few(least: int, of: str = "batches") -> str:
+    """The reason for a `_stderr` that is None, for `explained`."""
+    return f"A standard error needs at least {least} {of}."
+
+
 def refuse_infinite(values: Tensor) -> None:
     """Raise `MeasurementError` unless all `values`, which come from gradients, are finite."""
     if not values.isfinite().all():

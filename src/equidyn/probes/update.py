@@ -11,10 +11,15 @@ from torch import Tensor
 
 from equidyn.errors import MeasurementError, check_number, first_line
 from equidyn.linalg import length
+from equidyn.nulls import explained, renamed
 from equidyn.objective import Objective, as_real
 from equidyn.precision import is_narrow
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible, read_only
-from equidyn.probes.uncertainty import mean_stderr, ratio_stderr
+from equidyn.probes.uncertainty import mean_stderr, ratio_stderr, too_few
+
+NO_STEP = "No step has been taken yet."
+UNSEEN = "It needs the weights before the step, which only a monitor during training sees."
+CHANGED = "The set of trainable parameters changed at this step."
 
 _NAMES = ("curvature", "curvature_stderr", "slope", "slope_stderr", "ratio", "ratio_stderr", "norm")
 
@@ -100,19 +105,19 @@ class UpdateCurvature:
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        found = dict.fromkeys(_NAMES) | self._measure(objective)
-        return {f"update/{name}": value for name, value in found.items()}
+        return renamed(self._measure(objective), "update/{}".format)
 
     def _measure(self, objective: Objective) -> Metrics:
-        if (ends := self._last_step(objective)) is None:
-            return {}
+        metrics: Metrics = dict.fromkeys(_NAMES)
+        if isinstance(ends := self._last_step(objective), str):
+            return explained(metrics, ends)
         start, update = ends[0], ends[1] - ends[0]
         if not math.isfinite(norm := length(update)):
             raise MeasurementError("The weights are not finite. Has training diverged?")
+        metrics["norm"] = norm
         if norm == 0:
-            return {"norm": 0.0}
+            return explained(metrics, "The step did not move the weights, as at a learning rate of 0.")
         found = self._derivatives(objective, start, update / norm)
-        metrics: Metrics = {"norm": norm}
         for name, derivative in found.items():
             metrics[name] = derivative.value
             metrics[f"{name}_stderr"] = mean_stderr(objective, derivative.by_batch)
@@ -121,13 +126,22 @@ class UpdateCurvature:
             scaled = [-norm / 2 * value for value in curvature.by_batch]
             metrics["ratio"] = objective.mean(scaled) / slope.value
             metrics["ratio_stderr"] = ratio_stderr(objective, scaled, slope.by_batch)
-        return metrics
+        reasons = dict.fromkeys(
+            ("slope", "curvature", "ratio"), "The loss changes too little for its precision."
+        )
+        if slope and curvature and slope.is_resolved:
+            reasons["ratio"] = "The step does not point downhill on the measuring set."
+        if len(objective.batches) > 1:
+            return explained(
+                metrics, reasons | {"*_stderr": "The slope cannot be told from 0 over the batches."}
+            )
+        return explained(metrics, reasons | {"*_stderr": too_few(2)})
 
-    def _last_step(self, objective: Objective) -> tuple[Tensor, Tensor] | None:
-        """The flat weights before and after it."""
+    def _last_step(self, objective: Objective) -> tuple[Tensor, Tensor] | str:
+        """The flat weights before and after it, or the reason why they are not known."""
         named, step = objective.named_parameters(), objective.step
         if step == 0:
-            return None
+            return NO_STEP
         seen = [seen for seen in self._seen if step is None or seen.step <= step]
         # A step that was seen is taken as it was then: validation may have swapped the weights since.
         if not seen or seen[-1].step != step:
@@ -135,17 +149,17 @@ class UpdateCurvature:
             seen.append(_Seen(step, _trained_weights(objective, step)))
         before, after = seen[-2:] if len(seen) > 1 else (None, seen[0])
         if before is None:
-            reason = "It needs the weights before the step, which only a monitor during training sees."
+            reason = UNSEEN
         elif after.step - before.step > 1 and not objective.step_may_jump:
             reason = "The monitor has missed steps. Call it after each, and count one for all optimisers."
         elif before.weights is None or after.weights is None:
             reason = "The schedule-free optimiser was in eval mode. Call the monitor before optimizer.eval()."
         elif not _shapes(before.weights) == _shapes(after.weights) == _shapes(named):
-            reason = "The set of trainable parameters changed at this step."
+            reason = CHANGED
         else:
             return _flat(before.weights, named), _flat(after.weights, named)
         warnings.warn(f"UpdateCurvature gives no values. {reason}", stacklevel=1)
-        return None
+        return reason
 
     def _derivatives(self, objective: Objective, start: Tensor, direction: Tensor) -> dict[str, _Derivative]:
         """The slope and the curvature, without what the available precision cannot give."""

@@ -4,6 +4,7 @@
 config.yaml          the resolved config
 meta.json            format, status, versions, hardware, and the data's fingerprint
 metrics.jsonl        one JSON object a line: step, epoch and metrics
+nulls.jsonl          why values are null
 checkpoints/
 measurements/N.json  the settings and status of the N-th `equidyn measure`
 ```
@@ -44,6 +45,8 @@ from equidyn.runs._metrics import Mark as Mark
 from equidyn.runs._metrics import marks as marks
 from equidyn.runs._metrics import metric_differences as metric_differences
 from equidyn.runs._metrics import read_metrics
+from equidyn.runs._nulls import NULLS as NULLS
+from equidyn.runs._nulls import NullWriter as NullWriter
 from equidyn.runs._pack import pack_runs
 from equidyn.runs._sample import SAMPLE as SAMPLE
 from equidyn.runs._sample import Sample as Sample

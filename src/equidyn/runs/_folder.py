@@ -20,6 +20,7 @@ from equidyn.errors import InputError
 from equidyn.files import SCRATCH, Location, as_path, flush, is_disk_full, replace_text
 from equidyn.runs._archive import Place, locate
 from equidyn.runs._metrics import METRICS, START, Mark, append_metrics, next_mark, truncate_metrics
+from equidyn.runs._nulls import NullWriter
 
 FORMAT = 1
 """The version of the run format, stored in meta.json and in checkpoints."""
@@ -90,7 +91,7 @@ class RunFolder:
     def _open(self, path: Path, meta: Mapping[str, Any], mark: Mark) -> None:
         self.path, self.checkpoints = path, path / CHECKPOINTS
         self._meta, self._mark, self._meta_lock = dict(meta), mark, threading.Lock()
-        self._step, self._epoch = -1, 0
+        self._step, self._epoch, self._nulls = -1, 0, NullWriter(path)
 
     def record(self, **facts: Any) -> None:
         """Add entries to meta.json, atomically and from any thread."""
@@ -102,6 +103,7 @@ class RunFolder:
         """Add a line of metrics. All lines of a step keep its first epoch, though the next may have begun."""
         if step != self._step:
             self._step, self._epoch = step, epoch
+        self._nulls.note(step, metrics)
         line = append_metrics(self.path, {"step": step, "epoch": self._epoch, **metrics})
         self._mark = next_mark(self._mark, line)
 
@@ -131,6 +133,7 @@ class Measurement:
             self.number = next(
                 number for number in count(1) if _create_exclusively(measurement_file(folder, number))
             )
+            self._nulls = NullWriter(folder, self.number)
             self._write(status="running")
         except OSError as error:
             fix = "Make room, or name" if is_disk_full(error) else "Name"
@@ -150,6 +153,7 @@ class Measurement:
 
     def append(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         """Add a line of metrics, for the checkpoint of this `step`."""
+        self._nulls.note(step, metrics)
         append_metrics(self.folder, {"step": step, "epoch": epoch, "measurement": self.number, **metrics})
 
 

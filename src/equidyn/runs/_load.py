@@ -15,12 +15,13 @@ from equidyn.runs._find import find_runs
 from equidyn.runs._folder import measurement_file, read_json, read_settings
 from equidyn.runs._logged import LOGGED
 from equidyn.runs._metrics import METRICS, Columns, as_columns, read_columns
+from equidyn.runs._nulls import reason_codes
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _OWN_COLUMNS = {
-    *("run", "step", "epoch", "metric", "value", "measurement"),
+    *("run", "step", "epoch", "metric", "value", "measurement", "null_reason"),
     *("status", "diverged", "processes", "fingerprint", "train_examples"),
 }
 _MAX_COPIED_CELLS = 20_000_000
@@ -42,6 +43,7 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
             | `run` | The run folder. |
             | `step`, `epoch`, `metric`, `value` | One value. It is NaN where the run recorded null. |
             | `measurement` | 0 for what training recorded, and n for the n-th `equidyn measure`. |
+            | `null_reason` | Why the value is null. It is empty for other values, and in older runs. |
             | `status`, `diverged` | How the run ended. An unfinished measurement's rows have its status. |
             | `model` | The model's name. |
             | `processes` | How many trained. |
@@ -72,6 +74,7 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
 
     # There is one row of settings for each run and each measurement. A line's owner is its index.
     parts, owners, settings, codes = [], [], list[dict[str, Any]](), dict[str, int]()
+    reasons, texts = [], {"": 0}
     for folder in find_runs(paths):
         config, meta, found = _read_run(folder)
         if not len(found.value) and keep_empty:
@@ -81,6 +84,7 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
         numbers = np.union1d([0], found.measurement[(found.measurement != 0) & (found.size > 0)])
         shared_codes = np.array([codes.setdefault(name, len(codes)) for name in found.names], np.int32)
         parts.append(found._replace(metric=shared_codes[found.metric])[:-1])
+        reasons.append(reason_codes(folder, found, texts))
         owners.append(len(settings) + numbers.searchsorted(found.measurement))
         settings += [_settings_row(folder, config, meta, number) for number in numbers.tolist()]
     step, epoch, measurement, size, metric, value = map(np.concatenate, zip(*parts, strict=True))
@@ -92,6 +96,7 @@ def read_runs(paths: Iterable[Location | Iterable[Location]], keep_empty: bool) 
         "metric": pd.Series([*codes, ""]).array.take(metric),  # of text, even if there are no names
         "value": value,
         "measurement": measurement.repeat(size),
+        "null_reason": pd.Categorical.from_codes(np.concatenate(reasons), list(texts)),
     }
     rows = pd.DataFrame({"run": table["run"].array.take(owner), **values}, copy=False)
     return pd.concat([rows, *_repeat_rows(table.drop(columns=rows.columns, errors="ignore"), owner)], axis=1)

@@ -24,6 +24,7 @@ from equidyn.config import flatten
 from equidyn.config.limits import check_content, check_depth
 from equidyn.errors import InputError
 from equidyn.files import replace_text
+from equidyn.nulls import renamed
 from equidyn.runs._folder import (
     CHECKPOINTS,
     CONFIG,
@@ -127,8 +128,8 @@ class LoggedRun:
         last_step = rows[-1][1]["step"] if rows else 0
         is_own = meta[LOGGED]["writer"] == writer and (trains_from is None or trains_from >= last_step)
         is_same_and_unfinished = not (changes or _changes(config, stored) or meta["status"] == "finished")
-        if position is not None and (renamed := [changes[key] for key in _NAMING_KEYS if key in changes]):
-            raise self._refusal(f"holds another run ({'; '.join(renamed)})", "Choose another folder.")
+        if position is not None and (naming := [changes[key] for key in _NAMING_KEYS if key in changes]):
+            raise self._refusal(f"holds another run ({'; '.join(naming)})", "Choose another folder.")
         if position is not None and trains_from is not None:
             rows = self._rows_until(position, rows)
         elif restart and trains_from == 0 and is_same_and_unfinished and not is_own:
@@ -184,10 +185,12 @@ class LoggedRun:
 
     def append(self, step: int, epoch: int, values: Mapping[str, float | None]) -> None:
         """Add a line, without the values that the step of a resume had already."""
-        line = {escaped(name): value for name, value in values.items()}
+        line = renamed(values, escaped)
         self.step, self.epoch = step, epoch
-        if new := {name: value for name, value in line.items() if (step, name) not in self._repeated}:
-            self._folder.append(step, epoch, new)
+        for name in [name for name in line if (step, name) in self._repeated]:
+            del line[name]
+        if line:
+            self._folder.append(step, epoch, line)
 
     def add_settings(self, config: Mapping[str, Any]) -> None:
         """Give config.yaml those keys of `config` that it lacks."""

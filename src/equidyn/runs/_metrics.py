@@ -46,14 +46,23 @@ def escaped(name: str) -> str:
     return _ESCAPED.get(name, name)
 
 
+def unescaped(key: str) -> str:
+    return _UNESCAPED.get(key, key)
+
+
 def append_metrics(folder: Path, row: Mapping[str, float | None]) -> bytes:
     """Add one line, beside any other writer, and return it. Strict JSON has null for NaN and infinity."""
     strict = {name: v if v is not None and math.isfinite(v) else None for name, v in row.items()}
     line = json.dumps(strict).encode()
-    with _lock(folder), (folder / METRICS).open("a+b") as file:
-        _end_last_line(file, folder / f"{METRICS}.unfinished")
-        file.write(line + b"\n")
+    append_lines(folder, METRICS, [line])
     return line
+
+
+def append_lines(folder: Path, name: str, lines: list[bytes]) -> None:
+    """Add lines of JSON to one of the run's files."""
+    with _lock(folder), (folder / name).open("a+b") as file:
+        _end_last_line(file, folder / f"{name}.unfinished")
+        file.write(b"".join(line + b"\n" for line in lines))
 
 
 def _lock(folder: Path) -> Any:
@@ -213,7 +222,7 @@ def _encode(keys: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each key's index among the names, and those. A sweep's next run often has the very same keys."""
     codes = defaultdict[str, int](count().__next__)
     metric = np.fromiter(map(codes.__getitem__, keys), np.int32, len(keys))
-    return metric, tuple(_UNESCAPED.get(key, key) for key in codes)
+    return metric, tuple(unescaped(key) for key in codes)
 
 
 def metric_differences(stored: Location, repeated: Location) -> dict[str, float]:

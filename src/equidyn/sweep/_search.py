@@ -25,7 +25,7 @@ from equidyn.config import differences
 from equidyn.errors import InputError, nearest
 from equidyn.files import replace_text
 from equidyn.launch import signals
-from equidyn.runs import read_metrics, read_settings
+from equidyn.runs import read_runs, read_settings
 from equidyn.sweep._grid import format_label
 from equidyn.sweep._job import (
     JOBS_DIR,
@@ -262,10 +262,10 @@ class _Search:
         """A run that has finished without a usable value counts as failed."""
         if run.job is None or run.status.state != State.FINISHED:
             return
-        curves: dict[str, dict[int, float]] = {}
-        for step, _, name, value, measurement in read_metrics(run.job.folder):
-            if not measurement:
-                curves.setdefault(name, {})[step] = value
+        curves: dict[str, dict[int, float | str]] = {}
+        rows = read_runs([run.job.folder], keep_empty=True).query("measurement == 0")
+        for step, name, value, reason in rows[["step", "metric", "value", "null_reason"]].to_numpy():
+            curves.setdefault(name, {})[step] = reason if math.isnan(value) else value
         try:
             aims = zip(self.settings.metrics, self.settings.directions, strict=True)
             run.values = [_objective(curves, metric, direction) for metric, direction in aims]
@@ -327,16 +327,19 @@ class _NoValue(Exception):
         self.is_absent = is_absent
 
 
-def _objective(curves: Mapping[str, Mapping[int, float]], metric: str, direction: str) -> float:
-    """The last value of `metric` in a run's `curves`; or with the ending `_best`, the best over its steps."""
+def _objective(curves: Mapping[str, Mapping[int, float | str]], metric: str, direction: str) -> float:
+    """The last value of `metric` in a run's `curves`; or with the ending `_best`, the best over its steps.
+
+    A null is there as its reason.
+    """
     name = metric if metric in curves else metric.removesuffix(_BEST)
     if name not in curves:
         raise _NoValue(f"The run did not record {name}.{nearest(name, curves)}", is_absent=True)
     curve, last = curves[name], max(curves[name])
-    if name != metric and (values := [value for value in curve.values() if not math.isnan(value)]):
+    if name != metric and (values := [value for value in curve.values() if not isinstance(value, str)]):
         return min(values) if direction == "minimize" else max(values)
-    if math.isnan(curve[last]):
-        raise _NoValue(f"{name} is null at step {last}.")
+    if isinstance(final := curve[last], str):
+        raise _NoValue(f"{name} is null at step {last}. {final}".rstrip())
     for failure in (other for other in curves if other.startswith("failed/") and max(curves[other]) > last):
         raise _NoValue(f"The last {name} is from step {last}, and the run records {failure} after that.")
-    return curve[last]
+    return final

@@ -27,6 +27,7 @@ from equidyn.files import is_disk_full
 from equidyn.launch.signals import Interrupted, Signals
 from equidyn.models import read_checkpoint, restore_network
 from equidyn.monitor import run_probes
+from equidyn.nulls import merged
 from equidyn.objective import Objective
 from equidyn.probes.protocol import Metrics
 from equidyn.runs import (
@@ -34,6 +35,7 @@ from equidyn.runs import (
     META,
     START,
     Measurement,
+    NullWriter,
     RunFolder,
     check_has_weights,
     check_unused,
@@ -173,7 +175,7 @@ def measure_remaining(folder: Path, config: Mapping[str, Any], trust: bool) -> t
                 fresh = plan_probes(config["callbacks"], measurer.task, measurer.ranks)
                 probes = {plan.name: plan.probe for plan in fresh}
                 plans = [replace(plan, probe=probes[plan.name]) for plan in measurer.plans]
-                line = {name: v for metrics in measurer.measure(step, plans) for name, v in metrics.items()}
+                line = merged(*measurer.measure(step, plans))
                 measurement.append(step, epochs.get(step, saved.contents[step]["epoch"]), line)
     return len(files), [*earlier, measurement.number]
 
@@ -197,6 +199,7 @@ class _ContinuedMeasurement(Measurement):
 
     def __init__(self, folder: Path, record: Mapping[str, Any], number: int) -> None:
         self.folder, self._record, self.number = folder, dict(record), number
+        self._nulls = NullWriter(folder, number)
         self._write(status="running")
 
 

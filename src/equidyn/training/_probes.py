@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from equidyn.callbacks import ProbeCallback, publish
 from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_integer, check_number
+from equidyn.nulls import renamed
 from equidyn.objective import LossFn
 from equidyn.probes import TrackedSpectrum
 from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
@@ -95,7 +96,7 @@ class ProbePlan:
             f"so its own start with '{self.name}/'.",
             stacklevel=1,
         )
-        return {f"{self.name}/{name}": value for name, value in metrics.items()}
+        return renamed(metrics, lambda name: f"{self.name}/{name}")
 
 
 def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list[ProbePlan]:
@@ -356,5 +357,7 @@ class SectionCallback(ProbeCallback):
                 with self._stopping.best_weights(trainer.lightning_module):
                     metrics = self.measure_now(step)
             named = self.plan.named(metrics or {})
-            publish(trainer, {k if k.startswith("failed/") else f"best/{k}": v for k, v in named.items()})
+            publish(
+                trainer, renamed(named, lambda name: name if name.startswith("failed/") else f"best/{name}")
+            )
         self._is_best_due = False

@@ -24,6 +24,7 @@ from equidyn.errors import InputError
 from equidyn.files import replace_text, replacing
 from equidyn.launch.ranks import AlreadyFinished
 from equidyn.launch.signals import job_id, restarts
+from equidyn.nulls import merged
 from equidyn.runs import (
     CHECKPOINTS,
     META,
@@ -170,7 +171,7 @@ class RunRecord:
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
         """Append a line to metrics.jsonl and to the mirror. `metrics` includes the epoch."""
         if self._folder is not None:
-            values = dict(metrics)
+            values = merged(metrics)
             self._folder.append(step, int(values.pop("epoch")), values)
         if self._mirror is not None:
             self._mirror.log_metrics(metrics, step)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from equidyn.errors import InputError, MeasurementError, check_choice, check_integer
+from equidyn.nulls import explained
 from equidyn.objective import Objective, copy_batch, map_tensors
 from equidyn.probes.layers import named_modules, overridden, own_types
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
@@ -16,7 +17,7 @@ from equidyn.probes.symmetry._equivariance import check_symmetry, first_item, ga
 from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._point_averaging import PointAveraging
 from equidyn.probes.symmetry._slots import Call, Slots, Watched, check_slots, input_slots, output_slots
-from equidyn.probes.uncertainty import loss_stderr, mean_stderr
+from equidyn.probes.uncertainty import loss_stderr, mean_stderr, too_few
 from equidyn.symmetry import (
     Declared,
     EquivarianceGap,
@@ -29,6 +30,8 @@ from equidyn.symmetry import (
     named_group,
     plain_tensor,
 )
+
+_REASONS = {"*_stderr": too_few(2), "*_relative": "The loss is 0.", "*_centred": "The loss is 0."}
 
 
 @dataclass(frozen=True)
@@ -103,10 +106,11 @@ class NonEquivariantLoss:
             centred_stderr=centred.relative_stderr,
             floor_centred=centred.floor_relative,
         )
-        return gap_metrics("equivariance/loss", gap) | {
+        metrics = gap_metrics("equivariance/loss", gap, {}) | {
             "equivariance/averaged_loss": objective.mean(averaged),
             "equivariance/averaged_loss_stderr": loss_stderr(objective, averaged),
         }
+        return explained(metrics, _REASONS)
 
     def _on_points(self, objective: Objective, symmetry: PointSymmetry, module: nn.Module) -> Metrics:
         own = objective.batch_losses()
@@ -124,11 +128,11 @@ class NonEquivariantLoss:
                 centred_stderr=gap.relative_stderr,
                 floor_centred=gap.floor_relative,
             )
-            metrics |= gap_metrics(f"equivariance/{name}", gap)
+            metrics |= gap_metrics(f"equivariance/{name}", gap, {})
         for name, losses in (("averaged_loss", averaged), ("augmented_loss", augmented)):
             metrics[f"equivariance/{name}"] = sampled.mean(losses)
             metrics[f"equivariance/{name}_stderr"] = loss_stderr(sampled, losses)
-        return metrics
+        return explained(metrics, _REASONS)
 
     def _predictor(self, objective: Objective) -> nn.Module:
         modules = named_modules(objective.model)

@@ -7,20 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, check_integer
+from equidyn.nulls import explained, first_sentence, merged
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import LayerTypes, check_layer_types, has_action, named_modules, typed_layers
 from equidyn.probes.protocol import MemoryUse, Metrics, divisible
 from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._point_layers import LayerKinds, check_layer_kinds
 from equidyn.probes.symmetry._points import BatchGaps, PointMeasurement
-from equidyn.probes.uncertainty import log_stderr
+from equidyn.probes.uncertainty import log_stderr, too_few
 from equidyn.seeds import private_generator
 from equidyn.symmetry import (
     Declared,
@@ -46,53 +47,64 @@ from equidyn.symmetry import (
     rows_interact,
 )
 
-Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps | None]]]
+Estimators = dict[tuple[str, ...], Callable[[Tensor, int], Sequence[Gaps | str | None]]]
 """For the names of some quantities, the function that gives them on one batch of inputs. It is also told how
-many inputs came before."""
+many inputs came before. In place of a quantity that is undefined, it may give the reason."""
 
 
 @dataclass
 class _Measured:
-    """The whole model or one layer. `undefined` names the quantities that it lacks."""
+    """The whole model or one layer. `undefined` has the reason for each quantity that it lacks."""
 
     f: FieldMap
     estimators: Estimators
-    undefined: set[str] = field(default_factory=set)
+    undefined: dict[str, str] = field(default_factory=dict)
 
-    def gaps(self, x: Tensor, before: int, is_layer: bool) -> dict[str, Gaps | None]:
-        found: dict[str, Gaps | None] = {}
+    def gaps(self, x: Tensor, before: int, is_layer: bool) -> BatchGaps:
+        found: BatchGaps = {}
         for names, estimate in self.estimators.items():
-            found |= dict.fromkeys(names)
-            if self.undefined.issuperset(names):
-                continue
             try:
-                found.update(zip(names, estimate(x, before), strict=True))
-            except Undefined:
+                if not self.undefined.keys() >= set(names):
+                    found.update(zip(names, estimate(x, before), strict=True))
+            except Undefined as error:
                 if not is_layer:
                     raise
-                self.undefined.update(names)
-        if any(found.values()) and is_one_example(self.f, x):
-            return {name: gaps and replace(gaps, is_one_example=True) for name, gaps in found.items()}
+                self.undefined |= dict.fromkeys(names, first_sentence(error))
+            found |= {name: self.undefined[name] for name in names if name not in found}
+        known = {name: gaps for name, gaps in found.items() if isinstance(gaps, Gaps)}
+        if known and is_one_example(self.f, x):
+            return found | {name: replace(gaps, is_one_example=True) for name, gaps in known.items()}
         return found
 
 
-def gap_metrics(name: str, gap: EquivarianceGap | None) -> Metrics:
+_REASONS = {
+    "*_stderr": too_few(2, "independent inputs"),
+    "*_relative": "The output is 0.",
+    "*_centred": "The output is constant.",
+}
+
+
+def gap_metrics(name: str, gap: EquivarianceGap | None, reasons: str | Mapping[str, str]) -> Metrics:
     parts: tuple[str, ...] = ("stderr", "relative", "relative_stderr", "floor", "floor_relative")
     parts += ("centred", "centred_stderr", "floor_centred")
     names = {"absolute": name} | {part: f"{name}_{part}" for part in parts}
-    return {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
+    values = {metric: None if gap is None else getattr(gap, part) for part, metric in names.items()}
+    return explained(values, reasons)
 
 
 def mean_metrics(by_batch: Sequence[BatchGaps]) -> Metrics:
     """Each name's mean over all batches, with its suffixes. It is None if any batch's is."""
-    metrics: Metrics = {}
+    parts = []
     for name in dict.fromkeys(name for found in by_batch for name in found):
         every = [found[name] for found in by_batch if name in found]
-        known = [gaps for gaps in every if gaps is not None]
-        metrics |= gap_metrics(name, _gap_with_stderr(known) if len(known) == len(every) else None)
+        known = [gaps for gaps in every if isinstance(gaps, Gaps)]
+        is_whole, why = len(known) == len(every), next((text for text in every if isinstance(text, str)), "")
+        parts.append(
+            gap_metrics(name, _gap_with_stderr(known), _REASONS) if is_whole else gap_metrics(name, None, why)
+        )
         if largest := [gaps.largest for gaps in known if gaps.largest is not None]:
-            metrics[f"{name}_max"] = max(largest) if len(known) == len(every) else None
-    return metrics
+            parts.append(explained({f"{name}_max": max(largest) if is_whole else None}, why))
+    return merged(*parts)
 
 
 def check_symmetry(symmetry: object, **of_grids: object) -> None:
@@ -171,9 +183,9 @@ class InputProbe:
             return (self.input_fn or first_item)(copy_batch(objective.batches[index]))
 
         @torch.no_grad()
-        def measure(index: int) -> dict[str, Gaps | None]:
+        def measure(index: int) -> BatchGaps:
             nonlocal group
-            whole, found = input_of(index), dict[str, Gaps | None]()
+            whole, found = input_of(index), BatchGaps()
             inputs = {"": whole, **_layer_inputs(layers, run, whole)}
             for name, x in inputs.items():
                 if name not in measured:
@@ -183,7 +195,8 @@ class InputProbe:
                     measured[name] = _Measured(f, estimators(f, bool(name)))
                     group = group or f.group  # layers that declare no group take the model's
                     if name and self.layers is True and not has_action(layers[name]):
-                        measured[name].undefined.update(*measured[name].estimators)
+                        plain = "No group acts on this layer's channels."
+                        measured[name].undefined = dict.fromkeys(chain(*measured[name].estimators), plain)
                 one, prefix = measured[name], f"equivariance/{name}/" if name else "equivariance/"
                 examples, before = one.f.examples, starts[index] * len(x) // len(whole)
                 found |= {prefix + key: gaps for key, gaps in one.gaps(x, before, bool(name)).items()}
@@ -303,7 +316,7 @@ class Equivariance(InputProbe):
 
         return self.measure_gaps(objective, estimators, named_group(self.group) if self.group else None)
 
-    def _with_subgroup(self, f: FieldMap, x: Tensor) -> list[Gaps | None]:
+    def _with_subgroup(self, f: FieldMap, x: Tensor) -> list[Gaps | str]:
         matrices = [f.group.matrix(g) for g in f.group.grid_elements]
         on_grid = averaged(motion_gaps(f, x, matrices, self.margin, masked=False))
         try:
@@ -311,7 +324,7 @@ class Equivariance(InputProbe):
         except Undefined as error:
             name = f"equivariance/{self.name}"
             warnings.warn(f"{name} is null; {name}_on_grid is measured. {error}", stacklevel=1)
-            return [None, on_grid]
+            return [first_sentence(error), on_grid]
 
 
 @dataclass(frozen=True, kw_only=True)

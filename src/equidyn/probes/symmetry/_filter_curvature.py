@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from equidyn.curvature import Hessian
 from equidyn.linalg import Eigenpairs, length, top_eigenpairs
+from equidyn.nulls import explained
 from equidyn.objective import Objective, standard_error
 from equidyn.probes.curvature import HessianSpectrum
 from equidyn.probes.eigen import WarmStarted, check_solver, eigen_metrics, lanczos_memory
@@ -32,6 +33,7 @@ from equidyn.probes.uncertainty import (
     refuse_infinite,
     sqrt_stderr,
     student_quantile,
+    too_few,
 )
 from equidyn.symmetry import (
     FilterSplit,
@@ -261,7 +263,8 @@ class SymmetrySplit(WarmStarted):
                 metrics |= shares.gradient_shares(view)
                 metrics |= self._curvature(view, leaves, list(filters), shares)
         prefix = "split_scaled" if self.scaled else "split"
-        return {f"{prefix}/{name}": value for name, value in metrics.items()}
+        named = {f"{prefix}/{name}": value for name, value in metrics.items()}
+        return explained(named, _reasons(len(objective.batches)))
 
     def _curvature(
         self, view: Objective, leaves: Mapping[str, Tensor], layers: Sequence[str], shares: _Shares
@@ -317,6 +320,29 @@ class SymmetrySplit(WarmStarted):
             others = view.on_batches(i for i in batches if i % count != group)
             hessian = Hessian(others, self.finite_difference)
             yield sum(view.weights[group::count]), solve(hessian, self.k, self.tol, start=top.next_start())
+
+
+def _reasons(batches: int) -> dict[str, str]:
+    """Why a metric of `SymmetrySplit` is None, on so many batches."""
+    empty, is_few = "The filters have no such part.", batches < 3
+    unresolved = "The true gradient cannot be told from 0 on so few examples."
+    return {
+        "*/eigenvector_share_stderr": too_few(3) if is_few else "A solve for eigenvectors did not converge.",
+        "*_share*_stderr": too_few(3),
+        "*_stderr": too_few(2),
+        "*/weight_share": "The filters are 0.",
+        "*/gradient_share": "The gradient is 0.",
+        "*/gradient_share_debiased": "Taking out the noise needs at least 3 batches."
+        if is_few
+        else unresolved,
+        "*/noise_share": "The gradient is the same on all batches."
+        if batches > 1
+        else "Noise needs 2 batches.",
+        "*/eigenvector_share": "The top eigenvectors have no part in this layer.",
+        "*/coupling": "The Hessian maps the top equivariant eigenvector to 0.",
+        "*_max": empty,
+        "*_min": empty,
+    }
 
 
 def _change(split: FilterSplit, scale: float, equivariant: Tensor, breaking: Tensor) -> Tensor:

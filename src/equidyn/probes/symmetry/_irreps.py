@@ -13,6 +13,7 @@ from equidyn.curvature import Hessian
 from equidyn.errors import InputError, check_number
 from equidyn.linalg import to_host, top_eigenpairs
 from equidyn.linalg.blocks import BASIS, block_extremes
+from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.precision import widest_float
 from equidyn.probes.eigen import check_solver, eigen_metrics
@@ -33,10 +34,20 @@ from equidyn.probes.uncertainty import (
     mean_stderr,
     refuse_infinite,
     student_quantile,
+    too_few,
 )
 from equidyn.symmetry import IrrepSplit, PointGroup, exact_tensor
 
 _MAX_STEPS = 400
+_REASONS = {
+    "*_share_stderr": too_few(3),
+    "*_stderr": too_few(2),
+    "*/weight_share": "The filters are 0.",
+    "*/gradient_share": "The gradient is 0.",
+    "*/subgroup_next_distance": "The whole group survives.",
+    "*/coupling": "The Hessian is 0.",
+    "*/eig_*": "The filters have too few dimensions in this irrep.",
+}
 
 
 @dataclass(frozen=True)
@@ -167,7 +178,7 @@ class IrrepSpectrum:
             metrics |= self._subgroup(group, scope, own.tolist())
         metrics["subgroup_tol"] = self.subgroup_tol
         prefix = "irreps_scaled" if self.scaled else "irreps"
-        return {f"{prefix}/{name}": value for name, value in metrics.items()}
+        return explained({f"{prefix}/{name}": value for name, value in metrics.items()}, _REASONS)
 
     def _subgroup(self, group: PointGroup, scope: str, distances: Sequence[float]) -> Metrics:
         """The elements that are within a tolerance need not form a group, so whole subgroups are tested."""

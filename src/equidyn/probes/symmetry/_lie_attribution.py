@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError, MeasurementError, check_integer, check_number
+from equidyn.nulls import explained
 from equidyn.objective import Objective, copy_batch
 from equidyn.probes.layers import (
     LayerTypes,
@@ -21,7 +22,7 @@ from equidyn.probes.layers import (
 )
 from equidyn.probes.protocol import MemoryUse, Metrics, Pass, divisible
 from equidyn.probes.symmetry._equivariance import first_item
-from equidyn.probes.uncertainty import log_stderr, normal_stderr
+from equidyn.probes.uncertainty import log_stderr, normal_stderr, too_few
 from equidyn.seeds import private_generator
 from equidyn.symmetry import (
     MOTIONS,
@@ -151,7 +152,11 @@ class LieAttribution:
         for motion in motions:
             found = _summary([terms[motion] for terms, _ in by_batch])
             metrics |= {f"attribution/{motion}/{name}": value for name, value in found.items()}
-        return metrics | {"attribution/finite_difference": int(any(used for _, used in by_batch))}
+        metrics["attribution/finite_difference"] = int(any(used for _, used in by_batch))
+        rounding = "The Lie derivative is at the level of rounding."
+        return explained(
+            metrics, {"*_stderr": too_few(2, "examples"), "*/share": rounding, "*/residual": rounding}
+        )
 
     def _layer_types(self, model: nn.Module) -> dict[str, Sequence[Declared]]:
         modules = named_modules(model).items()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from equidyn.errors import InputError
+from equidyn.nulls import first_sentence
 from equidyn.objective import Objective, copy_batch, leaves, map_tensors
 from equidyn.precision import is_narrow, widened
 from equidyn.probes.symmetry._model_calls import as_a_pass
@@ -24,10 +25,10 @@ from equidyn.symmetry import (
     with_entries,
 )
 
-BatchGaps = dict[str, Gaps | None]
-"""One batch's gaps, by the metric's name."""
+BatchGaps = dict[str, Gaps | str | None]
+"""One batch's gaps by the metric's name, or the reason why it has none."""
 
-_Estimate = Callable[[PointMap, bool, int], Iterator[tuple[str, Mapping[str, Gaps] | None]]]
+_Estimate = Callable[[PointMap, bool, int], Iterator[tuple[str, Mapping[str, Gaps] | str]]]
 """From a function, whether it is a layer, and the batch's index, to each quantity's gaps by output."""
 
 
@@ -78,7 +79,7 @@ class PointMeasurement:
                     if part != "permutation":
                         raise
                     warnings.warn(f"equivariance/{quantity} is null. {error}", stacklevel=1)
-                    yield quantity, None
+                    yield quantity, first_sentence(error)
 
         return self._measure(objective, estimate, in_float64=False)
 
@@ -110,13 +111,13 @@ class PointMeasurement:
 
     def _of_batch(
         self, objective: Objective, run: Callable[[Any], Any], points: Points, estimate: _Estimate, index: int
-    ) -> Iterator[tuple[str, Gaps | None]]:
+    ) -> Iterator[tuple[str, Gaps | str]]:
         graphs, model = points.graphs.count, partial(call_on_points, run, points)
         f, quantities = PointMap(model, points), []
         for quantity, gaps in estimate(f, False, index):
             quantities.append(quantity)
             for output in dict.fromkeys(["", *points.outputs]):
-                yield _metric(output, quantity), gaps[output] if gaps else None
+                yield _metric(output, quantity), gaps if isinstance(gaps, str) else gaps[output]
         objective.count(f.calls * graphs / 3)
         if not self.layers:
             return
@@ -127,11 +128,12 @@ class PointMeasurement:
                 raise InputError(f"An output and a layer are both named {layer!r}. Rename the output.")
             if call is None:
                 linear = [name for name in quantities if "translation" not in name and "permut" not in name]
-                yield from ((_metric(layer, quantity), None) for quantity in linear)
+                reason = "It is unclear how the layer's inputs and outputs transform."
+                yield from ((_metric(layer, quantity), reason) for quantity in linear)
                 continue
             f = PointMap(partial(call_on_points, *call), call[1])
             for quantity, gaps in estimate(f, True, index):
-                yield _metric(layer, quantity), per_graph(gaps[""], graphs) if gaps else None
+                yield _metric(layer, quantity), gaps if isinstance(gaps, str) else per_graph(gaps[""], graphs)
             objective.count(f.calls * graphs / 3 / len(calls))  # together they are about one pass
 
 
