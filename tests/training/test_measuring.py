@@ -47,6 +47,19 @@ def test_each_default_probe_is_spaced_by_its_cost_unless_a_schedule_is_set():
     assert intervals(10_000, "callbacks.at_steps=[3]") == [None] * 6
 
 
+def test_typing_auto_gives_the_default_schedule():
+    assert intervals(300, "callbacks.every_n_steps=auto") == intervals(300)
+    config = resolve_config(["scale=paper", "callbacks.every_n_steps=auto"])["callbacks"]
+    assert (config["every_n_epochs"], config["budget"]) == (None, "auto")
+
+
+def test_a_key_that_follows_the_interval_gets_one_that_all_probes_keep():
+    follows = "checkpoint_every_n_steps=${callbacks.every_n_steps}"
+    assert resolve_config([follows])["checkpoint_every_n_steps"] == 50
+    assert intervals(300, follows) == [50] * 6
+    assert intervals(300, "callbacks.hessian.every_n_steps=${..every_n_steps}") == [50] * 6
+
+
 def test_skipping_idle_steps_changes_no_value_and_an_early_end_is_measured(run):
     keys = ["callbacks=none", "callbacks.update.enabled=true", "callbacks.every_n_steps=5"]
     keys += ["trainer.max_steps=11", "optimizer.schedule=constant"]

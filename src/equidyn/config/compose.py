@@ -32,10 +32,11 @@ from equidyn.config.yaml_files import (
     with_plain_numbers,
 )
 from equidyn.errors import InputError, check_choice, nearest
-from equidyn.schedules import RULES
+from equidyn.schedules import DEFAULT_INTERVAL, RULES
 
 _ORDER = ("data", "model", "callbacks", "logger", "experiment", "scale")  # as in train.yaml
 _PATH_KEY = re.compile(r"(.*[._])?(dir|path|file|folder)s?|data\.labels|init_from")
+_FOLLOWS_INTERVAL = re.compile(r"\$\{\s*(\.*callbacks\.|\.+)every_n_steps\s*\}")
 # Keys that follow from another. Setting one would change a label and not the thing, or be ignored.
 _DERIVED_KEYS = {
     "model.name": "model",
@@ -106,6 +107,7 @@ class Composer:
         for key, text in (_implied(typed) | typed).items():
             put(config, key, read_value(key, text, defaults.get(key)))
         check_content(config, "The config")
+        _settle_followed_interval(config)
         config = interpolate(config) if interpolated else config
         settle_classes(config, typed, {key for keys in given.values() for key in keys})
         if not interpolated:
@@ -210,7 +212,16 @@ def _implied(typed: Mapping[str, str]) -> dict[str, str]:
     rules = [f"callbacks.{rule}" for rule in RULES]
     if any(typed.get(key, "null") != "null" for key in rules):  # a typed schedule holds, without a budget
         implied |= dict.fromkeys([*rules, "callbacks.budget"], "null")
+    if _unquoted(typed.get("callbacks.every_n_steps", "")) == "auto":  # a budget of null would undo it
+        implied["callbacks.budget"] = "auto"
     return implied
+
+
+def _settle_followed_interval(config: dict[str, Any]) -> None:
+    """A key that follows `callbacks.every_n_steps` needs a number, and the probes to keep to it."""
+    values = dict(entries(config))
+    if values.get("callbacks.every_n_steps") == "auto" and _FOLLOWS_INTERVAL.search(str(values)):
+        put(config, "callbacks.every_n_steps", values.get("callbacks.auto_interval", DEFAULT_INTERVAL))
 
 
 def read_value(key: str, text: str, default: object = None) -> Any:
