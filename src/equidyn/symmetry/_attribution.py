@@ -9,6 +9,7 @@ One backward pass from a direction u of the output gives <u, term> for all layer
 <gradient, L a> over what enters the layer, minus that over what leaves it.
 """
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -311,9 +312,11 @@ def _shape(activation: Activation) -> tuple[int, ...] | str:
 def _check_grids(tokens: Tokens, x: Tensor) -> None:
     size = tuple(x.shape[2:])
     for grid in tokens.grids:
-        # Patches may leave over less than one more patch.
-        if len(grid) != len(size) or any(
-            abs(n - g * size[0] / grid[0]) >= size[0] / grid[0] for n, g in zip(size, grid, strict=True)
+        # Overlap and padding change all axes alike, and each may leave over less than one more step.
+        steps = (size[0] / grid[0], *range(1, math.ceil(size[0] / grid[0]) + 1))
+        if len(grid) != len(size) or not any(
+            all(abs(n - size[0] - (g - grid[0]) * step) < step for n, g in zip(size, grid, strict=True))
+            for step in steps
         ):
             raise InputError(
                 f"The token grid {grid} does not have the proportions of inputs of {size} pixels. "

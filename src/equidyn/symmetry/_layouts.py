@@ -5,9 +5,10 @@ on longer inputs, to see which axes grow and by how much. Tokens are declared.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -97,9 +98,14 @@ class Layouts:
         """The layouts of what passes between the layers. An activation whose layout is unclear has none."""
         found: dict[Activation, Layout] = {}
         computed = set[Activation]()  # and not only rearranged
+        strides: dict[Grid, float] = {}  # of the declared grids
         for layer in trace.layers:
             for activation in layer.outputs:
                 if layout := self._layout(activation, layer, found, computed):
+                    if layout.grid in self._declared:
+                        if layout.grid not in strides:
+                            strides[layout.grid] = self._declared_stride(layout, activation, layer, found)
+                        layout = replace(layout, stride=strides[layout.grid])
                     found[activation] = layout
                 if not layer.only_rearranges:
                     computed.add(activation)
@@ -109,6 +115,26 @@ class Layouts:
         """Whether it has two axes beside the examples."""
         key = activation.key
         return key in self._shapes and len(self._shapes[key]) == 3 and self._batch_axis(key) is not None
+
+    def _declared_stride(
+        self, layout: Layout, made: Activation, first: Layer, found: Mapping[Activation, Layout]
+    ) -> float:
+        """From the `first` layer that has this grid, since patches may overlap or leave pixels over."""
+        grid, sources = layout.grid, [a for a in dict.fromkeys(first.inputs) if a in found and found[a].axes]
+        if len(sources) == 1 and (source := found[sources[0]]).grid[0] >= grid[0]:
+            if first.stride:
+                return source.stride * first.stride
+            stops_growing = sources[0].key in self._grown and made.key not in self._grown
+            if stops_growing and first.operations == ["getitem"] and made.key in self._longer[0]:
+                return source.stride  # a crop
+        if self._size % grid[0]:
+            warnings.warn(
+                f"The grid {grid} does not divide inputs of {self._size} pixels, and no module gives its "
+                f"stride. The terms under translation take it to be {self._declared[grid]:.3g} pixels. If "
+                "patches leave pixels over, crop the inputs.",
+                stacklevel=1,
+            )
+        return self._declared[grid]
 
     def _layout(
         self,

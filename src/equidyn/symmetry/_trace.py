@@ -38,6 +38,7 @@ class Layer:
 
     Attributes:
         module: The name of that module, or of the one whose own code has the operation.
+        stride: That module's own, if it subsamples every axis alike, as a convolution or a pooling does.
         operations: The names of the torch functions that it applies to the input.
         inputs: What it takes from other layers.
         outputs: What other layers take from it.
@@ -46,6 +47,7 @@ class Layer:
     module: str
     is_module: bool
     has_weights: bool
+    stride: int | None = None
     operations: list[str] = field(default_factory=list)
     inputs: list["Activation"] = field(default_factory=list)
     outputs: list["Activation"] = field(default_factory=list)
@@ -224,6 +226,7 @@ class Recorder(TorchFunctionMode):
                 continue
             call = operation.call
             new = Layer(call.name, call.is_innermost, call.is_innermost and call.has_weights)
+            new.stride = _stride(self._modules[call.name]) if call.is_innermost else None
             layer = layer_of[node] = layers.setdefault(call if call.is_innermost else operation, new)
             name = operation.name or node.name().partition("Backward")[0].rpartition(":")[2]
             if name not in layer.operations:
@@ -237,6 +240,12 @@ class Recorder(TorchFunctionMode):
                         producer.outputs.append(activation)
         layer_of[end[0]].outputs.append(self._activations[end])
         return Trace(x, y, list(layers.values()), crossings, self._activations[start], self._activations[end])
+
+
+def _stride(module: nn.Module) -> int | None:
+    stride = getattr(module, "stride", None)
+    strides: Sequence[Any] = stride if isinstance(stride, tuple | list) and stride else [stride]
+    return strides[0] if all(type(one) is int and one == strides[0] for one in strides) else None
 
 
 def _tensors(values: Any) -> list[Tensor]:

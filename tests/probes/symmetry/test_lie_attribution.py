@@ -341,6 +341,37 @@ def test_tokens_that_fit_no_declared_grid_are_refused(tokens):
         attribute(with_tokens(lambda net, t: net.norm(t)), torch.randn(2, 1, 4, 5), **tokens)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "padding", "size"), [(4, 0, (18, 19)), (8, 0, (20, 48)), (7, 3, (14, 14))]
+)
+def test_patches_may_overlap_or_leave_pixels_over(kernel, padding, size):
+    def of_fixed_size(net, x):
+        assert x.shape[2:] == size
+        return net.embed(x).flatten(2).mT.tanh().mean(1)
+
+    embed, x = nn.Conv2d(1, 3, kernel, 4, padding), torch.randn(2, 1, *size)
+    as_tokens = attribute(Net(of_fixed_size, embed=embed), x, "invariant", token_grid=embed(x).shape[2:])
+    as_map = attribute(Net(lambda net, x: net.embed(x).tanh().mean((2, 3)), embed=embed), x, "invariant")
+    assert by_layer(as_tokens, "translation") == pytest.approx(
+        {name: by_layer(as_map, "translation").get(name, 0) for name in by_layer(as_tokens, "translation")},
+        abs=1e-9,
+    )
+
+
+def test_a_declared_crop_keeps_the_stride():
+    model = Net(lambda net, x: net.a(x)[..., 2:6, 2:6].tanh().mean((2, 3)), a=pointwise(3))
+    border = Net(lambda net, x: net.a(x)[..., 2:-2, 2:-2].tanh().mean((2, 3)), a=model.a)
+    x = torch.randn(2, 4, 8, 8)
+    shares = by_layer(attribute(model, x, "invariant", token_grid=(4, 4)), "translation")
+    assert shares == pytest.approx(by_layer(attribute(border, x, "invariant"), "translation"), abs=1e-9)
+
+
+def test_a_stride_that_has_to_be_guessed_is_stated():
+    model = Net(lambda _, x: nn.functional.avg_pool2d(x, 4).flatten(2).tanh().mean(2))
+    with pytest.warns(UserWarning, match="take it to be 4.5 pixels"):
+        attribute(model, torch.randn(2, 2, 18, 18), "invariant", token_grid=(4, 4))
+
+
 def test_a_grid_with_rows_and_columns_swapped_is_refused():
     with pytest.raises(InputError, match="proportions"):
         attribute(with_tokens(lambda _, t: t), torch.randn(2, 1, 4, 5), token_grid=(5, 4), prefix_tokens=1)
