@@ -119,7 +119,7 @@ class Ragged(Graphs):
             renamed = order.argsort()[values.long()].to(values.dtype).where(values >= 0, values)
             return renamed if self._is_edge_list(name, values) else renamed[order]
         level = self._level(name, kind or INVARIANT, values)
-        if kind is None and level not in ("node", "graph") and self._may_hold_nodes(values):
+        if kind is None and self._may_hold_nodes(values, level):
             raise UnclearRows(_may_hold_nodes(name))
         if level is None and name not in self._per:
             _refuse_later_node_axis(name, kind, values.shape, len(order), self._dim)
@@ -129,22 +129,41 @@ class Ragged(Graphs):
         return values[:, order] if _is_pairwise(name, kind, values.shape, self._per, self._dim) else values
 
     def _is_edge_list(self, name: str, values: Tensor) -> bool:
-        """As opposed to a table of neighbours, with one row a node."""
+        """As opposed to each node's parent or neighbours, with one row a node.
+
+        Edges that are laid out like the nodes can be permuted with them, unless some are said to stay.
+        """
         if name in self._per:
             return self._per[name] != "node"
-        return values.ndim == 1 or len(values) != len(self._nodes) or bool(_NODE_INDICES.search(name))
+        if len(values) != len(self._nodes) or _NODE_INDICES.search(name):
+            return True
+        return _are_ends_of_edges(values, self._per) or not self._stays_within(self._nodes, values)
 
-    def _may_hold_nodes(self, values: Tensor) -> bool:
+    def _may_hold_nodes(self, values: Tensor, level: str | None) -> bool:
         if not _is_integer(values) or not values.numel() or values.min() < -1:
             return False
         largest = int(values.max())
-        reaches_last_graph = 0 < largest < len(self._nodes) and self._nodes[largest] == self._nodes[-1]
-        return bool(reaches_last_graph) and (self.count > 1 or not self._edges)
+        if not (0 < largest < len(self._nodes) and self._nodes[largest] == self._nodes[-1]):
+            return False
+        if self.count == 1:  # a label for each node looks the same as a node's number
+            is_table = level == "node" and _is_neighbour_table(values, len(self._nodes))
+            return not self._edges and (is_table or level not in ("node", "graph"))
+        if level not in ("node", "graph"):
+            return True
+        graphs = self._nodes if level == "node" else torch.arange(self.count, device="cpu")
+        return len(values) == len(graphs) and self._stays_within(graphs, values)
+
+    def _stays_within(self, graphs: Tensor, values: Tensor) -> bool:
+        """Whether each row holds only nodes of its own graph, and negative numbers as padding."""
+        rows = values.cpu().long().reshape(len(graphs), -1)
+        is_own = self._nodes[rows.clamp(0, len(self._nodes) - 1)] == graphs[:, None]
+        return bool(((is_own & (rows < len(self._nodes))) | (rows < 0)).all())
 
     def _level(self, name: str, kind: Kind, values: Tensor) -> str | None:
         rows = len(values) if values.ndim > len(kind.last_axes(self._dim)) else 0
         fits = {"node": rows == len(self._nodes), "edge": rows in self._edges, "graph": rows == self.count}
-        if fits["node"] and values.shape[1:2] == (rows,) and self._per.get(name, "edge") == "edge":
+        is_square = fits["node"] and values.shape[1:2] == (rows,)
+        if is_square and self._per.get(name, "graph" if _is_cell(name, kind) else "edge") == "edge":
             return "node"  # its second axis may run over the nodes too
         if name in self._per:
             fits["graph"] = rows > 0 and rows % self.count == 0
@@ -160,6 +179,8 @@ class Ragged(Graphs):
                 return "graph" if values.numel() == self.count * self._dim**2 else None
             if values.numel() in (self.count * self._dim, self.count * self._dim**2):
                 return "graph"
+        if fits["edge"] and fits["graph"] and self._edges[rows].tolist() == list(range(rows)):
+            fits["edge"] = False  # one edge or root in each graph, so the two readings agree
         levels = [level for level in LEVELS if fits[level]]
         if "node" in levels and (kind.name == "position" or self.count == len(self._nodes)):
             return "node"
@@ -229,9 +250,11 @@ class Dense(Graphs):
         order = order.to(values.device)
         examples = torch.arange(self.count, device=values.device)[:, None]
         if holds_nodes:
-            renamed = order.argsort(dim=1)[examples, values.long().flatten(1)].view(values.shape)
-            values = renamed.to(values.dtype).where(values >= 0, values)
-            if level != "node" and (level or values.ndim == 2 or _NODE_INDICES.search(name)):
+            renamed = order.argsort(dim=1)[examples, values.long().reshape(self.count, -1)]
+            values = renamed.view(values.shape).to(values.dtype).where(values >= 0, values)
+            if level != "node" and (
+                level or _NODE_INDICES.search(name) or _are_ends_of_edges(values[0], self._per)
+            ):
                 return values
         if is_shared or axes[1:2] != (self._nodes,):
             if kind is None and not holds_nodes and len(axes) > 1 and self._may_hold_nodes(values):
@@ -239,6 +262,8 @@ class Dense(Graphs):
             if not level:
                 _refuse_later_node_axis(name, kind, values.shape[1:], self._nodes, self._dim)
             return values
+        if kind is None and not level and _is_neighbour_table(values.flatten(0, 1), self._nodes):
+            raise UnclearRows(_may_hold_nodes(name))
         if _is_pairwise(name, kind, values.shape[1:], self._per, self._dim):
             return values[examples, order].transpose(1, 2)[examples, order].transpose(1, 2).contiguous()
         if not level and name.startswith("edge") and self._nodes > 1:
@@ -289,6 +314,18 @@ def _is_dense_tensor(name: str, kind: Kind | None, values: Any, nodes: int) -> b
             "'invariant' if the model does not use it."
         )
     return False
+
+
+def _are_ends_of_edges(numbers: Tensor, per: Mapping[str, str]) -> bool:
+    return numbers.ndim == 1 and "edge" in per.values()
+
+
+def _is_neighbour_table(rows: Tensor, nodes: int) -> bool:
+    """Whether `[rows, k]` holds most of the numbers below `nodes`, and no larger ones."""
+    if not _is_integer(rows) or rows.ndim != 2 or not 1 < rows.shape[1] < nodes:
+        return False
+    numbers = [number for number in rows.cpu().unique().tolist() if number >= 0]
+    return len(numbers) > max(2, nodes / 2) and numbers[-1] < nodes
 
 
 def _may_hold_nodes(name: str) -> str:

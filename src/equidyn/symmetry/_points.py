@@ -17,7 +17,7 @@ from equidyn.symmetry._groups import exact_tensor
 from equidyn.symmetry._point_kinds import Kind, Motion
 
 _GROUPS = ("so2", "o2", "se2", "e2", "so3", "o3", "se3", "e3")
-_GEOMETRY = re.compile(r"cell|lattice|shifts|edge_vec(tors)?")
+_GEOMETRY = re.compile(r"(.*\.)?(cell|lattice|shifts|edge_vec(tors)?)")
 
 
 @dataclass(frozen=True)

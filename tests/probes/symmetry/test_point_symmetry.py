@@ -302,11 +302,20 @@ def test_rows_that_cannot_be_told_apart_give_null_until_they_are_declared():
     ring = {"a": torch.arange(6), "b": torch.tensor([1, 2, 0, 4, 5, 3]), "w": torch.randn(6)}
     batch = {"pos": torch.randn(6, 3), "batch": torch.arange(6) // 3} | ring
     inputs = {"pos": "position", "a": "node_index", "b": "node_index"}
+    assert_exact(errors(PointSymmetry("e3", inputs, "invariant"), model, batch))  # the edges go along
     with pytest.warns(UserWarning, match="permutation_error is null. 'w' has 6 rows"):
-        found = errors(PointSymmetry("e3", inputs, "invariant"), model, batch)
+        found = errors(PointSymmetry("e3", inputs, "invariant", per={"a": "edge"}), model, batch)
     assert found["permutation_error"] is None
     assert found["error"] < 1e-10
     assert_exact(errors(PointSymmetry("e3", inputs, "invariant", per={"w": "edge"}), model, batch))
+
+    def on_dense(b):
+        return b["w"] * (b["pos"].take_along_dim(b["a"][..., None], 1) - b["pos"].mean(1, True)).norm(dim=2)
+
+    dense = {"pos": torch.randn(2, 4, 3), "a": torch.randint(4, (2, 4)), "w": torch.randn(2, 4)}
+    for per in ({}, {"w": "edge", "output": "edge"}):
+        symmetry = PointSymmetry("e3", {"pos": "position", "a": "node_index"}, "invariant", per=per)
+        assert_exact(errors(symmetry, on_dense, dense))
 
 
 @pytest.mark.parametrize(
@@ -334,6 +343,41 @@ def test_a_permutation_that_might_leave_something_behind_is_null(index, extra, m
             PointSymmetry("e3", {"pos": "position"}, "position", index), lambda b: b["pos"], batch | extra
         )
     assert found["permutation_error"] is None
+
+
+@pytest.mark.parametrize("key", ["nearest", "parent", "root"])
+@pytest.mark.parametrize("layout", ["ragged", "dense", "cloud"])
+def test_numbers_of_nodes_in_a_row_for_each_node_or_graph_are_renumbered(layout, key):
+    graphs = 1 if layout == "cloud" else 2
+    pos = torch.randn(graphs, 7, 3)
+    nearest = torch.cdist(pos, pos).argsort(2)[..., 1:4]
+    links = {"nearest": nearest, "parent": nearest[..., 0], "root": torch.tensor([1, 4][:graphs])}[key]
+
+    def model(b):
+        """Each node's distance from the nodes that it links to, or from its graph's root."""
+        x, rows = b["pos"].view(graphs, 7, 3), b[key].view(graphs, 1 if key == "root" else 7, -1) % 7
+        gaps = x[torch.arange(graphs)[:, None, None], rows] - x[:, :, None]
+        return gaps.norm(dim=3).sum(2).view(*b["pos"].shape[:-1], 1)
+
+    batch = {"pos": pos, key: links, "y": torch.randn(graphs)}
+    if layout != "dense":
+        links = links + 7 * torch.arange(graphs).view(-1, *[1] * (links.ndim - 1))
+        batch |= {"pos": pos.flatten(0, 1), "batch": torch.arange(7 * graphs) // 7}
+        batch[key] = links if key == "root" else links.flatten(0, 1)
+    assert_exact(errors(PointSymmetry("e3", {"pos": "position", key: "node_index"}, "scalar"), model, batch))
+    if layout == "ragged" or key == "nearest":  # the others cannot be told from labels
+        with pytest.warns(UserWarning, match=f"'{key}' may hold the numbers of nodes"):
+            found = errors(PointSymmetry("e3", {"pos": "position"}, "scalar"), model, batch)
+        assert found["permutation_error"] is None
+
+
+@pytest.mark.parametrize("key", ["cell", "basis"])
+def test_the_cell_of_three_atoms_is_not_permuted_with_them(key):
+    symmetry = PointSymmetry(
+        "o3", {"pos": "position", key: "cell"}, {"fractions": "invariant"}, per={"fractions": "node"}
+    )
+    batch = molecules([3]) | {key: torch.randn(3, 3)}
+    assert_exact(errors(symmetry, lambda b: b["pos"] @ b[key].inverse(), batch))
 
 
 @pytest.mark.parametrize("is_dense", [False, True])
@@ -678,6 +722,45 @@ def test_arguments_that_the_loss_derives_from_the_positions_move_too_or_are_refu
     assert abs(measure(probe, graph_sums, molecules(), loss=partial(loss, lambda gaps: gaps))["loss"]) < 1e-10
     with pytest.raises(InputError, match="changes with the input, but not as a declared input does"):
         measure(probe, graph_sums, molecules(), loss=partial(loss, torch.tanh))
+
+
+def test_an_argument_is_not_rotated_for_its_name_alone():
+    class Extent(nn.Linear):
+        def forward(self, pos, cell):
+            return super().forward((pos @ cell).norm(dim=2)).sum(1)
+
+    def on_orbits(loss):
+        symmetry = PointSymmetry("o3", {"pos": "position", "cell": "cell"}, "invariant", index=None)
+        batch = {"pos": torch.randn(2, 5, 3), "cell": torch.randn(2, 3, 3)}
+        probe = probes.NonEquivariantLoss(symmetry=symmetry, samples=2)
+        return measure(probe, Extent(5, 1), batch, loss=lambda *both: loss(*both).square().mean())[
+            "loss_on_orbits"
+        ]
+
+    assert abs(on_orbits(lambda f, b: f(b["pos"] @ b["cell"].inverse(), b["cell"]))) < 1e-10
+    scales, turn = torch.tensor([1.0, 2, 4]), torch.from_numpy(Rotation.random(random_state=0).as_matrix())
+    with pytest.raises(InputError, match="'pos' changes with the input, but not as a declared input does"):
+        on_orbits(lambda f, b: f(b["pos"] / scales, scales.diag()))
+    # Noise and augmentation hide the motion. Positions that stayed would give exactly 0 here.
+    assert on_orbits(lambda f, b: f(b["pos"] + torch.randn(2, 5, 3), scales.diag())) > 1e-6
+    assert on_orbits(lambda f, b: f(b["pos"] @ turn, scales.diag())) > 1e-6
+
+
+def test_an_undeclared_output_is_named_if_the_loss_uses_it():
+    probe = probes.NonEquivariantLoss(
+        symmetry=PointSymmetry("o3", {"pos": "position"}, {"energy": "scalar"}), samples=2
+    )
+    model = EGNN(lambda pos, _: pos[:, 0] ** 2)
+    hooked = Function(lambda b: model.train()(b))
+    hooked.inner = model
+    with pytest.warns(UserWarning, match=r"uses the outputs \['forces'\], which are not declared"):
+        measure(probe, hooked, molecules(), loss=mse)
+    assert (
+        measure(probe, hooked, molecules(), loss=lambda f, b: f(b)["energy"].square().mean())[
+            "loss_on_orbits"
+        ]
+        > 0
+    )
 
 
 def test_a_forward_fn_that_the_averaged_module_cannot_follow_is_refused():

@@ -1,5 +1,6 @@
 """The losses of a model of points under random rotations and reflections, and of its mean over them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from equidyn.objective import Objective, map_tensors
+from equidyn.objective import Objective, copy_batch, map_tensors
 from equidyn.probes.layers import overridden
 from equidyn.probes.symmetry._model_calls import as_a_pass
 from equidyn.probes.symmetry._points import call_on_points, model_input
-from equidyn.probes.symmetry._slots import Call, Slot, Slots, Watched, check_slots, input_slots, output_slots
+from equidyn.probes.symmetry._slots import (
+    Call,
+    Slot,
+    Slots,
+    Watched,
+    are_close,
+    check_slots,
+    input_slots,
+    output_slots,
+    used_outputs,
+)
 from equidyn.seeds import private_generator
 from equidyn.symmetry import Kind, Motion, Points, PointSymmetry, entries, with_entries
 
@@ -60,7 +71,7 @@ class PointAveraging:
         def measure(index: int) -> tuple[float, float]:
             nonlocal slots, points, keeps_graph
             points, keeps_graph = model_input(self.symmetry, self.input_fn, objective.batches[index]), False
-            locate = partial(self._slots, objective, objective.batches[index], points, forward)
+            locate = partial(self._slots, objective, index, points, forward)
             slots = as_a_pass(objective, index, locate)
             objective.count(2 / 3 if self.forward_fn is None else 4 / 3, index)
             drawn = points.draw(
@@ -74,8 +85,8 @@ class PointAveraging:
             found = view.divide(measure)
         return [augmented for augmented, _ in found], [averaged for _, averaged in found]
 
-    def _slots(self, objective: Objective, batch: Any, points: Points, forward: Callable[..., Any]) -> Slots:
-        model = objective.model
+    def _slots(self, objective: Objective, index: int, points: Points, forward: Callable[..., Any]) -> Slots:
+        model, batch = objective.model, objective.batches[index]
 
         def caller(x: Any) -> Any:
             if self.forward_fn:
@@ -97,11 +108,12 @@ class PointAveraging:
         move, back = _moves(points, motion)
         own, moved = watch(points.x), watch(points.moved(motion))
         declared = {k: x for k, x in points.read_inputs(points.x).items() if not points.inputs[k].is_constant}
-        inputs = input_slots(own, moved, declared, move)
+        inputs = input_slots(own, moved, declared, move, partial(watch, points.x))
         if self.forward_fn is None:
             outputs, paths = points.read_outputs(own.result), points.output_paths(own.result)
-            return Slots(inputs, [Slot(paths[key], key, tuple(range(y.ndim))) for key, y in outputs.items()])
-        found = output_slots(own.result, points.read_outputs(own.output))
+            found = [Slot(paths[key], key, tuple(range(y.ndim))) for key, y in outputs.items()]
+        else:
+            found = output_slots(own.result, points.read_outputs(own.output))
         if not found and isinstance(own.result, Tensor):  # such as the atoms' energies, before their sum
             found = [Slot("", "<invariant>", tuple(range(own.result.ndim)))]
         slots = Slots(inputs, found)
@@ -109,8 +121,28 @@ class PointAveraging:
         def run() -> dict[str, Tensor]:
             return points.read_outputs(call_on_points(caller, points, points.x))
 
-        check_slots(slots, self.module, forward, run, points.read_outputs(moved.output), move, back)
+        if self.forward_fn:
+            check_slots(slots, self.module, forward, run, points.read_outputs(moved.output), move, back)
+        if not index and (others := _other_moving_outputs(own, moved, slots)):
+            loss = partial(objective.loss_fn, model, copy_batch(batch))
+            if used := used_outputs(self.module, forward, loss, others):
+                warnings.warn(
+                    f"The loss uses the outputs {used}, which are not declared. They are not averaged, so "
+                    "the non-equivariant loss leaves out their part. Add them to the symmetry's outputs.",
+                    stacklevel=1,
+                )
         return slots
+
+
+def _other_moving_outputs(own: Watched, moved: Watched, slots: Slots) -> list[str]:
+    """The paths in the module's result that have no slot, and change when the input is moved."""
+    after, averaged = entries(moved.result), {slot.path for slot in slots.outputs}
+    return [
+        path
+        for path, y in entries(own.result).items()
+        if path not in averaged and isinstance(y, Tensor) and y.is_floating_point()
+        if not are_close(y, after.get(path))
+    ]
 
 
 def _moves(points: Points, motion: Motion) -> tuple[Callable[[str, Tensor], Tensor], ...]:

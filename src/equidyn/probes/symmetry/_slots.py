@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.errors import InputError
-from equidyn.objective import map_tensors
+from equidyn.objective import map_tensors, nodes_of
 from equidyn.symmetry import entries, with_entries
 
 Move = Callable[[str, Tensor], Tensor]
@@ -149,10 +149,18 @@ class Watched:
         return cls(*calls[0], output)
 
 
-def input_slots(own: Watched, moved: Watched, declared: Mapping[str, Tensor], move: Move) -> list[Slot]:
-    """The arguments that change like a declared input when the input is moved, or else are named like one.
+def input_slots(
+    own: Watched,
+    moved: Watched,
+    declared: Mapping[str, Tensor],
+    move: Move,
+    again: Callable[[], Watched] | None = None,
+) -> list[Slot]:
+    """The arguments that change like a declared input when the input is moved.
 
-    The key of any other that `move` explains, such as a vector along each edge, is its path.
+    The key of any other that `move` explains, such as a vector along each edge, is its path. A name alone
+    counts only where the caller hides the motion, by noise or by a rotation of its own. `again()` watches the
+    unmoved input once more, to find noise.
     """
     slots = []
     for path, values in own.arguments.items():
@@ -162,11 +170,16 @@ def input_slots(own: Watched, moved: Watched, declared: Mapping[str, Tensor], mo
         named = [
             key for key, x in declared.items() if f".{path}".endswith(f".{key}") and x.shape == values.shape
         ]
-        slot = Slot(path, named[0], tuple(range(values.ndim))) if named else None
-        if not are_close(values, after):
+        by_name = Slot(path, named[0], tuple(range(values.ndim))) if named else None
+        if are_close(values, after):  # zeros move with the input, and fractional coordinates do not
+            slot = by_name if by_name and _explains(by_name, values, after, move) else None
+        else:
             shapes = {key: declared[key].shape for key in (*named, *declared)} | {path: values.shape}
             options = (one for key, shape in shapes.items() for one in _layouts(path, values, key, shape))
-            slot = next((one for one in options if _explains(one, values, after, move)), slot)
+            slot = next((one for one in options if _explains(one, values, after, move)), None)
+            if slot is None and by_name and after is not None and again:
+                is_rotated = are_close(values.norm(dim=-1), after.norm(dim=-1))
+                slot = by_name if is_rotated or not are_close(values, again().arguments.get(path)) else None
             if slot is None:
                 raise InputError(
                     f"The module's argument {path!r} changes with the input, but not as a declared input "
@@ -246,6 +259,26 @@ def check_slots(
                 "that averaging the module would not follow. Move that step into a module that loss_fn "
                 "calls, and name it as module."
             )
+
+
+def used_outputs(
+    module: nn.Module, forward: Callable[..., Any], loss: Callable[[], Tensor], paths: list[str]
+) -> list[str]:
+    """Those of these `paths` in the module's result on which `loss()` depends, as far as autograd shows."""
+    copies: list[tuple[str, Tensor]] = []
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        found = entries(result)
+        own = {path: found[path].clone() for path in paths if getattr(found.get(path), "grad_fn", None)}
+        copies.extend(own.items())
+        return with_entries(result, own, in_place=any(result is one for one in (*args, *kwargs.values())))
+
+    # A loss that differentiates by one of them cannot do so by its copy.
+    with _replaced_forward(module, marked), suppress(RuntimeError):
+        nodes = nodes_of([loss()])
+        return list(dict.fromkeys(path for path, copy in copies if copy.grad_fn in nodes))
+    return []
 
 
 def are_close(first: Tensor, second: Tensor | None) -> bool:
