@@ -24,9 +24,9 @@ def test_all_callbacks_run_every_probe_without_a_failure(two_runs):
 
 
 def test_the_probes_share_one_budget_unless_a_schedule_is_typed():
-    assert sum(
-        plan.long_budget for plan in plans("callbacks.auto_interval=9", *UNSPACED).values()
-    ) == pytest.approx(0.2)
+    shared = {name: plan.long_budget for name, plan in plans("callbacks.auto_interval=9", *UNSPACED).items()}
+    assert sum(shared[name] for name in DEFAULTS if name not in CHEAP) == pytest.approx(0.2)
+    assert (shared["hessian"], shared["tracked"]) == pytest.approx((0.2 * 12 / 27, 0.2 * 12 / 42))
     assert sum(plan.schedule.budget for plan in plans("callbacks.budget=0.3").values()) == pytest.approx(0.3)
     typed = plans("callbacks.per_decade=4", "callbacks.hessian.every_n_epochs=2")
     assert (typed["sharpness"].schedule, typed["sharpness"].long_budget) == (Schedule(per_decade=4), None)

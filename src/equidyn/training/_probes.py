@@ -111,10 +111,13 @@ def plan_probes(settings: Mapping[str, Any], task: Task, ranks: int = 1) -> list
     for name, section in settings.items():
         if isinstance(section, Mapping) and (probe := _build_probe(name, section, task)) is not None:
             probes[name] = probe
-    shares = sum(settings[name].get("share", 1) for name in probes)
+    shares = {name: settings[name].get("share", 1) for name in probes}
+    # The default budget thins a schedule that was asked for. The cheap probes must not thin it further.
+    is_default = settings["budget"] == "auto"
+    on_top = {name for name, probe in probes.items() if is_default and ProbeInfo(probe).of_few_batches}
     plans, owners = [], dict[str, str]()
     for name, probe in probes.items():
-        share = settings[name].get("share", 1) / shares
+        share = shares[name] / sum(shares[other] for other in probes if name in on_top or other not in on_top)
         if "measurements" in settings[name]["auto"]:  # that limits its work, and the budget is only a ceiling
             share = 1
         try:
