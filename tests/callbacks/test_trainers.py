@@ -161,6 +161,15 @@ def test_weights_that_are_registered_anew_in_mid_run_are_measured(
     assert not any(name.startswith("failed/") for name in trainer.callback_metrics)
 
 
+@pytest.mark.parametrize("others", [[], [probes.LayerNorms]])
+def test_the_last_steps_curvature_is_not_logged_as_the_averages(train, others):
+    callback = ProbeCallback([probes.UpdateCurvature(), *(make() for make in others)], loss_fn)
+    logger = train([stock.WeightAveraging(), callback]).logger
+    assert logger.curve("update/norm")[-1][1] > 0
+    assert not logger.curve("final/update/norm")
+    assert len(logger.curve("final/norms/weight")) == len(others)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("schedule", [{"every_n_epochs": 1}, {}])
 @pytest.mark.parametrize("stops_early", [False, True])

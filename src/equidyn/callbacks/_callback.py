@@ -50,6 +50,7 @@ from equidyn.monitor import (
 from equidyn.nulls import null_reasons, renamed
 from equidyn.objective import LossFn, Objective, WeightFn, count_examples, fingerprint, gathered, world_size
 from equidyn.probes import Metrics, Probe
+from equidyn.probes.protocol import ProbeInfo
 from equidyn.schedules import DEFAULT_INTERVAL, Schedule
 
 _SHARDING_STRATEGIES = ("FSDP", "DeepSpeed", "ModelParallel")
@@ -168,9 +169,9 @@ class ProbeCallback(Callback):
         if (monitor := self._monitor) is None:
             return None
         monitor.objective.step = step
-        return run_probes(
-            monitor.objective, monitor.active_probes, step, self._is_distributed, refuse_clashes=False
-        )
+        # One that looks back describes the last steps, whatever weights have been swapped in since.
+        probes = [probe for probe in monitor.active_probes if not ProbeInfo(probe).looks_back]
+        return run_probes(monitor.objective, probes, step, self._is_distributed, refuse_clashes=False)
 
     def measuring_loader(self, trainer: Trainer) -> Any:
         """For subclasses: the loader from whose examples the measuring set is drawn."""
