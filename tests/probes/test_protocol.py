@@ -89,4 +89,4 @@ def test_our_probes_and_matrices_use_no_private_attribute_of_another_object():
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
     private = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"]
     others = {ast.unparse(n) for n in private if ast.unparse(n.value) != "self"}
-    assert others == {"layer._conv_forward", "layer._parameters"}  # torch's own
+    assert others == {"layer._conv_forward", "layer._parameters", "torch._foreach_mul"}  # torch's own

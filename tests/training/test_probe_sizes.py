@@ -252,6 +252,6 @@ def test_every_model_fits_80_gb_at_the_papers_scale_with_its_default_probes(gpu,
         budget = MemoryBudget(PassTracer(task, pair_of([example] * 2), GPU, torch.float32), 10**6)
         assert 0 < config["batch_size"] * budget.tracer.usage("gradient", total_loss, 1).peak < 72e9, name
         reasons = find_oversized(plans, budget)
-        assert set(reasons) <= {"hessian.check_derivatives", "tracked.check_derivatives"}, name
+        assert set(reasons) <= {"hessian.check_derivatives"}, name
         assert not reasons or budget.estimate(plans[0], plans[1:], with_check=True) < 80e9, name
     sized.add(key)

@@ -135,4 +135,5 @@ def _decomposed(
     numbers, vectors = np.linalg.eigh(np.tensordot(numbering, matrices, 1))
     multiplicities = np.bincount(numbers.round().astype(int), minlength=len(group.irreps)).tolist()
     basis = torch.from_numpy(vectors.T.copy()).to(like)
-    return cosets, _Orbits(origins.shape[1], *map(torch.from_numpy, (rows, signs)), basis, multiplicities)
+    action = torch.from_numpy(rows), torch.from_numpy(signs)
+    return cosets, _Orbits(origins.shape[1], *action, basis, multiplicities)
