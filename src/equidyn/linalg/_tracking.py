@@ -16,6 +16,7 @@ _LONGEST_REST = 3  # points, for a second vector that is further down, and for t
 _JOLT = 0.25  # a relative residual after which nothing that was known of the other values holds
 _MARGIN = 0.005  # a search looks for eigenvalues that are at least this share above the top one
 _CHANCE = 0.02  # it ends once the random vector's overlap with any such eigenvector is known to be smaller
+_LONGEST_SEARCH = 16  # products; only a wide crowd needs more, and its top is by then within the margin
 _TIGHTEST = 0.2  # of `tol`, in a crowd of eigenvalues
 
 
@@ -104,7 +105,7 @@ def _search(krylov: Krylov, tol: float, max_matvecs: int, generator: torch.Gener
     The bracket is that of `Witness`, with the top two pairs as the settled ones. An eigenvalue that turns up
     takes its place among them, and the search goes on from there.
     """
-    random = krylov.add_random(generator)
+    random, end = krylov.add_random(generator), krylov.matvecs + _LONGEST_SEARCH
     while krylov.pending:
         ritz, pending = krylov.ritz(), slice(krylov.done, krylov.size)
         top, others = ritz.values[0].item(), ritz.values[2:]
@@ -114,7 +115,7 @@ def _search(krylov: Krylov, tol: float, max_matvecs: int, generator: torch.Gener
         # A value is off by about residual^2 / gap, so a close third value calls for a smaller residual.
         gap = min((top - others[0].item()) / scale, 1) if len(others) else 1
         refinement = _refinement(ritz, tol * max(gap**0.5, _TIGHTEST), krylov.rounding(), watch_second=True)
-        direction = bracket if bracket.norm() > _CHANCE else refinement
+        direction = bracket if bracket.norm() > _CHANCE and krylov.matvecs < end else refinement
         if direction is None:
             break
         if krylov.matvecs >= max_matvecs:
