@@ -257,7 +257,10 @@ class Monitor:
         rate = share * self._passes_per_step()
         has_rule = self._schedule.given().keys() != {"budget"}
         if is_uneven and (cost or has_rule):
-            affordable = next_step_in_credit(self._spent, first_cost, rate, self._total_steps, has_rule)
+            last_cost = first_cost + sum(ProbeInfo(probe).extra_last_passes for probe in self.active_probes)
+            affordable = next_step_in_credit(
+                self._spent, first_cost, last_cost, rate, self._total_steps, has_rule
+            )
             gap = min(affordable, self._total_steps or affordable) - step
         else:
             affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)

@@ -83,17 +83,17 @@ def next_affordable_step(step: int, cost: float, spent: float, rate: float, tota
 
 
 def next_step_in_credit(
-    spent: float, first_cost: float, rate: float, total_steps: int | None, has_rule: bool
+    spent: float, first_cost: float, last_cost: float, rate: float, total_steps: int | None, has_rule: bool
 ) -> float:
     """As `next_affordable_step`, where one measurement's cost says little about the next one's.
 
-    The first, which cost `first_cost`, is paid for over the whole run, and as much is kept for the last. The
+    The first, which cost `first_cost`, is paid for over the whole run, and `last_cost` is kept back. The
     others wait until the work so far is earned. Steps that a rule proposes get an advance, since curvature
     changes fastest, and so costs most to follow, early in training.
     """
     if total_steps is None:
         return (spent - first_cost * (1 + has_rule)) / rate
-    between = rate * total_steps - 2 * first_cost
+    between = rate * total_steps - first_cost - last_cost
     if between <= 0:
         return total_steps
     advance = _ADVANCE * between * has_rule

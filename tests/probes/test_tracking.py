@@ -155,7 +155,8 @@ def test_a_point_that_is_out_of_reach_is_a_full_solve():
 
 def test_the_audit_on_the_whole_set_gives_the_small_sets_bias(mlp, mse, examples, split, dense_top):
     batches = split(examples, 3)
-    metrics = probes.TrackedSpectrum(examples=2)(Objective(mlp, mse, batches))
+    objective, probe = Objective(mlp, mse, batches), probes.TrackedSpectrum(examples=2)
+    metrics = probe(objective) | probe.finish(objective)
     small, large = dense_top(mlp, mse, batches[0]), dense_top(mlp, mse, examples)
     assert metrics["tracked/eig_1"] == metrics["tracked/audit"] == pytest.approx(small, rel=1e-3)
     assert metrics["tracked/audit_large"] == pytest.approx(large, rel=3e-3)
@@ -223,7 +224,8 @@ def curve(mlp, mse, examples, split, steps, stop=None, **settings):
 def test_audits_come_at_both_ends_and_keep_to_their_share(mlp, mse, examples, split):
     found, _ = curve(mlp, mse, examples, split, 61, every_n_steps=1)
     between = [found[step] for step in range(1, 62)]
-    assert {"tracked/audit", "tracked/audit_large"} <= found[0].keys() & (found[61] | found["end"]).keys()
+    assert {"tracked/audit", "tracked/audit_large"} & found[0].keys() == {"tracked/audit"}
+    assert {"tracked/audit", "tracked/audit_large"} <= (found[61] | found["end"]).keys()
     assert sum("tracked/audit" in metrics for metrics in between) >= 2
     tracking = sum(metrics["tracked/matvecs"] for metrics in between)
     assert sum(metrics.get("tracked/audit_matvecs", 0) for metrics in between) <= 2 * 0.5 * tracking

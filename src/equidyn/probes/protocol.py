@@ -148,6 +148,11 @@ class ProbeInfo:
         return hasattr(self.probe, "finish")
 
     @property
+    def extra_last_passes(self) -> float:
+        """How many more passes the last measurement, with `finish`, takes than the first. By default 0."""
+        return getattr(self.probe, "extra_last_passes", 0.0)
+
+    @property
     def needs_optimizer(self) -> bool:
         """Whether it reads `objective.optimizer`, and so cannot measure weights alone. By default not."""
         return getattr(self.probe, "needs_optimizer", False)

@@ -50,6 +50,7 @@ class _History:
     earned: float = 0.0  # all the work that tracking has set aside for audits
     small_due: float = 0.0  # the value of `earned` at which the next audit is affordable
     large_due: float = 0.0  # the same for the whole measuring set
+    large_passes: float = 0.0  # the expected cost of one audit on that set
     owes_small: bool = False  # whether the last point has had no such audit
     owes_large: bool = False
 
@@ -69,6 +70,7 @@ class TrackedSpectrum(MatrixProbe):
     - `tracked/audit`: the top eigenvalue on the same batches, with `_residual` and `_converged`.
     - `tracked/audit_error`: `eig_1` minus that, over its magnitude.
     - `tracked/audit_large`, with `examples`: the same on the whole measuring set, with its `_stderr` too.
+      The first point has none, unless it is also the last.
     - `tracked/set_bias`: `audit` over `audit_large`. A small set's top eigenvalue tends to be higher.
     - `tracked/audit_matvecs`: the audits' products, those on the whole set counted in proportion.
 
@@ -145,6 +147,11 @@ class TrackedSpectrum(MatrixProbe):
         return self.preconditioned
 
     @property
+    def extra_last_passes(self) -> float:
+        """See `ProbeInfo.extra_last_passes`."""
+        return self._history.large_passes
+
+    @property
     def null_metrics(self) -> list[str]:
         """See `ProbeInfo.null_metrics`."""
         names = [self._eigenvalue + suffix for suffix in ("", "_residual", "_stderr")]
@@ -189,7 +196,10 @@ class TrackedSpectrum(MatrixProbe):
             if operator is None:
                 return explained(metrics, reason)
             with operator.measuring():
+                is_first, passes = history.track is None, part.passes
                 top, matvecs, is_solved = self._point(part, operator)
+                if is_first and self.audits and part is not whole:
+                    self._postpone_large_audit(whole, part, matvecs, part.passes - passes)
                 metrics |= eigen_metrics(top, [self._eigenvalue], part) | {self._named("matvecs"): matvecs}
                 history.latest = value = metrics[self._eigenvalue]
                 if self.preconditioned and threshold and value is not None:
@@ -224,6 +234,12 @@ class TrackedSpectrum(MatrixProbe):
             wasted = most
         top = self._restart(part, operator)
         return top, wasted + top.matvecs, True
+
+    def _postpone_large_audit(self, whole: Objective, part: Objective, matvecs: int, passes: float) -> None:
+        """The set's bias says least before any training. `matvecs` and `passes` are the first solve's."""
+        history, factor = self._history, sum(whole.sizes) / sum(part.sizes)
+        history.large_due = history.earned + factor * matvecs
+        history.large_passes = factor * passes / 2  # it is warm, and solves for one pair of the two
 
     def _restart(self, part: Objective, operator: Operator) -> Eigenpairs:
         """A full solve, from whose vectors tracking goes on."""
