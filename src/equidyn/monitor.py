@@ -262,6 +262,8 @@ class Monitor:
                 self._spent, first_cost, last_cost, rate, self._total_steps, has_rule
             )
             gap = min(affordable, self._total_steps or affordable) - step
+        elif step == 0 and self._looks_back and not cost:  # not a failure: there is no step to look back on
+            affordable = gap = 0
         else:
             affordable = next_affordable_step(step, cost, self._spent, rate, self._total_steps)
             gap = 0 if self._next_affordable else cost / rate

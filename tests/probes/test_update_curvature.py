@@ -244,3 +244,14 @@ def test_the_standard_errors_are_those_of_the_batches_own_values(mlp, mse, examp
 def test_a_bad_distance_is_refused():
     with pytest.raises(InputError, match="distance is 0"):
         probes.UpdateCurvature(distance=0)
+
+
+def test_a_budget_does_not_cost_the_first_points(mlp, mse, examples):
+    objective, optimizer = Objective(mlp, mse, [examples]), optim.SGD(mlp.parameters(), 0.1)
+    monitor = Monitor(objective, [probes.UpdateCurvature()], every_n_steps=2, budget=100, total_steps=60)
+    monitor.step(0)
+    measured = []
+    for step in range(1, 5):
+        descend(mlp, mse, examples, optimizer)
+        measured += [step] if monitor.step(step) else []
+    assert measured == [2, 4]
