@@ -137,6 +137,17 @@ def filter_view(
         yield view
 
 
+@contextmanager
+def in_filters(objective: Objective, scaled: bool) -> Iterator[Objective]:
+    """The objective as a function of all its filters, each in its `filter_unit`. It needs `measuring()`."""
+    filters = current_filters(objective)
+    leaves = {name: zero_parameter(filter.numel(), filter) for name, filter in filters.items()}
+    changes = {name: partial(torch.mul, leaves[name], filter_unit(filters[name], scaled)) for name in filters}
+    parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
+    with filter_view(objective, changes, parameters) as view:
+        yield view
+
+
 def filter_unit(filter: Tensor, scaled: bool) -> float:
     """The length that is 1 in a layer's coordinates. Its own norm makes them blind to rescaling the layer."""
     return filter.norm().item() if scaled else 1.0

@@ -5,11 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from equidyn.errors import InputError, check_choice, check_integer, check_number
 from equidyn.linalg import Eigenpairs, Operator, Track, affordable_rows, follow_top_eigenpair, top_eigenpairs
@@ -17,7 +13,7 @@ from equidyn.nulls import explained
 from equidyn.objective import Objective
 from equidyn.probes.curvature import MatrixProbe
 from equidyn.probes.eigen import eigen_metrics, lanczos_memory
-from equidyn.probes.filter_space import current_filters, filter_unit, filter_view, zero_parameter
+from equidyn.probes.filter_space import in_filters
 from equidyn.probes.kinks import warn_about_kinks
 from equidyn.probes.preconditioning import (
     Preconditioner,
@@ -245,7 +241,7 @@ class TrackedSpectrum(MatrixProbe):
         """A full solve, from whose vectors tracking goes on."""
         warn_about_kinks(part)
         history = self._history
-        start = history.track and history.track.vectors.T
+        start = None if history.track is None else history.track.vectors.T
         pairs = top_eigenpairs(operator, min(2, operator.shape[0]), _AUDIT_TOL, seed=self.seed, start=start)
         history.track = Track(pairs.vectors.T.cpu().contiguous())
         history.small_due = history.earned + pairs.matvecs
@@ -292,7 +288,7 @@ class TrackedSpectrum(MatrixProbe):
         """A `measuring()` block, with the objective in the chosen coordinates."""
         with objective.measuring(), ExitStack() as stack:
             if self.coordinates != "parameters":
-                objective = stack.enter_context(_in_filters(objective, self.coordinates == "filter_scaled"))
+                objective = stack.enter_context(in_filters(objective, self.coordinates == "filter_scaled"))
             yield objective if self.parameters is None else objective.restricted(self.parameters)
 
     def _tracked_part(self, whole: Objective) -> Objective:
@@ -313,13 +309,3 @@ class TrackedSpectrum(MatrixProbe):
 
     def _named(self, metric: str) -> str:
         return f"{self.metric_prefix}/{'stability_' if self.preconditioned else ''}{metric}"
-
-
-@contextmanager
-def _in_filters(objective: Objective, scaled: bool) -> Iterator[Objective]:
-    filters: dict[str, Tensor] = current_filters(objective)
-    leaves = {name: zero_parameter(filter.numel(), filter) for name, filter in filters.items()}
-    changes = {name: partial(torch.mul, leaves[name], filter_unit(filters[name], scaled)) for name in filters}
-    parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
-    with filter_view(objective, changes, parameters) as view:
-        yield view

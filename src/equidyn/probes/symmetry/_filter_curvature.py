@@ -19,6 +19,7 @@ from equidyn.probes.filter_space import (
     current_filters,
     filter_unit,
     filter_view,
+    in_filters,
     zero_parameter,
 )
 from equidyn.probes.kinks import warn_about_kinks
@@ -59,16 +60,8 @@ class FilterSpectrum(HessianSpectrum):
 
     @divisible
     def __call__(self, objective: Objective) -> Metrics:
-        with objective.measuring():
-            filters = current_filters(objective)
-            leaves = {name: zero_parameter(filter.numel(), filter) for name, filter in filters.items()}
-            changes = {
-                name: partial(torch.mul, leaves[name], filter_unit(filters[name], self.scaled))
-                for name in filters
-            }
-            parameters = {f"{name}.weight".lstrip("."): leaf for name, leaf in leaves.items()}
-            with filter_view(objective, changes, parameters) as view:
-                return super().__call__(view)
+        with objective.measuring(), in_filters(objective, self.scaled) as view:
+            return super().__call__(view)
 
     @property
     def metric_prefix(self) -> str:
