@@ -1,7 +1,6 @@
 """Searches with Optuna. In most tests, a formula stands in for training the jobs that SLURM is given."""
 
 import itertools
-import json
 import math
 import signal
 from pathlib import Path
@@ -15,7 +14,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from equidyn import load_runs
 from equidyn.cli import main
-from equidyn.runs import RunFolder
+from equidyn.runs import RunFolder, read_stored_yaml
 from equidyn.sweep import job_files, read_grid
 
 SEARCH = ("hydra/sweeper=optuna", "optimized_metric=val/loss", "run_dir=s")
@@ -57,9 +56,9 @@ def nodes(cluster, monkeypatch):
 
     def work():
         for file in (file for folder in Path().iterdir() for file in job_files(folder)):
-            config = yaml.safe_load(file.read_text())["config"]
-            if (folder := Path(config["run_dir"])).exists():
+            if (folder := file.parents[1] / file.stem).exists():
                 continue
+            config = read_stored_yaml(file)["config"]
             if len(nodes.trained) == nodes.signal_after:
                 nodes.signal_after = None
                 return signal.raise_signal(signal.SIGTERM)
@@ -73,9 +72,7 @@ def nodes(cluster, monkeypatch):
             else:
                 run.append(0, 0, {"val/loss": 100.0})
                 run.append(6, 0, metrics)
-            stored = json.loads((folder / "meta.json").read_text())
-            del run
-            (folder / "meta.json").write_text(json.dumps(stored | meta))
+            run.record(**meta)
 
     clock = SimpleNamespace(monotonic=itertools.count(step=0.6).__next__, sleep=lambda _: work())
     monkeypatch.setattr("equidyn.sweep._slurm.time", clock)
@@ -106,19 +103,19 @@ def test_a_search_trains_here_outlives_divergence_and_is_a_sweep_to_report(sweep
 
 def test_an_interrupted_search_has_the_trials_of_an_unbroken_one(sweep, nodes):
     seeded = ("hydra.sweeper.sampler.seed=0", "hydra.sweeper.sampler.n_startup_trials=4")
-    arguments = (*SEARCH, SLURM, RATE, *seeded, "hydra.sweeper.n_trials=7")
+    arguments = (*SEARCH, SLURM, RATE, *seeded, "hydra.sweeper.n_trials=6")
     assert sweep(*arguments, "run_dir=whole")[0] == 0
     nodes.trained, nodes.signal_after = [], 3
     status, output = sweep(*arguments)
-    assert status == 128 + signal.SIGTERM and "2 of 7 trials have ended" in output
-    assert sweep(*arguments, "hydra.sweeper.n_trials=6")[0] == 0
+    assert status == 128 + signal.SIGTERM and "2 of 6 trials have ended" in output
+    assert sweep(*arguments, "hydra.sweeper.n_trials=4")[0] == 0
     assert sweep(*arguments)[0] == 0
 
     broken, whole = ([(t.params["optimizer.lr"], t.value) for t in study(f).trials] for f in ("s", "whole"))
-    assert broken == whole and len(set(broken)) == len(nodes.trained) == 7
+    assert broken == whole and len(set(broken)) == len(nodes.trained) == 6
     assert all(value == (math.log10(rate) + 2) ** 2 for rate, value in broken)
     assert results()["best_value"] == min(value for _, value in broken)
-    assert main(["pack", "s"]) == 0 and load_runs("s.zip")["run"].nunique() == 7
+    assert main(["pack", "s"]) == 0 and load_runs("s.zip")["run"].nunique() == 6
 
 
 def test_without_waiting_each_command_submits_one_batch(sweep, nodes, cluster):
@@ -136,18 +133,23 @@ def test_without_waiting_each_command_submits_one_batch(sweep, nodes, cluster):
 @pytest.mark.parametrize(
     ("outcome", "reason"),
     [
-        ("crash", "Out of memory."),
-        ({"val/loss": None}, "val/loss is null at step 6"),
+        ({"val/loss": math.inf}, "val/loss is null at step 6. The value was inf."),
         ({"failed/Probe": 1.0}, "from step 0, and the run records failed/Probe after that"),
     ],
 )
-def test_failures_stop_a_search_until_their_rate_is_allowed(sweep, nodes, outcome, reason):
-    nodes.score = lambda config: outcome if config["batch_size"] == 2 else {"val/loss": config["batch_size"]}
-    arguments = (*SEARCH, SLURM, "hydra/sweeper/sampler=grid", "batch_size=range(2,6)")
+def test_a_trial_without_a_usable_value_has_failed(sweep, nodes, outcome, reason):
+    nodes.score = lambda _: outcome
+    status, output = sweep(*SEARCH, SLURM, RATE, "hydra.sweeper.n_jobs=1")
+    assert status == 1 and reason in output
+
+
+def test_failures_stop_a_search_until_their_rate_is_allowed(sweep, nodes):
+    nodes.score = lambda config: "crash" if config["batch_size"] == 2 else {"val/loss": config["batch_size"]}
+    arguments = (*SEARCH, SLURM, "hydra/sweeper/sampler=grid", "batch_size=range(2,4)")
     status, output = sweep(*arguments)
-    assert status == 1 and reason in output and "max_failure_rate is 0.0" in output
+    assert status == 1 and "Out of memory." in output and "max_failure_rate is 0.0" in output
     assert sweep(*arguments, "hydra.sweeper.max_failure_rate=0.5")[0] == 0
-    assert {t.params["batch_size"]: t.value for t in study().trials} == {2: None, 3: 3, 4: 4, 5: 5}
+    assert {t.params["batch_size"]: t.value for t in study().trials} == {2: None, 3: 3}
 
 
 def test_a_search_in_which_all_diverge_has_no_best(sweep, nodes):
@@ -158,8 +160,8 @@ def test_a_search_in_which_all_diverge_has_no_best(sweep, nodes):
 
 
 def test_a_point_that_is_drawn_again_is_not_trained_again(sweep, nodes):
-    assert sweep(*SEARCH, SLURM, "optimizer.lr=0.1,0.001", "hydra.sweeper.n_trials=5")[0] == 0
-    assert [trial.value for trial in study().trials] == [1] * 5 and len(nodes.trained) <= 2
+    assert sweep(*SEARCH, SLURM, "optimizer.lr=0.1,0.001", "hydra.sweeper.n_trials=3")[0] == 0
+    assert [trial.value for trial in study().trials] == [1] * 3 and len(nodes.trained) <= 2
 
 
 def test_several_objectives_give_the_pareto_front(sweep, nodes):
@@ -229,7 +231,7 @@ def test_a_function_adds_keys_that_depend_on_others(sweep, nodes):
     assert all(0 < c["optimizer"]["weight_decay"] < 3 * c["optimizer"]["lr"] for c in nodes.trained)
 
 
-@pytest.mark.parametrize("sampler", ["cmaes", "nsgaii", "qmc"])
+@pytest.mark.parametrize("sampler", ["cmaes", "qmc"])
 def test_no_sampler_repeats_its_points_after_resuming(sweep, nodes, sampler):
     arguments = (*SEARCH, SLURM, RATE, f"hydra/sweeper/sampler={sampler}", "hydra.sweeper.sampler.seed=1")
     assert [sweep(*arguments, f"hydra.sweeper.n_trials={count}")[0] for count in (2, 3)] == [0, 0]

@@ -19,7 +19,7 @@ from torch import distributed
 from equidyn import lightning_internals, provenance
 from equidyn.errors import InputError, check_choice
 from equidyn.monitor import warn
-from equidyn.nulls import explained, null_reasons
+from equidyn.nulls import explained, null_reasons, renamed
 from equidyn.runs import LOGGED, META, LoggedRun, Position, plain_config, read_settings
 
 _KEY = "equidyn_runs"  # in a Trainer's checkpoints
@@ -96,15 +96,15 @@ class RunLogger(Logger):
         """Append one line to the run.
 
         Args:
-            metrics: Numbers or tensors by any names. None, NaN and infinity are stored as null, with
-                the reason that a probe gave. The
-                entries of an array as `<name>_0`, `<name>_1` and so on. `epoch` is the line's epoch.
+            metrics: Numbers or tensors by any names. None, NaN and infinity are stored as null, with any
+                reason that a probe gave. The entries of an array become `<name>_0`, `<name>_1` and so on.
+                `epoch` is the line's epoch.
             step: The number of optimiser steps taken. The default is the `step` in `metrics`, or else the
                 Trainer's or the latest line's.
         """
         if not self._is_first() or not metrics:
             return
-        values = explained(dict(self._numbers(metrics)), null_reasons(metrics))
+        values = explained(dict(self._numbers(metrics)), null_reasons(renamed(metrics, str)))
         if (step is None and "step" in values) or values.get("step", math.nan) == step:
             step = int(values.pop("step"))
         epoch = values.pop("epoch", None)

@@ -153,16 +153,15 @@ def _parse_sweep_file(path: Path, content: dict[str, Any]) -> tuple[SweepFile, l
 
 def _chosen_by(defaults: object, path: Path) -> dict[str, Any]:
     """The options that a Hydra defaults list chooses, by config group."""
-    listed = [
-        entry for entry in (defaults if isinstance(defaults, list) else [defaults]) if entry != "_self_"
-    ]
-    if not all(isinstance(entry, dict) and len(entry) == 1 for entry in listed):
-        raise InputError(f"In {path}, `defaults` needs entries such as `- override /hydra/sweeper: optuna`.")
-    return {
-        str(group).removeprefix("override ").lstrip("/"): option
-        for entry in listed
-        for group, option in entry.items()
-    }
+    chosen: dict[str, Any] = {}
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, dict):
+            chosen |= {str(group).removeprefix("override ").lstrip("/"): entry[group] for group in entry}
+        elif entry != "_self_":
+            raise InputError(
+                f"In {path}, `defaults` needs entries such as `- override /hydra/sweeper: optuna`."
+            )
+    return chosen
 
 
 # Hydra's own keys

@@ -25,7 +25,7 @@ from equidyn.config import differences
 from equidyn.errors import InputError, nearest
 from equidyn.files import replace_text
 from equidyn.launch import signals
-from equidyn.runs import read_runs, read_settings
+from equidyn.runs import load_runs, read_metrics, read_settings
 from equidyn.sweep._grid import format_label
 from equidyn.sweep._job import (
     JOBS_DIR,
@@ -262,13 +262,13 @@ class _Search:
         """A run that has finished without a usable value counts as failed."""
         if run.job is None or run.status.state != State.FINISHED:
             return
-        curves: dict[str, dict[int, float | str]] = {}
-        rows = read_runs([run.job.folder], keep_empty=True).query("measurement == 0")
-        for step, name, value, reason in rows[["step", "metric", "value", "null_reason"]].to_numpy():
-            curves.setdefault(name, {})[step] = reason if math.isnan(value) else value
+        curves: dict[str, dict[int, float]] = {}
+        for step, _, name, value, measurement in read_metrics(run.job.folder):
+            if not measurement:
+                curves.setdefault(name, {})[step] = value
         try:
             aims = zip(self.settings.metrics, self.settings.directions, strict=True)
-            run.values = [_objective(curves, metric, direction) for metric, direction in aims]
+            run.values = [_objective(run.job.folder, curves, *aim) for aim in aims]
         except _NoValue as error:
             if error.is_absent and not is_known and not any(name.startswith("failed/") for name in curves):
                 raise InputError(
@@ -327,19 +327,18 @@ class _NoValue(Exception):
         self.is_absent = is_absent
 
 
-def _objective(curves: Mapping[str, Mapping[int, float | str]], metric: str, direction: str) -> float:
-    """The last value of `metric` in a run's `curves`; or with the ending `_best`, the best over its steps.
-
-    A null is there as its reason.
-    """
+def _objective(folder: Path, curves: Mapping[str, Mapping[int, float]], metric: str, direction: str) -> float:
+    """The last value of `metric` in a run's `curves`; or with the ending `_best`, the best over its steps."""
     name = metric if metric in curves else metric.removesuffix(_BEST)
     if name not in curves:
         raise _NoValue(f"The run did not record {name}.{nearest(name, curves)}", is_absent=True)
     curve, last = curves[name], max(curves[name])
-    if name != metric and (values := [value for value in curve.values() if not isinstance(value, str)]):
+    if name != metric and (values := [value for value in curve.values() if not math.isnan(value)]):
         return min(values) if direction == "minimize" else max(values)
-    if isinstance(final := curve[last], str):
-        raise _NoValue(f"{name} is null at step {last}. {final}".rstrip())
+    if math.isnan(curve[last]):
+        rows = load_runs(folder)
+        reason = rows["null_reason"][(rows["metric"] == name) & (rows["measurement"] == 0)].iloc[-1]
+        raise _NoValue(f"{name} is null at step {last}. {reason}")
     for failure in (other for other in curves if other.startswith("failed/") and max(curves[other]) > last):
         raise _NoValue(f"The last {name} is from step {last}, and the run records {failure} after that.")
-    return final
+    return curve[last]
