@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from equidyn import InputError, RunLogger, load_model, load_runs
+from equidyn import InputError, RunLogger, load_model, load_runs, plots
 from equidyn.cli import main
 from equidyn.config.compose import resolve_config
 from equidyn.runs import read_settings
@@ -183,3 +183,12 @@ def test_weights_that_fit_another_function_or_other_data_are_warned_of(source, t
         train(configured(tmp_path, NO_PROBES | changes))
     text = " ".join(str(warning.message) for warning in said)
     assert "model.activation was silu and is now tanh" in text and "trained on other data" in text
+
+
+def test_seeds_that_start_from_seeds_of_one_setting_are_averaged(tmp_path):
+    for seed, lr in enumerate([0.01, 0.01, 0.02]):
+        short = NO_PROBES | {"trainer.max_steps": 1, "seed": seed}
+        first = train(configured(tmp_path / f"first{seed}", short | {"optimizer.lr": lr}))
+        train(configured(tmp_path / "then" / str(seed), short | {"init_from": str(first)}))
+    means = plots.summary(load_runs(tmp_path / "then")).query("metric == 'test/loss'")
+    assert dict(means[["init_from", "n"]].to_numpy()) == {f"{tmp_path}/first*": 2, f"{tmp_path}/first2": 1}

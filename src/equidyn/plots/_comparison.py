@@ -14,6 +14,7 @@ import pandas as pd
 from equidyn.config import is_incidental
 from equidyn.errors import InputError
 from equidyn.plots._curves import RunMetrics
+from equidyn.plots._origins import name_origins
 
 Settings = dict[str, Any]
 """A run's columns, with None for null. The keys of a probe that it did not use are absent."""
@@ -58,6 +59,7 @@ def as_series(runs: pd.DataFrame) -> tuple[dict[str, Settings], np.ndarray]:
             name = next((name for name, known in own.items() if _agree(version, known)), fresh)
             own[name], name_of_version[i] = version | own.get(name, {}), name
         series |= own
+    name_origins(series.values())
     numbers = {name: number for number, name in enumerate(series)}
     return series, np.array([numbers[name_of_version[i]] for i in range(len(firsts))])[version_of_row]
 
@@ -125,7 +127,10 @@ def describe_runs(series: Mapping[str, Settings]) -> pd.DataFrame:
         clash = described["title"].duplicated(keep=False) & values.notna()
         described.loc[clash, "title"] += f", {key}=" + values[clash]
     # Without a seed, nothing says that two runs are repeats.
-    return described.assign(label=described["label"].where(described["seed"].notna(), described["title"]))
+    has_seed = described["seed"].notna()
+    clash = ~has_seed & described["title"].isin(described.loc[has_seed, "label"])
+    described.loc[clash, "title"] += ", run=" + described.index.to_series()[clash]
+    return described.assign(label=described["label"].where(has_seed, described["title"]))
 
 
 def differing_settings(rows: list[Settings]) -> list[str]:
@@ -189,8 +194,11 @@ def _is_setting(key: str) -> bool:
 
 
 def _owner(row: Settings, key: str) -> Hashable:
-    """The model or data set that `key` belongs to. A label omits a key that is null in all its runs."""
-    return row.get({"model": "model", "data": "data._target_"}.get(key.partition(".")[0], ""))
+    """The model or other class that `key` belongs to. A label omits a key that is null in all its runs."""
+    section = key.partition(".")[0]
+    if section == "model" or row.get("model.name") is None:  # each model of a user's own has its own keys
+        return row["model"]
+    return row.get(f"{section}._target_") if section in ("data", "optimizer", "scheduler") else None
 
 
 def _values_of(keys: list[str]) -> Callable[[Settings], Hashable]:

@@ -48,6 +48,7 @@ def load_runs(*paths: Location | Iterable[Location]) -> "pd.DataFrame":
             | `model` | The model's name. |
             | `processes` | How many trained. |
             | `fingerprint`, `train_examples` | The data's hash, and the size of the training set. |
+            | `init_from.sha256`, `init_from.recipe` | Hashes of any starting weights and their config. |
             | `seed`, `data.level`, ... | The config. A measurement's rows have its own `callbacks.*`. |
 
     Raises:
@@ -125,6 +126,8 @@ def _settings_row(
     # So that a run from before a key was added compares with newer ones.
     flat = completed(config) if "model" in config and LOGGED not in meta else flatten(config)
     flat = {f"config.{key}" if key in _OWN_COLUMNS else key: value for key, value in flat.items()}
+    if origin := meta.get("init_from"):
+        flat |= {f"init_from.{key}": origin.get(key) for key in ("sha256", "recipe")}
     return flat | {
         "run": Path(folder).as_posix(),
         "status": status,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from equidyn.config import differences
+from equidyn.config import completed, differences, is_incidental
 from equidyn.errors import InputError
 from equidyn.models import read_checkpoint
 from equidyn.runs import CHECKPOINTS, LOGGED, META, read_json
@@ -61,6 +61,7 @@ def read_origin(task: Task, recorded: Mapping[str, Any] | None = None) -> Origin
         "step": content["global_step"],
         "sha256": _digest(weights),
         "fingerprint": content.get("fingerprint"),
+        "recipe": _recipe(content, file),
     }
     if recorded is not None and recorded["sha256"] != facts["sha256"]:
         raise InputError(
@@ -116,6 +117,21 @@ def _check_fit(task: Task, weights: Mapping[str, Tensor], stored: Mapping[str, A
             f"The weights in {file} fit, but may compute another function here: {'; '.join(changed)}.",
             stacklevel=1,
         )
+
+
+def _recipe(checkpoint: Mapping[str, Any], file: Path) -> str:
+    """A hash of how the weights were trained, which the seeds of one setting share."""
+    settings = {
+        key: value
+        for key, value in completed(checkpoint["config"]).items()
+        if key not in ("seed", "init_from") and not key.startswith("callbacks.") and not is_incidental(key)
+    }
+    # Each seed has its best step, and stops early at a step of its own.
+    stops_early = file.name == "last.ckpt" and settings.get("early_stopping.patience") is not None
+    when = file.name if file.name == "best.ckpt" or stops_early else checkpoint["global_step"]
+    earlier = checkpoint.get("init_from", {})
+    parts = sorted(settings.items()), when, checkpoint.get("fingerprint")
+    return hashlib.sha256(repr((parts, earlier.get("recipe", earlier.get("sha256")))).encode()).hexdigest()
 
 
 def _digest(weights: Mapping[str, Tensor]) -> str:
