@@ -289,3 +289,12 @@ def test_only_rank_zero_writes_and_a_parent_reports_its_spawned_processes(tmp_pa
     monkeypatch.setenv("RANK", "1")
     loop(tmp_path / "other", [1])
     assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("steps", [[None, None, None], [0, 1, 0, 1]])
+def test_a_loop_whose_step_does_not_advance_is_warned_once(steps, tmp_path):
+    with pytest.warns(UserWarning, match="take only the last") as seen, RunLogger(tmp_path, CONFIG) as logger:
+        logger.log_metrics({"other": 1.0}, 0)
+        for step in steps:
+            logger.log_metrics({"loss": 1.0}, step)
+    assert len(seen) == 1 and "'loss'" in str(seen[0].message)

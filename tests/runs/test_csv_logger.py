@@ -131,3 +131,9 @@ def test_text_and_an_unfinished_line_are_left_out_with_a_warning(tmp_path):
 def test_another_programs_table_of_that_name_is_no_run(tmp_path):
     (written(tmp_path, TEXT) / "metrics.csv").write_text("model,score\ncnn,1\n")
     assert values(tmp_path) == VALUES
+
+
+def test_two_fits_in_one_file_get_a_warning(tmp_path):
+    (tmp_path / "metrics.csv").write_text("step,test,loss\n0,,4\n1,,3\n0,9,\n0,,2\n")
+    with pytest.warns(UserWarning, match="'loss' goes back from step 1 to 0"):
+        load_runs(tmp_path)

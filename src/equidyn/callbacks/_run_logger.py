@@ -4,7 +4,7 @@ import math
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -62,6 +62,8 @@ class RunLogger(Logger):
         self._hooks: _TrainerHooks | None = None
         self._has_ended = False
         self._not_numbers: set[str] = set()
+        self._steps: dict[str, int] = {}  # of each metric's latest value in a loop
+        self._has_warned_of_steps = False
         self._rank, self._processes = int(os.environ.get("RANK", 0)), 1
         self._is_first()
 
@@ -113,7 +115,20 @@ class RunLogger(Logger):
             self._hooks.append(step, epoch, values)
             return
         run = self._open_in_loop()
-        run.append(run.step if step is None else int(step), run.epoch if epoch is None else epoch, values)
+        step = run.step if step is None else int(step)
+        self._check_step(step, values)
+        run.append(step, run.epoch if epoch is None else epoch, values)
+
+    def _check_step(self, step: int, names: Collection[str]) -> None:
+        stale = [name for name in names if step <= self._steps.get(name, -math.inf)]
+        if stale and not self._has_warned_of_steps:
+            self._has_warned_of_steps = True
+            warn(
+                f"{stale[0]!r} is logged at step {step} of {self._path}, after step {self._steps[stale[0]]}. "
+                "Of the values at one step, figures and tables take only the last. Give log_metrics the "
+                "number of optimiser steps taken, counted on across epochs."
+            )
+        self._steps |= dict.fromkeys(names, step)
 
     def _numbers(self, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         for name, value in metrics.items():
@@ -193,7 +208,7 @@ class RunLogger(Logger):
         self._run = LoggedRun(
             self._path, config, facts, self._writer, self._positions, trains_from, self._restart
         )
-        self._has_ended = False
+        self._has_ended, self._steps = False, {}
         return self._run
 
     def _status_if_own(self) -> str | None:

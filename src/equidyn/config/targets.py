@@ -39,7 +39,7 @@ def bind(section: Mapping[str, Any], name: str, skip: Collection[str] = ()) -> p
         try:
             signature.bind_partial(**{key: None})
         except TypeError:
-            known = [*signature.parameters, *skip]
+            known = list(dict.fromkeys([*signature.parameters, *skip]))
             raise InputError(
                 f"Unknown key '{name}.{key}'.{nearest(key, known)} Known: {', '.join(known) or 'none'}."
             ) from None

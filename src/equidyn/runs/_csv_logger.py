@@ -129,11 +129,25 @@ def read_csv_columns(folder: Place) -> Columns:
     epoch = epoch[np.maximum.accumulate(np.arange(len(epoch)) * np.isfinite(epoch))][1:]  # carried forward
     shape = len(values), len(step)
     is_logged = np.array([list(map(bool, cells[name])) for name in values], bool).reshape(shape)
+    _warn_if_restarted(path, step, dict(zip(values, is_logged, strict=True)))
     rows, codes = np.nonzero(is_logged.T)
     value = np.array(list(values.values())).reshape(shape)[codes, rows]
     value[np.isinf(value)] = np.nan  # as in a run folder
     step, epoch = step.astype(np.int64), epoch.astype(np.int64)
     return Columns(step, epoch, np.zeros_like(step), is_logged.sum(0), codes, value, list(values))
+
+
+def _warn_if_restarted(path: Place, step: np.ndarray, is_logged: dict[str, np.ndarray]) -> None:
+    for name, rows in is_logged.items():
+        own = step[rows].astype(int)
+        if len(back := np.flatnonzero(np.diff(own) < 0)):
+            warnings.warn(
+                f"In {path}, {name!r} goes back from step {own[back[0]]} to {own[back[0] + 1]}, as when two "
+                "fits share a logger. They are read as one run, in which the later value at a step counts. "
+                "If they are two runs, give each a folder of its own.",
+                stacklevel=1,
+            )
+            return
 
 
 def _read_lines(path: Place) -> tuple[list[list[str]], list[int]]:
