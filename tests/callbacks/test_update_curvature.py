@@ -71,7 +71,7 @@ def validated_on_other_weights(regression):
     [
         (lambda plain: plain, {"every_n_steps": 3}, {}, [3, 6, 8]),
         (lambda plain: plain, {"per_decade": 3}, {"accumulate_grad_batches": 3}, [1, 2, 4]),
-        (lambda plain: plain, {"budget": 1.5}, {"precision": "bf16-mixed"}, [8]),
+        (lambda plain: plain, {"budget": 1.5}, {"precision": "bf16-mixed"}, [1, 8]),
         (two_optimisers, {"every_n_steps": 5}, {}, [6, 10, 16]),
         (validated_on_other_weights, {"every_n_epochs": 1}, {}, [4, 8]),
     ],

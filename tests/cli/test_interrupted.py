@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from equidyn import InputError, load_runs, plots
 from equidyn.cli import main
@@ -110,7 +111,7 @@ def test_measure_explains_a_full_disk(failing, monkeypatch, capsys):
 def runs(monkeypatch):
     """With one figure, which is not drawn."""
     monkeypatch.setattr(
-        "matplotlib.figure.Figure.savefig", lambda _, file, **__: Path(file).write_bytes(b"figure")
+        "matplotlib.figure.Figure.savefig", lambda _, file, **__: Image.new("RGB", (4, 4)).save(file, "png")
     )
     return load_runs(RUN).query("metric == 'val/loss'")
 

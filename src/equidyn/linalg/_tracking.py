@@ -1,4 +1,4 @@
-"""Following the top eigenvalue of an operator that changes slowly, in two or three products a point."""
+"""Following the top eigenvalue of an operator that changes slowly, in a few products a point."""
 
 import math
 from dataclasses import dataclass, replace

@@ -53,7 +53,7 @@ class _History:
 
 @dataclass(frozen=True, kw_only=True)
 class TrackedSpectrum(MatrixProbe):
-    """The Hessian's top eigenvalue in two or three Hessian-vector products, to measure every few steps.
+    """The Hessian's top eigenvalue in a few Hessian-vector products, to measure every few steps.
 
     It keeps the top two eigenvectors, and refines them at each point by Rayleigh-Ritz. It gives
     `tracked/eig_1` with its `_residual` and `_stderr` (None on one batch), and `tracked/matvecs`. The first
