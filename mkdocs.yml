@@ -73,6 +73,7 @@ nav:
           - Spectra in 3D: experiments/spectra_3d/README.md
           - Dynamics: experiments/dynamics/README.md
           - Symmetry breaking: experiments/symmetry_breaking/README.md
+          - Learned equivariance on ethanol: experiments/ethanol/README.md
       - Benchmarks:
           - Scores at the defaults: docs/results.md
           - Probe performance: docs/probe-performance.md
