@@ -105,7 +105,7 @@ def held_out_callback(examples: list[Batch], seed: int, at_steps: list[int]) -> 
 
 def training_set_callbacks(seed: int) -> list[equidyn.ProbeCallback]:
     """Each draws its examples from the training loader, so they are rotated if training's are."""
-    # The points are far apart, so full solves audit most of them.
+    # The points are far apart, so full solves audit about half of them.
     curvature = [probes.TrackedSpectrum(preconditioned=p, audit_share=3, seed=seed) for p in (False, True)]
     noise = [probes.GradientNoise()]
     return [
