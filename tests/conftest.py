@@ -26,6 +26,9 @@ TINY = (
     "callbacks.every_n_steps=4",
     "callbacks.examples=8",
     "callbacks.gradient_noise.examples=12",
+    "callbacks.tracked.examples=2",
+    "callbacks.tracked.audit_factor=2",
+    "callbacks.update.examples=2",
 )
 OWN_CODE = '''
 import torch
@@ -122,6 +125,8 @@ def two_runs(run, shared_dir):
         "trace.matvecs=8",
         "landscape.points=3",
         "lie.examples=4",
+        "tracked_stability.examples=2",
+        "tracked_filter.examples=2",
         "attribution.examples=2",
         "attribution.directions=1",
         "hessian_noise.examples=12",

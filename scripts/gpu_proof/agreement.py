@@ -49,7 +49,8 @@ def check_agreement(claim: str, found: Values, reference: Values) -> Check:
 def train_and_compare(setting: Setting, experiment: str, model: str) -> list[Finding]:
     run, start = setting.folder / model, time.monotonic()
     short = ["trainer.max_steps=8", "trainer.val_check_interval=8"] if setting.is_small else []
-    command("train", *setting.training_keys(experiment, run), f"model={model}", *short)
+    cold = "callbacks.sharpness.warm_start=false"  # as in `measure`, or the ascents may end on other peaks
+    command("train", *setting.training_keys(experiment, run), f"model={model}", cold, *short)
     seconds = time.monotonic() - start
     for device in (setting.device, "cpu"):
         command("measure", f"ckpt_path={run / 'checkpoints/last.ckpt'}", f"trainer.accelerator={device}")

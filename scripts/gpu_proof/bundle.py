@@ -16,10 +16,10 @@ PURE_PYTHON = ("hydra-core", "omegaconf", "antlr4-python3-runtime", "phiflow", "
 COMPILED = ("orjson",)
 ON_THE_MACHINE = (
     *("torch", "lightning", "numpy", "scipy", "pandas", "matplotlib", "h5py", "xarray"),
-    *("cloudpickle", "filelock", "psutil", "pyyaml", "tqdm"),
+    *("cloudpickle", "filelock", "psutil", "pyyaml", "tqdm", "jinja2", "pillow"),
     *("scikit-build-core", "nanobind", "pytest", "pytest-xdist", "hypothesis"),
 )
-UNUSED = ("wandb", "zarr")
+UNUSED = ("plotly", "wandb", "zarr")
 """The dependencies of equidyn that no stage imports."""
 
 

@@ -14,6 +14,8 @@ _PACKAGES = (
     "equidyn",
     "torch",
     "lightning",
+    "e3nn",
+    "torch-geometric",
     "hydra-core",
     "numpy",
     "phiflow",

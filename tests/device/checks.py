@@ -99,6 +99,7 @@ def test_two_steps_through_the_emulated_kernels_give_the_metrics_of_the_cpu(run)
     arguments = ["experiment=quick", "model=deformable", *SMALL, "trainer.max_steps=2"]
     arguments += callbacks("every_n_steps=null at_steps=[2] examples=2 batch_size=2 hessian.k=2")
     arguments += callbacks("gradient_noise.examples=6 sharpness.directions=2 sharpness.ascent_steps=2")
+    arguments += callbacks("tracked.audit_factor=1")  # the larger audit is warm-started too
     with watching() as traffic:
         folder = run(*arguments, ON_DEVICE)
     assert traffic.launches > 100

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jinja2
 from PIL import Image
-from plotly.offline import get_plotlyjs
 
 from equidyn.plots._charts import chart_data
 from equidyn.plots._comparison import Comparison
@@ -38,6 +37,8 @@ class Part:
 
 def render_page(runs: Comparison, parts: Sequence[Part], tables: str, marks: str) -> str:
     """The whole page, which needs no other file. `tables` and `marks` are HTML, and all else is text."""
+    from plotly.offline import get_plotlyjs  # only now, since training's tables need none of it
+
     panels = {panel.metric: panel for part in reversed(parts) for panel in part.panels}
     here = files(__package__)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

@@ -90,6 +90,7 @@ class TrackedSpectrum(MatrixProbe):
         seed: Fixes the random vectors of the searches and the full solves.
 
     Examples:
+        >>> import torch
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> batches = [torch.tensor([[3.0, 0.0], [0.0, 1.0]])]
         >>> objective = Objective(model, lambda model, x: model(x).square().mean(), batches)
