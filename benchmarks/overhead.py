@@ -2,7 +2,7 @@
 
     python benchmarks/overhead.py [--tracker] [arguments of `equidyn train`]
 
-The two runs are processes that take turns of a quarter of a second, so that both meet the same load on the
+The two runs are processes that take turns of 25 steps, so that both meet the same load on the
 machine. Each is timed from the start of training to its end, and validates only then.
 """
 
@@ -14,7 +14,7 @@ from collections import Counter
 from multiprocessing.connection import Connection
 from typing import Any
 
-TURN = 0.25  # seconds
+TURN = 25  # steps
 SETTINGS = [
     "trainer.max_steps=10000",
     "trainer.val_check_interval=10000",
@@ -48,7 +48,7 @@ def run(arguments: list[str], referee: Connection) -> None:
     def wait() -> None:
         referee.send(None)
         referee.recv()
-        time.sleep(0.02)  # the other run's idle threads spin for a moment
+        time.sleep(0.01)  # the other run's idle threads spin for a moment
         turn_began[0] = time.perf_counter()
 
     def end_turn() -> None:
@@ -60,8 +60,8 @@ def run(arguments: list[str], referee: Connection) -> None:
         fit(*arguments, **keywords)
         seconds["all"] += time.perf_counter() - turn_began[0]
 
-    def before_batch(*_: Any) -> None:
-        if time.perf_counter() - turn_began[0] > TURN:
+    def before_batch(_: Any, trainer: Trainer, *__: Any) -> None:
+        if trainer.global_step % TURN == 0:
             end_turn()
 
     def timed(hook: Any) -> Any:
@@ -109,6 +109,8 @@ if __name__ == "__main__":
     (without, _, _), (seconds, counts, products) = in_turns(plain, probed)
     base, total = without["all"], seconds.pop("all")
     print(f"\nWithout probes {base:.1f} s, with them {total:.1f} s: {total / base - 1:.1%} more")
-    print("Within the probes' hooks:", ", ".join(f"{name} {own / base:.1%}" for name, own in seconds.items()))
+    rest = total - sum(seconds.values())
+    shares = ", ".join(f"{name} {own / rest:.1%}" for name, own in seconds.items())
+    print(f"The probes' hooks over the rest of their own run: {total / rest - 1:.1%} ({shares})")
     print("Points:", ", ".join(f"{metric} {counts[metric]}" for metric in COUNTED if metric in counts))
     print(f"Products a tracked point: {products:.2f}")

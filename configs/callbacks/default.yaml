@@ -21,7 +21,7 @@ seed: 0 # of the measuring set, which so stays the same from run to run
 tracked:
   _target_: equidyn.probes.TrackedSpectrum
   enabled: true
-  auto: {measurements: 154, interval: 6}
+  auto: {measurements: 152, interval: 6}
   share: 12 # of the budget; the default is 1
   examples: null # one training batch
   at_best: false
@@ -30,7 +30,7 @@ tracked:
 update:
   _target_: equidyn.probes.UpdateCurvature
   enabled: true
-  auto: {measurements: 154, interval: 6}
+  auto: {measurements: 152, interval: 6}
   share: 3
   examples: null
   at_best: false
@@ -76,8 +76,8 @@ density: {_target_: equidyn.probes.SpectralDensity, enabled: false}
 batch_spectra: {_target_: equidyn.probes.BatchSpectra, enabled: false}
 gauss_newton: {_target_: equidyn.probes.HessianSpectrum, enabled: false, matrix: gauss_newton, outputs: network}
 stability: {_target_: equidyn.probes.Stability, enabled: false}
-tracked_stability: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, preconditioned: true, examples: null, at_best: false, auto: {measurements: 154, interval: 6}}
-tracked_filter: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, coordinates: filter, examples: null, at_best: false, auto: {measurements: 154, interval: 6}}
+tracked_stability: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, preconditioned: true, examples: null, at_best: false, auto: {measurements: 152, interval: 6}}
+tracked_filter: {_target_: equidyn.probes.TrackedSpectrum, enabled: false, coordinates: filter, examples: null, at_best: false, auto: {measurements: 152, interval: 6}}
 norms: {_target_: equidyn.probes.LayerNorms, enabled: false}
 batch_sharpness: {_target_: equidyn.probes.BatchSharpness, enabled: false}
 landscape: {_target_: equidyn.probes.LossLandscape, enabled: false}

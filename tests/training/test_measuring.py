@@ -40,10 +40,10 @@ def intervals(steps, *overrides):
 
 def test_each_default_probe_is_spaced_by_its_cost_unless_a_schedule_is_set():
     assert intervals(300) == [6, 6, 150, 50, 50, 50]
-    assert intervals(10_000) == [65, 65, 5000, 500, 500, 500]
+    assert intervals(10_000) == [66, 66, 5000, 500, 500, 500]
     assert intervals(10_000, "callbacks.every_n_steps=7") == [7] * 6
     assert intervals(10_000, "callbacks.budget=0.5") == [50] * 6
-    assert intervals(10_000, "callbacks.hessian.every_n_steps=7") == [65, 65, 7, 500, 500, 500]
+    assert intervals(10_000, "callbacks.hessian.every_n_steps=7") == [66, 66, 7, 500, 500, 500]
     assert intervals(10_000, "callbacks.at_steps=[3]") == [None] * 6
 
 

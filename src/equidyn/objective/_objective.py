@@ -271,7 +271,8 @@ class Objective:
     def displaced(self, delta: Tensor) -> Iterator[None]:
         """A block in which the weights are moved by the flat vector `delta`."""
         with self.measuring():
-            start, parameters = self.point(), self.parameters
+            parameters = self.parameters
+            start = flatten([p.detach() for p in parameters])
             self._workspace.cache.clear()
             try:
                 assign(parameters, start + delta)

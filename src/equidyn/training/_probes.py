@@ -298,6 +298,9 @@ class SectionCallback(ProbeCallback):
     """Carries out one plan during training. With `at_best`, it measures the weights that `stopping` keeps."""
 
     measures_final_weights = False
+    # Lightning passes over a hook that is None. Six callbacks' empty ones cost a small model 1% of its step.
+    on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
     def __init__(self, plan: ProbePlan, stopping: EarlyStopping | None) -> None:
         super().__init__(
