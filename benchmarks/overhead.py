@@ -85,18 +85,19 @@ def run(arguments: list[str], referee: Connection) -> None:
 
 def in_turns(*commands: list[str]) -> list[Any]:
     """What each run sends at its end."""
-    context, players, results = multiprocessing.get_context("spawn"), [], {}
+    context, players, results = multiprocessing.get_context("spawn"), {}, {}
     for command in commands:
         ours, theirs = context.Pipe()
-        context.Process(target=run, args=(command, theirs)).start()
+        players[ours] = context.Process(target=run, args=(command, theirs))
+        players[ours].start()
         theirs.close()
         ours.recv()  # it is ready to train
-        players.append(ours)
     while len(results) < len(players):
         for player in (player for player in players if player not in results):
             player.send(None)
             if (result := player.recv()) is not None:
                 results[player] = result
+                players[player].join()  # its exit takes a core for a second
     return [results[player] for player in players]
 
 
