@@ -3,8 +3,8 @@ BASE_PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
-# Without escnn, `group` is the strictly equivariant model.
-QUICKSTART_MODELS ?= cnn $(if $(shell $(PYTHON) -m pip show escnn 2>/dev/null),steerable,group) relaxed_group
+# Without escnn, `group` is the strictly equivariant model. They train side by side, so the slowest goes first.
+QUICKSTART_MODELS ?= $(if $(shell $(PYTHON) -m pip show escnn 2>/dev/null),steerable,group) relaxed_group cnn
 # Further config keys for those runs.
 QUICKSTART_KEYS ?=
 
@@ -13,7 +13,7 @@ QUICKSTART_KEYS ?=
 quickstart: setup
 	@set -e; name=quickstart-$$(date +%Y%m%d-%H%M%S); \
 	set -- $(QUICKSTART_MODELS); models=$$(IFS=,; echo "$$*"); \
-	$(PYTHON) -m src.train -m experiment=quick model=$$models hydra.launcher.n_jobs=$$# $(QUICKSTART_KEYS) run_dir=runs/$$name >/dev/null; \
+	$(PYTHON) -m src.train -m experiment=quick model=$$models $(QUICKSTART_KEYS) run_dir=runs/$$name >/dev/null; \
 	echo; $(PYTHON) -m equidyn report runs/$$name --out reports/$$name
 
 setup: $(VENV)/.installed

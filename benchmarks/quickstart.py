@@ -1,6 +1,6 @@
 """The time of `make quickstart` in this checkout and in another: `python benchmarks/quickstart.py OTHER`.
 
-Both must be set up. They run alternately, each from an empty data folder.
+Both must be set up. They run one after the other, each from an empty data folder.
 """
 
 import subprocess
@@ -19,6 +19,5 @@ def seconds(checkout: Path) -> float:
 
 
 if __name__ == "__main__":
-    for _ in range(2):
-        ours, other = seconds(Path(__file__).parents[1]), seconds(Path(sys.argv[1]))
-        print(f"{ours:.0f} s against {other:.0f} s: {ours / other:.2f} of the time", flush=True)
+    ours, other = seconds(Path(__file__).parents[1]), seconds(Path(sys.argv[1]))
+    print(f"{ours:.0f} s against {other:.0f} s: {ours / other:.2f} of the time")
