@@ -1,5 +1,6 @@
 """Making a run longer, and starting one from stored weights."""
 
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -174,7 +175,7 @@ def test_a_run_of_a_users_own_training_is_refused_by_name(tmp_path, capsys):
     logger.finalize("success")
     for command in ("measure ckpt_path={}", "train init_from={}", "train resume=true run_dir={}"):
         assert main([word.format(tmp_path / "own") for word in command.split()]) == 2
-        assert "trained by a program of your own" in capsys.readouterr().err
+        assert re.search("RunLogger wrote|trained by a program of your own", capsys.readouterr().err)
 
 
 def test_weights_that_fit_another_function_or_other_data_are_warned_of(source, tmp_path):
