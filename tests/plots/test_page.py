@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
+from plotly.offline import get_plotlyjs
 
 from equidyn import load_runs, plots
 from equidyn.plots import _page
@@ -88,7 +89,7 @@ def test_thinning_keeps_the_ends_a_gap_and_every_spike_that_has_a_stretch_to_its
 def test_a_page_stays_within_its_size_and_keeps_one_seeds_spike(tmp_path, monkeypatch):
     values = np.random.default_rng(0).random((4, 20_000))
     values[2, 12_345] = 99
-    monkeypatch.setattr(_page, "_MAX_BYTES", size := len(_page.get_plotlyjs().encode()) + 60_000)
+    monkeypatch.setattr(_page, "_MAX_BYTES", size := len(get_plotlyjs().encode()) + 60_000)
     page = plots.write_report(table_of({("a", i): {"x": row} for i, row in enumerate(values)}), tmp_path)
     (chart,) = charts_of(page.read_text())
     assert page.stat().st_size <= size and chart["thinned"]
