@@ -56,3 +56,19 @@ def test_a_config_without_the_key_draws_its_filters_first_as_stored_runs_did(see
 def test_resampled_filters_cannot_start_as_steerable_ones(seeded):
     with pytest.raises(InputError, match="Under c8 a group model resamples"):
         seeded("group", group="c8", init="steerable")
+
+
+@pytest.mark.parametrize("init", ["default", "steerable"])
+@pytest.mark.parametrize("name", ["steerable", "relaxed_steerable", "group", "relaxed_group", "cnn"])
+def test_the_last_gain_scales_the_last_filter_and_nothing_else(seeded, name, init):
+    usual, small = (seeded(name, init=init, last_gain=gain).convolutions for gain in (None, 0.1))
+    for gain, ours, theirs in zip((1, 1, 0.1), small, usual, strict=True):
+        torch.testing.assert_close(ours.dense_filter(), gain * theirs.dense_filter())
+
+
+def test_a_super_resolver_has_a_last_gain_of_a_tenth_by_default(build):
+    def last_filter(gain):
+        torch.manual_seed(0)
+        return build("cnn", last_gain=gain).convolutions[-1].dense_filter()
+
+    torch.testing.assert_close(last_filter(None), 0.1 * last_filter(1.0))

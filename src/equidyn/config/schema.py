@@ -63,6 +63,11 @@ class Model:
     init: Literal["default", "equivariant", "steerable"] = key(
         "The last two start with the filters of that strictly equivariant network", "default"
     )
+    last_gain: float | None = key(
+        "Multiplies the last filter at the start. By default 0.1 for super-resolution, and else 1",
+        None,
+        above=0,
+    )
     depth: int = key("The number of convolutions", 5, least=2, offered=True)
     kernel_size: int = key("The side of a filter", 3, least=1, offered=True)
     pool_after: list[int] = key("The layers, from 1, after which the image is halved", [], offered=True)

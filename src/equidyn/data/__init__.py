@@ -1,6 +1,7 @@
 """Data sets. Each is a function from `data_dir` and its config keys to `Splits`."""
 
 from equidyn.data._digits import idx_images, rotated_images
+from equidyn.data._smoke_ensemble import smoke_ensemble
 from equidyn.data._splits import Splits, check_settings
 from equidyn.data._turbulence import turbulence
 from equidyn.data.files import fields, jhtdb_cutouts
@@ -13,6 +14,7 @@ __all__ = [
     "idx_images",
     "jhtdb_cutouts",
     "rotated_images",
+    "smoke_ensemble",
     "smoke_family",
     "smoke_plumes",
     "turbulence",

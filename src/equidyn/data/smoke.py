@@ -274,13 +274,14 @@ def simulate_plumes(
     dt: float = 0.5,
     right_half: float = 1,
     direct: bool = True,
+    with_smoke: bool = False,
 ) -> Tensor:
     """Velocities `[plume, step, (x, y), y, x]` at cell centres, of plumes that rise along +y in a closed box.
 
     The box is 64 units wide at any resolution. All plumes run as one batch, from one inflow each or all
     from the usual one. `dt` is the velocity's time step, and buoyancy is `right_half` times as strong
     where x > 32. Pressure is found by a cosine transform if `direct`, and else by conjugate gradients, which
-    are slower and stall on strong plumes.
+    are slower and stall on strong plumes. `with_smoke` adds the smoke's density as a third channel.
     """
     from phi import flow
     from phi.torch import TORCH
@@ -322,7 +323,9 @@ def simulate_plumes(
         for _ in trange(steps, desc="Simulating smoke", unit="step", mininterval=1):
             smoke, velocity = advance(smoke, velocity)
             # Staggered components sit on different faces, so they would not rotate into each other.
-            frames.append(velocity.at_centers().values.native("plume,vector,y,x"))
+            frame = velocity.at_centers().values.native("plume,vector,y,x")
+            density = [smoke.values.native("plume,y,x")[:, None]] if with_smoke else []
+            frames.append(torch.cat([frame, *density], dim=1))
     if not (plumes := torch.stack(frames, dim=1)).isfinite().all():
         raise InputError(f"The smoke simulation blew up at data.resolution={resolution}. Choose another.")
     return plumes

@@ -43,7 +43,7 @@ _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "i
 _ROTATION_LAYERS, _SCALE_LAYERS = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 
 # Every `model` section has these keys, so a user's module is never given them.
-_RESERVED_KEYS = ("name", "layer", *(key for key in defaults("model") if key not in OFFERED))
+_RESERVED_KEYS = ("name", "layer", *(key for key in defaults("model") if key not in (*OFFERED, "last_gain")))
 
 
 def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
@@ -236,7 +236,8 @@ def _user_module(model: Mapping[str, Any]) -> nn.Module:
     """`model._target_`, called with the section's other keys. `model.parameters` picks its `width`."""
     if model["init"] != "default":
         raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
-    build = bind(model, "model", skip=(*_RESERVED_KEYS, *OFFERED))
+    unset = ["last_gain"] if model["last_gain"] is None else []  # once typed, it is the module's argument
+    build = bind(model, "model", skip=(*_RESERVED_KEYS, *OFFERED, *unset))
     signature = inspect.signature(build.func)
     build = partial(build, **_shared_arguments(model, signature))
     try:

@@ -224,7 +224,7 @@ def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any])
         _add_layer(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
         if number in model["pool_after"]:
             layers.add_module(f"pool{number}", CentredPool())
-    layers.add_module(f"conv{depth}", make(types[-2], types[-1], "last"))
+    layers.add_module(f"conv{depth}", _scaled(make(types[-2], types[-1], "last"), model["last_gain"] or 1))
     return layers
 
 
@@ -237,8 +237,8 @@ def pyramid(
     and the output's. The `depth - 2` hidden convolutions are spread evenly over the blocks. Any that are left
     over go to the coarser ones, where they cost least.
 
-    The last filter starts at a tenth of the usual size. The residual sums would otherwise make the first
-    prediction several times worse than interpolation, and a short run would be spent undoing that.
+    By default the last filter starts at a tenth of the usual size. The residual sums would otherwise make the
+    first prediction several times worse than interpolation, and a short run would be spent undoing that.
     """
     in_type, hidden, out_type = types
     primes = _prime_factors(factor)
@@ -254,12 +254,16 @@ def pyramid(
             _add_layer(block, number, make(hidden, hidden, "hidden"), model)
         if len(block):
             layers.add_module(f"block{index + 1}", block)
-    last = make(hidden, out_type, "last")
-    layers.add_module(f"conv{number + 1}", last)
-    weights = [parameter for name, parameter in last.named_parameters() if name.split(".")[-1] == "weight"]
-    for weight in weights[-1:]:  # of a separable layer's two, one
-        weight.data *= 0.1
+    layers.add_module(f"conv{number + 1}", _scaled(make(hidden, out_type, "last"), model["last_gain"] or 0.1))
     return layers
+
+
+def _scaled(layer: Layer, gain: float) -> Layer:
+    """`layer`, with its filter multiplied by `gain`."""
+    weights = [parameter for name, parameter in layer.named_parameters() if name.split(".")[-1] == "weight"]
+    for weight in weights[-1:]:  # of a separable layer's two, one
+        weight.data *= gain
+    return layer
 
 
 def _prime_factors(number: int) -> list[int]:
