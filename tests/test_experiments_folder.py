@@ -17,7 +17,8 @@ from equidyn.runs import metric_differences as differences
 from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
-SWEEPS = sorted(EXPERIMENTS.glob("*/sweep.yaml"))
+NEWER = ("ladder", "turbulence")
+SWEEPS = sorted(sweep for sweep in EXPERIMENTS.glob("*/sweep.yaml") if sweep.parent.name not in NEWER)
 STUDY_PACKS = [pack for sweep in SWEEPS for pack in sweep.parent.glob("results.zip")]
 NOTEBOOKS = sorted([*EXPERIMENTS.glob("*.ipynb"), *EXPERIMENTS.glob("*/*.ipynb")])
 

@@ -6,5 +6,6 @@ experiment: turbulence_24
 callbacks: none
 seed: 100
 trainer.limit_test_batches: 0
-model: [cnn, group, relaxed_group]
-optimizer.lr: [1e-3, 3e-3, 1e-2]
+grids:
+  - {model: [cnn, group, relaxed_group], optimizer.lr: [1e-3, 3e-3, 1e-2]}
+  - {model: [group, relaxed_group], optimizer.lr: [3e-2, 1e-1]}
