@@ -66,14 +66,15 @@ nav:
       - Papers and software: docs/references.md
   - Results:
       - The study:
-          - Overview and claims: experiments/README.md
-          - Penalty or data: experiments/penalty/README.md
-          - Generalisation: experiments/generalisation/README.md
-          - Flatness: experiments/flatness/README.md
-          - Spectra in 3D: experiments/spectra_3d/README.md
-          - Dynamics: experiments/dynamics/README.md
-          - Symmetry breaking: experiments/symmetry_breaking/README.md
+          - Figures and verdicts: experiments/study.ipynb
+          - Method: experiments/README.md
+          - Rules for the verdicts: experiments/rules.md
           - Learned equivariance on ethanol: experiments/ethanol/README.md
+      - Notebooks:
+          - Comparing models: notebooks/compare_models.ipynb
+          - The edge of stability: notebooks/edge_of_stability.ipynb
+          - Which layers break symmetry: notebooks/lie_attribution.ipynb
+          - The figures on ethanol: experiments/ethanol/figures.ipynb
       - Benchmarks:
           - Scores at the defaults: docs/results.md
           - Probe performance: docs/probe-performance.md

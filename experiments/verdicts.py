@@ -10,14 +10,20 @@ from scipy import stats
 
 ARM = ["task", "width", "network", "data", "alpha"]
 PAIRS = {"steerable": "relaxed_steerable", "group": "relaxed_group"}  # strict: relaxed
+SCORES = {"smoke": "test/rmse", "turbulence": "test/mae"}
 FEWEST_SEEDS = 3
 BELOW_1, ABOVE_1, ABOUT_1, NOT_NEGATIVE = (0, 1), (1, math.inf), (0.8, 1.25), (0, math.inf)
 EARLY = 60  # the step at which curvature predicts
 
 
 def tidy(runs: pd.DataFrame) -> pd.DataFrame:
-    """The finished runs of `equidyn.load_runs`, with one row for each arm, seed, metric and step."""
-    runs = runs[runs["status"] == "finished"]
+    """The runs of `equidyn.load_runs`, with one row for each arm, seed, metric and step.
+
+    A run that diverged has only a null test error, so that no comparison with its arm gets a verdict.
+    """
+    lost = runs[runs["diverged"]].drop_duplicates("run")
+    nulls = [lost.assign(metric=score, value=math.nan) for score in SCORES.values() if len(lost)]
+    runs = pd.concat([runs[runs["status"] == "finished"], *nulls], ignore_index=True)
     smoke = runs.reindex(columns=["data.level", "data.keeps"])
     data = "level " + smoke["data.level"].fillna(0).astype(int).astype(str)
     table = runs.assign(
@@ -135,8 +141,7 @@ class Rung:
 
 def rungs(table: pd.DataFrame, baselines: pd.DataFrame) -> Iterator[tuple[str, int, Rung]]:
     for (task, width), rows in table.groupby(["task", "width"]):
-        score = "test/rmse" if task == "smoke" else "test/mae"
-        yield task, width, Rung(rows, baselines[baselines["task"] == task], score)
+        yield task, width, Rung(rows, baselines[baselines["task"] == task], SCORES[task])
 
 
 def _claims(rung: Rung, task: str) -> Iterator[tuple[str, str, str, dict]]:

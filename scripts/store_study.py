@@ -1,90 +1,79 @@
-"""Pack the study's runs into experiments/<question>/results.zip, without their checkpoints.
+"""Add the study's ended runs to its packs in experiments/, without their checkpoints.
 
     python scripts/store_study.py
 
-Run it from the top of the checkout, after the sweeps. A run that several questions share goes to the first.
+Run it from the top of the checkout. A stored run stays until it has been trained again, so the sweeps can be
+run a seed at a time, and on several machines.
 """
 
 import json
 import shutil
-import warnings
+from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 
-from equidyn.data import smoke_plumes
-from equidyn.models import read_checkpoint
-from equidyn.runs import pack_runs
-from equidyn.sweep import compose_runs, plan_jobs, read_grid
+from equidyn.data.smoke import simulate_plumes
+from equidyn.runs import pack_runs, read_settings
 
-EXPERIMENTS = Path("experiments")
-QUESTIONS = ("rates", "generalisation", "penalty", "spectra_3d", "flatness", "symmetry_breaking")
-DRAWN = "spectra_3d", Path("turbulence_width/relaxed_group,seed=0")  # in figure 1
+EXPERIMENTS, RUNS = Path("experiments"), Path("runs")
+PACKS = {  # by the folder of a sweep
+    "ladder": "ladder/width{width}.zip",
+    "ladder-rates": "ladder/rates.zip",
+    "ladder-same-rate": "ladder/same_rate.zip",
+    "turbulence": "turbulence/width{width}.zip",
+    "turbulence-rates": "turbulence/rates.zip",
+}
 
 
-def short_name(config: dict[str, Any], question: str) -> Path:
+def short_name(config: dict[str, Any]) -> str:
     shown = {
+        "width": config["model"]["width"],
         "level": config["data"].get("level"),
+        "keeps": "c2" if config["data"].get("keeps") == "c2" else None,
         "augment": config["augment"] or None,
-        "batch": config["batch_size"] if config["batch_size"] > 100 else None,
-        "fraction": config["train_fraction"] if config["train_fraction"] < 1 else None,
-        "alpha": config["model"]["alpha"] if question == "penalty" else None,
-        "lr": config["optimizer"]["lr"] if question == "rates" else None,
+        "alpha": config["model"]["alpha"] or None,
+        "lr": config["optimizer"]["lr"],
         "seed": config["seed"],
     }
     parts = [f"{key}={value}".lower() for key, value in shown.items() if value is not None]
-    return Path(config["experiment"].removeprefix("study_"), ",".join([config["model"]["name"], *parts]))
+    return ",".join([config["model"]["name"], *parts])
 
 
 def store(run: Path, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
-    for name in ("config.yaml", "metrics.jsonl"):
-        shutil.copyfile(run / name, target / name)
-    for file in run.glob("nulls.jsonl"):
+    target.mkdir(exist_ok=True)
+    for file in (run / "config.yaml", run / "metrics.jsonl", *run.glob("nulls.jsonl")):
         shutil.copyfile(file, target / file.name)
     # On one line, since an indented list of examples takes a line for each.
     (target / "meta.json").write_text(json.dumps(json.loads((run / "meta.json").read_text())) + "\n")
 
 
-def store_weights(run: Path) -> None:
-    content = read_checkpoint(run / "checkpoints" / "last.ckpt")
-    kept = {key: content[key] for key in ("format", "config", "state_dict", "global_step", "epoch")}
-    torch.save(kept, EXPERIMENTS / "spectra_3d/relaxed_group.ckpt")
-
-
-def store_plumes(data_dir: Path, resolution: int = 24) -> None:
-    """For figure 2: the upward plume, which all levels share, and the last one of levels 0 and 9."""
-    plumes: dict[str, Any] = {}
-    for level in (0, 9):
-        smoke_plumes(data_dir, level, resolution)
-        velocity = np.load(data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz")["velocity"]
-        plumes |= {f"Level {level}, plume {i}": velocity[i] for i in ((0, 3) if level == 0 else (3,))}
-    np.savez_compressed(EXPERIMENTS / "penalty/plumes.npz", **plumes)
+def store_smoke(file: Path) -> None:
+    """For figure 2: the density in every tenth frame of the weakest and the strongest plume."""
+    buoyancies, frames = [0.01, 0.145], np.arange(10, 61, 10)
+    density = simulate_plumes(buoyancies, 64, 60, with_smoke=True)[:, frames - 1, 2]
+    np.savez_compressed(file, buoyancies=buoyancies, frames=frames, density=density.half().numpy())
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")  # each sweep would point out the others' runs
-    seen: set[Path] = set()
-    for question in QUESTIONS:
-        grid = read_grid([str(EXPERIMENTS / question / "sweep.yaml")], [])
-        jobs = [job for job in plan_jobs(compose_runs(grid), grid.folder) if job.folder not in seen]
-        ended = [job for job in jobs if job.is_final()]
-        pack = EXPERIMENTS / question / "results.zip"
+    if not (smoke := EXPERIMENTS / "ladder/smoke.npz").exists():
+        store_smoke(smoke)
+    ended: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for folder, pattern in PACKS.items():
+        for file in RUNS.glob(f"{folder}/*/meta.json"):
+            config, meta = read_settings(file.parent)
+            if meta["status"] in ("finished", "diverged"):
+                ended[EXPERIMENTS / pattern.format(**config["model"])][short_name(config)] = file.parent
+    for pack, runs in ended.items():
         with TemporaryDirectory() as scratch:
-            if pack.exists():  # a stored run stays until it has been trained again
+            if pack.exists():
                 shutil.unpack_archive(pack, scratch)
-            for job in ended:
-                store(job.folder, scratch / (name := short_name(job.config, question)))
-                if (question, name) == DRAWN:
-                    store_weights(job.folder)
-            if ended:
-                shutil.move(pack_runs(scratch, Path(scratch, "results.zip")).path, pack)
-        seen |= {job.folder for job in jobs}
-        print(f"{question}: stored {len(ended)} of {len(jobs)} runs")
-    store_plumes(Path("data"))
+            for name, run in runs.items():
+                store(run, Path(scratch, name))
+            shutil.move(pack_runs(scratch, Path(scratch, pack.name)).path, pack)
+        print(f"{pack}: stored {len(runs)} runs")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 import griffe
+import nbformat
 import pytest
 
 from equidyn.cli import main
@@ -21,7 +22,7 @@ OWN_TRAINER = ROOT / "docs/own-trainer.md"
 PAGES = [
     *ROOT.glob("*.md"),
     *ROOT.glob("docs/**/*.md"),
-    ROOT / "experiments/README.md",
+    *ROOT.glob("experiments/*.md"),
     *ROOT.glob("experiments/*/README.md"),
 ]
 MODULES = ["equidyn", "equidyn.ops", "equidyn.plots", "equidyn.probes", "equidyn.study"]
@@ -85,8 +86,14 @@ def test_under_twenty_lines_lead_from_a_users_module_to_a_report_and_a_one_colum
     assert re.search(rb"/MediaBox \[ 0 0 234 ", Path("loss.pdf").read_bytes())  # 3.25 inches, in points
 
 
+def text_of(page):
+    if page.suffix != ".ipynb":
+        return page.read_text("utf-8")
+    return "\n".join(cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "markdown")
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    headings = re.findall(r"^#+ (.+)", text_of(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 

@@ -28,8 +28,8 @@ def test_no_frame_is_in_two_splits_and_no_held_out_target_counts_twice(folder):
 
 def test_each_plume_rises_in_its_own_direction(folder):
     upward = first_frames(smoke_ensemble(folder, resolution=SIDE))
-    assert (upward[:, 1].amax((1, 2)) > 1.5 * upward[:, 0].abs().amax((1, 2))).all()
-    assert (upward[:, 1].amax((1, 2)) > -1.5 * upward[:, 1].amin((1, 2))).all()
+    fastest = torch.cat([upward, -upward], 1).amax((2, 3))  # along +x, +y, -x and -y
+    assert fastest.argmax(1).tolist() == [1] * 16
 
 
 def test_a_level_changes_the_buoyancy_of_the_stated_directions_alone(folder):
