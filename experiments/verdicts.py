@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+
+from equidyn.plots import half_interval
 
 ARM = ["task", "width", "network", "data", "alpha"]
 PAIRS = {"steerable": "relaxed_steerable", "group": "relaxed_group"}  # strict: relaxed
@@ -50,10 +51,7 @@ class Effect:
 
     @classmethod
     def mean(cls, values: pd.Series) -> "Effect":
-        if len(values) < 2:
-            return cls(values.mean(), math.nan, math.nan, len(values))
-        centre = values.mean(skipna=False)
-        half = stats.t.ppf(0.975, len(values) - 1) * values.sem(skipna=False)
+        centre, half = values.mean(skipna=False), float(half_interval(values.to_numpy(float)))
         return cls(centre, centre - half, centre + half, len(values))
 
     @classmethod

@@ -2,8 +2,8 @@
 
 The site's pages lie all over the repository, and Zensical reads one folder. So the pages in the navigation of
 mkdocs.yml, and the files that they link to, are first copied to a temporary folder. They keep their paths
-there, so one link works both on the site and in the repository. A
-notebook becomes a page with its stored outputs.
+there, so one link works both on the site and in the repository. A notebook becomes a page with its
+stored outputs.
 """
 
 import argparse

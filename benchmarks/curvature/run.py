@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import csv
 import statistics
 import time
 import warnings
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import torch
 from problems import PROBLEMS, Problem
+from result_files import write_csv
 from solvers import BASELINE, SOLVERS, K
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
@@ -115,11 +115,7 @@ def main() -> None:
         for name in arguments.problems:
             results += compare(problems[name](arguments.measurements + 1, batches))
     if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        with (arguments.out / "eigensolvers.csv").open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(results[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(results)
+        write_csv(arguments.out / "eigensolvers.csv", results)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,13 @@
 
 import argparse
 import copy
-import csv
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from result_files import write_csv
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 from trainings import SEED, TRAININGS, Training, stored
@@ -114,10 +114,7 @@ def main() -> None:
     rows.append({"run": "all", **scores(*np.concatenate(curves, axis=1))})
     print(*rows[-1].values(), sep=" | ")
     if arguments.out:
-        with (arguments.out / "tracking_accuracy.csv").open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        write_csv(arguments.out / "tracking_accuracy.csv", rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from result_files import write_csv
 from trackers import OURS, TRACKERS, Tracker
 from tracking_accuracy import WITHIN, summary
 from trainings import SEED, Training, stored
@@ -94,10 +95,7 @@ def main() -> None:
         for row in replay.race(settings):
             rows.append({"run": run} | row)
             print(*rows[-1].values(), sep=" | ", flush=True)
-    with RESULTS.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    write_csv(RESULTS, rows)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from equidyn.config.identity import in_effect
+from equidyn.runs import is_incidental
+
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
@@ -21,3 +24,11 @@ def experiment():
         return module
 
     return load
+
+
+@pytest.fixture(scope="session")
+def identity():
+    """What makes a config the run that it is, as a value that can be hashed."""
+    return lambda config: frozenset(
+        (k, v) for k, v in in_effect(config).items() if v is not None and not is_incidental(k)
+    )

@@ -8,16 +8,11 @@ import pandas as pd
 import pytest
 
 from equidyn import load_runs
-from equidyn.config.identity import in_effect
-from equidyn.runs import find_runs, is_incidental, read_settings
+from equidyn.runs import find_runs, read_settings
 from equidyn.sweep import compose_runs, read_grid
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 PACKS = sorted(EXPERIMENTS.glob("*/width*.zip"))
-
-
-def identity(config):
-    return frozenset((k, v) for k, v in in_effect(config).items() if v is not None and not is_incidental(k))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +35,7 @@ def table(experiment):
         ("turbulence/rates.zip", ["turbulence/rates.yaml"]),
     ],
 )
-def test_a_stored_seed_has_each_run_of_its_sweeps_once(packs, sweeps):
+def test_a_stored_seed_has_each_run_of_its_sweeps_once(packs, sweeps, identity):
     found = [read_settings(run) for run in find_runs(sorted(EXPERIMENTS.glob(packs)))]
     planned = [c for sweep in sweeps for _, c in compose_runs(read_grid([str(EXPERIMENTS / sweep)], []))]
     seeds = {(config["model"]["width"], config["seed"]) for config, _ in found}

@@ -8,8 +8,7 @@ import pytest
 
 from equidyn import load_runs, study
 from equidyn.cli import main
-from equidyn.config.identity import in_effect
-from equidyn.runs import find_runs, is_incidental, read_settings
+from equidyn.runs import find_runs, read_settings
 from equidyn.runs import metric_differences as differences
 from equidyn.study._catalogue import FIGURES, TABLES
 from equidyn.sweep import compose_runs, read_grid
@@ -18,10 +17,6 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 QUESTIONS = ("dynamics", "flatness", "generalisation", "penalty", "rates", "spectra_3d", "symmetry_breaking")
 SWEEPS = [EXPERIMENTS / question / "sweep.yaml" for question in QUESTIONS]
 STUDY_PACKS = [pack for sweep in SWEEPS for pack in sweep.parent.glob("results.zip")]
-
-
-def identity(config):
-    return frozenset((k, v) for k, v in in_effect(config).items() if v is not None and not is_incidental(k))
 
 
 def configs_of(*arguments):
@@ -34,7 +29,7 @@ def stored():
     return {Path(run): read_settings(run) for run in find_runs(STUDY_PACKS)}
 
 
-def test_the_stored_runs_are_those_of_the_sweeps_each_once(stored, tmp_path):
+def test_the_stored_runs_are_those_of_the_sweeps_each_once(stored, identity, tmp_path):
     (tmp_path / "all.yaml").write_text(f"grids: {list(map(str, SWEEPS))}")
     found = [identity(config) for config, _ in stored.values()]
     assert len(found) == len(set(found))

@@ -8,12 +8,19 @@ from torch import Tensor
 from equidyn.data._cache import cached_velocity
 from equidyn.data._splits import Load, Splits, staged
 from equidyn.data._windows import ForecastWindows
-from equidyn.data.smoke import VELOCITY, Inflow, check_plumes_fit, simulate_plumes
+from equidyn.data.smoke import (
+    DROPPED,
+    FRAMES,
+    VELOCITY,
+    Inflow,
+    check_plumes_fit,
+    level_buoyancy,
+    simulate_plumes,
+)
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.files import Location, as_path
 from equidyn.seeds import private_generator
 
-_DROPPED, _FRAMES = 10, 50
 _TRAIN, _VAL, _TEST = 16, 4, 16  # simulations; each split has as many in every direction
 _ROLLOUTS = 4  # of a held-out simulation
 _LEAST_INFLOW, _GREATEST_INFLOW = Inflow(20, 6, 4), Inflow(44, 12, 6)
@@ -49,22 +56,22 @@ def smoke_ensemble(
     if keeps != "c1" and not level:
         raise InputError(f"Level 0 keeps every rotation. For data.keeps={keeps}, raise data.level.")
     check_integer("data.resolution", resolution, least=8)
-    check_integer("data.rollout", rollout, most=(_FRAMES - 1) // _ROLLOUTS)
-    check_integer("data.train_rollout", train_rollout, most=_FRAMES - 1)
+    check_integer("data.rollout", rollout, most=(FRAMES - 1) // _ROLLOUTS)
+    check_integer("data.train_rollout", train_rollout, most=FRAMES - 1)
     check_integer("data.seed", seed, least=0)
     count = _TRAIN + _VAL + _TEST
-    check_plumes_fit(count, resolution, _DROPPED + _FRAMES)
+    check_plumes_fit(count, resolution, DROPPED + FRAMES)
 
     def load() -> Splits:
-        buoyancies = [0.005 * (2 + _STEPS[keeps][i % 4] * level) for i in range(count)]
+        buoyancies = [level_buoyancy(level, _STEPS[keeps][i % 4]) for i in range(count)]
         velocity = cached_velocity(
             data_dir / "smoke" / f"ensemble{seed}_level{level}_{keeps}_{resolution}x{resolution}_v1.npz",
-            (count, _FRAMES, 2, resolution, resolution),
+            (count, FRAMES, 2, resolution, resolution),
             lambda: {"velocity": _simulate(buoyancies, resolution, seed).numpy()},
         )
         train, val, test = velocity.split([_TRAIN, _VAL, _TEST])
         return Splits(
-            ForecastWindows([(plume, range(1, _FRAMES)) for plume in train], 1, train_rollout),
+            ForecastWindows([(plume, range(1, FRAMES)) for plume in train], 1, train_rollout),
             _rollouts(val, rollout),
             _rollouts(test, rollout),
         )
@@ -77,11 +84,11 @@ def _simulate(buoyancies: Sequence[float], resolution: int, seed: int) -> Tensor
     least, greatest = torch.tensor([_LEAST_INFLOW, _GREATEST_INFLOW], dtype=torch.float32, device="cpu")
     draws = torch.rand(len(buoyancies), 3, generator=private_generator(seed, "inflows"), device="cpu")
     inflows = [Inflow(*row) for row in least.lerp(greatest, draws).tolist()]
-    upward = simulate_plumes(buoyancies, resolution, _DROPPED + _FRAMES, inflows)[:, _DROPPED:]
+    upward = simulate_plumes(buoyancies, resolution, DROPPED + FRAMES, inflows)[:, DROPPED:]
     return torch.stack([VELOCITY.transform(plume, i % 4) for i, plume in enumerate(upward)])
 
 
 def _rollouts(plumes: Tensor, steps: int) -> ForecastWindows:
     """Evenly spaced from the first frame to the last, so no two share a target."""
-    starts = [1 + i * (_FRAMES - 1 - steps) // (_ROLLOUTS - 1) for i in range(_ROLLOUTS)]
+    starts = [1 + i * (FRAMES - 1 - steps) // (_ROLLOUTS - 1) for i in range(_ROLLOUTS)]
     return ForecastWindows([(plume, range(at, at + steps)) for at in starts for plume in plumes], 1, steps)

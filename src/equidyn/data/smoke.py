@@ -27,7 +27,7 @@ from equidyn.files import Location, as_path
 from equidyn.memory import check_fits
 from equidyn.symmetry import FieldType
 
-_DROPPED, _FRAMES = 10, 50
+DROPPED, FRAMES = 10, 50
 _VAL_START, _TEST_START = 30, 40
 
 
@@ -63,17 +63,17 @@ def smoke_plumes(
     data_dir = as_path(data_dir)
     check_integer("data.level", level, least=0, most=9)
     check_integer("data.resolution", resolution, least=8)
-    check_integer("data.rollout", rollout, most=_FRAMES - _TEST_START)
+    check_integer("data.rollout", rollout, most=FRAMES - _TEST_START)
     check_integer("data.train_rollout", train_rollout, most=_VAL_START - 1)
     check_source(source, resolution)
-    check_plumes_fit(4, resolution, _DROPPED + _FRAMES)
+    check_plumes_fit(4, resolution, DROPPED + FRAMES)
 
     def load() -> Splits:
         facts = {}
         if source == "simulated":
             velocity = cached_velocity(
                 data_dir / "smoke" / f"level{level}_{resolution}x{resolution}_v1.npz",
-                (4, _FRAMES, 2, resolution, resolution),
+                (4, FRAMES, 2, resolution, resolution),
                 lambda: _generate(level, resolution),
             )
         else:
@@ -81,7 +81,7 @@ def smoke_plumes(
         return Splits(
             _windows(velocity, 1, _VAL_START, train_rollout),
             _windows(velocity, _VAL_START, _TEST_START, rollout),
-            _windows(velocity, _TEST_START, _FRAMES, rollout),
+            _windows(velocity, _TEST_START, FRAMES, rollout),
             {"equivariance_error": data_equivariance_error(velocity), **facts},
         )
 
@@ -94,12 +94,16 @@ def data_equivariance_error(velocity: Tensor) -> float:
     return torch.stack([(a - b).double().abs().mean() for a, b in combinations(upward, 2)]).mean().item()
 
 
+def level_buoyancy(level: int, direction: int) -> float:
+    return 0.005 * (2 + direction * level)
+
+
 def _generate(level: int, resolution: int) -> dict[str, Any]:
     """`[direction, frame, (x, y), y, x]`. Equal buoyancies share a simulation, so level 0 is exact."""
-    buoyancies = [0.005 * (2 + j * level) for j in range(4)]
+    buoyancies = [level_buoyancy(level, j) for j in range(4)]
     distinct = sorted(set(buoyancies))
     # Stored runs have the fingerprint of the iterative solve.
-    plumes = simulate_plumes(distinct, resolution, _DROPPED + _FRAMES, direct=False)[:, _DROPPED:]
+    plumes = simulate_plumes(distinct, resolution, DROPPED + FRAMES, direct=False)[:, DROPPED:]
     velocity = torch.stack(
         [VELOCITY.transform(plumes[distinct.index(b)], j) for j, b in enumerate(buoyancies)]
     )
@@ -108,7 +112,7 @@ def _generate(level: int, resolution: int) -> dict[str, Any]:
 
 def _published(data_dir: Path, level: int, resolution: int, mirror: str | None) -> tuple[Tensor, str]:
     names = [f"E_{level}/raw_data_{j}.pt" for j in range(4)]
-    plumes, place = read_published(data_dir, "equivariance_test.zip", names, _FRAMES, mirror)
+    plumes, place = read_published(data_dir, "equivariance_test.zip", names, FRAMES, mirror)
     upward = [
         upright(plume, plumes[0], f"{name} in {place}") for plume, name in zip(plumes, names, strict=True)
     ]
