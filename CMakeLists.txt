@@ -47,7 +47,7 @@ endif()
 # The linker keeps the first copy of an inline function that several objects share, so add the narrowest
 # instruction set first.
 function(add_cpu_kernels name)
-  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
+  add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp csrc/cpu/winograd.cpp)
   target_compile_definitions(kernels_${name} PRIVATE EQUIDYN_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -Wno-psabi ${ARGN})
   target_link_libraries(_C PRIVATE kernels_${name})

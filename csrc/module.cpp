@@ -82,6 +82,15 @@ void bind_problem(nb::module_& module) {
   def_dense(type, "set_grad_bias", &Problem::grad_bias, &Problem::grad_bias_storage);
 }
 
+using TilesFields = std::array<int64_t, 6>;
+
+void transform_tiles(bool is_double, const std::array<int64_t, 3>& shape, int64_t matrix,
+                     const TilesFields& source, const TilesFields& result, int threads, size_t instruction_set) {
+  const auto tiles = [](const TilesFields& f) { return Tiles{address(f[0]), f[1], f[2], f[3], f[4], f[5]}; };
+  transform_on_cpu({is_double, shape[0], shape[1], shape[2], address(matrix), tiles(source), tiles(result)},
+                   threads, instruction_set);
+}
+
 void bind_cuda(nb::module_& module) {
   nb::class_<Chunk>(module, "Chunk")
       .def("__init__",
@@ -111,5 +120,6 @@ NB_MODULE(_C, module) {
   bind_cuda(module);
   module.def("instruction_sets", instruction_sets);
   module.def("threading", threading);
+  module.def("transform_tiles", transform_tiles, nb::call_guard<nb::gil_scoped_release>());
   module.def("solve_on_cpu", solve_on_cpu, nb::call_guard<nb::gil_scoped_release>());
 }

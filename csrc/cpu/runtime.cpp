@@ -18,12 +18,15 @@ namespace equidyn {
 
 namespace baseline {
 void solve(const Problem&, int);
+void transform(const TileTransform&, int);
 }
 namespace avx2 {
 void solve(const Problem&, int);
+void transform(const TileTransform&, int);
 }
 namespace avx512 {
 void solve(const Problem&, int);
+void transform(const TileTransform&, int);
 }
 
 namespace {
@@ -31,6 +34,7 @@ namespace {
 struct InstructionSet {
   const char* name;
   void (*solve)(const Problem&, int);
+  void (*transform)(const TileTransform&, int);
 };
 
 const std::vector<InstructionSet>& available() {
@@ -43,10 +47,10 @@ const std::vector<InstructionSet>& available() {
         __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && features & bit_F16C;
     if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-      found.push_back({"avx512", avx512::solve});
-    if (has_avx2) found.push_back({"avx2", avx2::solve});
+      found.push_back({"avx512", avx512::solve, avx512::transform});
+    if (has_avx2) found.push_back({"avx2", avx2::solve, avx2::transform});
 #endif
-    found.push_back({"baseline", baseline::solve});
+    found.push_back({"baseline", baseline::solve, baseline::transform});
     return found;
   }();
   return sets;
@@ -94,6 +98,10 @@ void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set) {
   prepare(problem.grad_input, problem.grad_input_storage, problem.channels * problem.voxels);
   prepare(problem.grad_coordinates.data, problem.grad_coordinates.storage, coordinates * problem.points);
   available().at(instruction_set).solve(problem, threads);
+}
+
+void transform_on_cpu(const TileTransform& problem, int threads, size_t instruction_set) {
+  available().at(instruction_set).transform(problem, threads);
 }
 
 #ifdef _OPENMP

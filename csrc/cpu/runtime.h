@@ -17,6 +17,22 @@ const char* threading();
 // Every size in the problem must be positive.
 void solve_on_cpu(const Problem& problem, int threads, size_t instruction_set);
 
+// Square tiles of side 4 or 6, with contiguous channels. The strides count elements.
+struct Tiles {
+  void* data;
+  int64_t side, row, column, y, x;
+};
+
+// See winograd.cpp. `matrix` is contiguous, and at least one of its sides is 6.
+struct TileTransform {
+  bool is_double;
+  int64_t rows, columns, channels;
+  const void* matrix;
+  Tiles source, result;
+};
+
+void transform_on_cpu(const TileTransform& problem, int threads, size_t instruction_set);
+
 void run_parallel(int count, void (*call)(const void*, int), const void* function);
 
 // Calls f(0), ..., f(count - 1), at the same time if it can, and waits for all. Rethrows what one throws.

@@ -68,6 +68,9 @@ class Model:
         None,
         above=0,
     )
+    winograd: bool | None = key(
+        "If true, 3x3 convolutions in 2D use Winograd's algorithm: faster on a CPU from 64 channels", None
+    )
     depth: int = key("The number of convolutions", 5, least=2, offered=True)
     kernel_size: int = key("The side of a filter", 3, least=1, offered=True)
     pool_after: list[int] = key("The layers, from 1, after which the image is halved", [], offered=True)

@@ -42,8 +42,14 @@ from equidyn.symmetry import FieldType
 _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
 _ROTATION_LAYERS, _SCALE_LAYERS = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 
+# A user's module gets these only once they are set: one written for an earlier release may have such arguments.
+_OPTIONAL_KEYS = ("last_gain", "winograd")
 # Every `model` section has these keys, so a user's module is never given them.
-_RESERVED_KEYS = ("name", "layer", *(key for key in defaults("model") if key not in (*OFFERED, "last_gain")))
+_RESERVED_KEYS = (
+    "name",
+    "layer",
+    *(key for key in defaults("model") if key not in (*OFFERED, *_OPTIONAL_KEYS)),
+)
 
 
 def build_network(model: Mapping[str, Any], task: Mapping[str, Any]) -> Network:
@@ -126,7 +132,21 @@ def _builtin_layers(
         with torch.no_grad():
             for own, strict in zip(outermost_layers(layers), outermost_layers(strict_layers), strict=True):
                 _start_from(own, strict)
+    if model["winograd"]:
+        _use_winograd(layers)
     return layers
+
+
+def _use_winograd(layers: nn.Module) -> None:
+    for layer in layers.modules():
+        if isinstance(layer, Convolution):
+            is_usual = type(layer).forward is Convolution.forward and layer.groups == 1
+            if not is_usual or layer.filter_shape[2:] != (3, 3):
+                raise InputError(
+                    "model.winograd is for plain, group and steerable layers with dense 3x3 filters in 2D. "
+                    f"This model has {type(layer).__name__}({layer.extra_repr()}). Set model.winograd=false."
+                )
+            layer.winograd = True
 
 
 @dataclass(frozen=True)
@@ -236,7 +256,7 @@ def _user_module(model: Mapping[str, Any]) -> nn.Module:
     """`model._target_`, called with the section's other keys. `model.parameters` picks its `width`."""
     if model["init"] != "default":
         raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
-    unset = ["last_gain"] if model["last_gain"] is None else []  # once typed, it is the module's argument
+    unset = [key for key in _OPTIONAL_KEYS if model[key] is None]
     build = bind(model, "model", skip=(*_RESERVED_KEYS, *OFFERED, *unset))
     signature = inspect.signature(build.func)
     build = partial(build, **_shared_arguments(model, signature))

@@ -68,6 +68,9 @@ class Convolution(Layer):
     periodic = False
     """Whether the field wraps around. Otherwise it is zero beyond its border."""
 
+    winograd = False
+    """Whether Winograd's algorithm computes it. `model.winograd` sets this."""
+
     groups = 1
 
     stacked_filters = 1
@@ -108,7 +111,7 @@ class Convolution(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Convolve `[batch, in channels, (z,) y, x]` with `dense_filter()`, and add `dense_bias()`."""
-        return convolve(x, self.dense_filter(), self.dense_bias(), self.groups, self.periodic)
+        return convolve(x, self.dense_filter(), self.dense_bias(), self.groups, self.periodic, self.winograd)
 
     def extra_repr(self) -> str:
         return f"{self.in_type.size}, {self.out_type.size}, kernel_size={self.kernel_size}"

@@ -9,25 +9,42 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight, conv3d_weight
 
-from equidyn.ops import TangentSum, is_autocasting
+from equidyn.errors import InputError
+from equidyn.ops import TangentSum, is_autocasting, winograd_convolution, winograd_filter_gradient
+
+_FEWEST_FOR_WINOGRAD = 8  # channels; with fewer, its transforms cost more than its products save
 
 
 def convolve(
-    x: Tensor, filter: Tensor, bias: Tensor | None, groups: int = 1, periodic: bool = False
+    x: Tensor,
+    filter: Tensor,
+    bias: Tensor | None,
+    groups: int = 1,
+    periodic: bool = False,
+    winograd: bool = False,
 ) -> Tensor:
-    """torch's convolution, padded to keep the size. A 3D result is channels-last, which is faster on CPUs."""
+    """A convolution that keeps the size. A 3D result is channels-last, which is faster on CPUs.
+
+    `winograd` chooses that algorithm in place of torch's. It needs a 3x3 filter in 2D, without groups.
+    """
     dim, radius = filter.ndim - 2, filter.shape[-1] // 2
     if x.ndim == filter.ndim - 1:  # one example, as torch allows
-        return convolve(x[None], filter, bias, groups, periodic)[0]
+        return convolve(x[None], filter, bias, groups, periodic, winograd)[0]
     if dim == 3 and not radius and groups == 1:
         return nn.functional.linear(x.movedim(1, -1), filter.flatten(1), bias).movedim(-1, 1)
-    if not periodic and not _is_depthwise(filter.shape, groups):
+    if not (periodic or winograd or _is_depthwise(filter.shape, groups)):
         if dim == 2:
             return nn.functional.conv2d(x, filter, bias, padding=radius, groups=groups)
         return nn.functional.conv3d(_channels_last(x), filter, bias, padding=radius, groups=groups)
     if is_autocasting(x) and x.dtype != torch.float64:
         x, filter = (one.to(torch.get_autocast_dtype(x.device.type)) for one in (x, filter))
-    y = _Conv.apply(x, filter, groups, periodic)
+    if winograd and x.dtype not in (torch.float32, torch.float64):
+        raise InputError(
+            f"Winograd's algorithm rounds too much for {x.dtype}. "
+            "Set model.winograd=false, or use a precision of 32 or 64 bits."
+        )
+    winograd = winograd and x.numel() > 0 and min(filter.shape[:2]) >= _FEWEST_FOR_WINOGRAD
+    y = _Conv.apply(x, filter, groups, periodic, winograd)
     return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * dim)
 
 
@@ -64,7 +81,9 @@ class _Bilinear(torch.autograd.Function):
 
 class _Conv(_Bilinear):
     @staticmethod
-    def forward(x: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
+    def forward(x: Tensor, filter: Tensor, groups: int, periodic: bool, winograd: bool) -> Tensor:
+        if winograd:
+            return winograd_convolution(wrap(x, 1) if periodic else x, filter, 0 if periodic else 1)
         function = nn.functional.conv2d if x.ndim == 4 else nn.functional.conv3d
         radius = filter.shape[-1] // 2
         if periodic:
@@ -76,18 +95,20 @@ class _Conv(_Bilinear):
         (x, filter), (gradient,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
         grad_x = _conv_input_grad(gradient, filter, *ctx.options) if needs[0] else None
         grad_filter = _ConvWeightGrad.apply(x, gradient, *ctx.options, filter.shape[-1]) if needs[1] else None
-        return grad_x, grad_filter, None, None
+        return grad_x, grad_filter, None, None, None
 
 
 class _ConvWeightGrad(_Bilinear):
     """The gradient of `<y, _Conv(x, filter)>` with respect to the filter."""
 
     @staticmethod
-    def forward(x: Tensor, y: Tensor, groups: int, periodic: bool, size: int) -> Tensor:
+    def forward(x: Tensor, y: Tensor, groups: int, periodic: bool, winograd: bool, size: int) -> Tensor:
         dim, radius = x.ndim - 2, size // 2
         shape = torch.Size([y.shape[1], x.shape[1] // groups, *[size] * dim])
         x, padding = (wrap(x, radius), 0) if periodic else (_channels_last(x), radius)
         y = _channels_last(y)
+        if winograd:
+            return winograd_filter_gradient(x, y, padding)
         if dim == 2:
             return conv2d_weight(x, shape, y, padding=padding, groups=groups)
         if not _is_depthwise(shape, groups):
@@ -107,15 +128,15 @@ class _ConvWeightGrad(_Bilinear):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, y), (filter,), needs = ctx.saved_tensors, gradients, ctx.needs_input_grad
-        grad_x = _conv_input_grad(y, filter, *ctx.options[:2]) if needs[0] else None
-        grad_y = _Conv.apply(x, filter, *ctx.options[:2]) if needs[1] else None
-        return grad_x, grad_y, None, None, None
+        grad_x = _conv_input_grad(y, filter, *ctx.options[:-1]) if needs[0] else None
+        grad_y = _Conv.apply(x, filter, *ctx.options[:-1]) if needs[1] else None
+        return grad_x, grad_y, None, None, None, None
 
 
-def _conv_input_grad(y: Tensor, filter: Tensor, groups: int, periodic: bool) -> Tensor:
+def _conv_input_grad(y: Tensor, filter: Tensor, groups: int, *options: bool) -> Tensor:
     """The adjoint of `_Conv`: the filter is mirrored, and transposed within each group."""
     adjoint = filter.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    return _Conv.apply(y, adjoint.flip(list(range(2, filter.ndim))), groups, periodic)
+    return _Conv.apply(y, adjoint.flip(list(range(2, filter.ndim))), groups, *options)
 
 
 def _is_depthwise(shape: torch.Size, groups: int) -> bool:

@@ -8,6 +8,8 @@ from equidyn.ops._dispatch import meta_as as meta_as
 from equidyn.ops._extension import build_info
 from equidyn.ops._intercept import intercept
 from equidyn.ops._sampler import grid_sample
+from equidyn.ops._winograd import winograd_convolution as winograd_convolution
+from equidyn.ops._winograd import winograd_filter_gradient as winograd_filter_gradient
 
 __all__ = [
     "DeformConv2d",
