@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from equidyn import InputError, assert_equivariant
+from equidyn.models import Convolution
 
 
 @pytest.fixture
@@ -72,3 +73,16 @@ def test_a_super_resolver_has_a_last_gain_of_a_tenth_by_default(build):
         return build("cnn", last_gain=gain).convolutions[-1].dense_filter()
 
     torch.testing.assert_close(last_filter(None), 0.1 * last_filter(1.0))
+
+
+class Unnamed(Convolution):
+    def __init__(self, in_type, out_type, kernel_size):
+        super().__init__(in_type, out_type, kernel_size)
+        self.taps = torch.nn.Parameter(torch.randn(self.filter_shape))
+
+
+def test_a_last_gain_that_has_no_weight_to_scale_is_refused(build, monkeypatch):
+    monkeypatch.setattr("equidyn.models.PlainConv", Unnamed)
+    assert len(build("cnn").convolutions) == 3
+    with pytest.raises(InputError, match="Unnamed has none"):
+        build("cnn", last_gain=0.1)

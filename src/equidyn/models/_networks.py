@@ -224,7 +224,7 @@ def chain(make: MakeLayer, types: Sequence[FieldType], model: Mapping[str, Any])
         _add_layer(layers, number, make(in_type, out_type, "first" if number == 1 else "hidden"), model)
         if number in model["pool_after"]:
             layers.add_module(f"pool{number}", CentredPool())
-    layers.add_module(f"conv{depth}", _scaled(make(types[-2], types[-1], "last"), model["last_gain"] or 1))
+    layers.add_module(f"conv{depth}", _scaled(make(types[-2], types[-1], "last"), model["last_gain"], 1))
     return layers
 
 
@@ -254,15 +254,20 @@ def pyramid(
             _add_layer(block, number, make(hidden, hidden, "hidden"), model)
         if len(block):
             layers.add_module(f"block{index + 1}", block)
-    layers.add_module(f"conv{number + 1}", _scaled(make(hidden, out_type, "last"), model["last_gain"] or 0.1))
+    layers.add_module(f"conv{number + 1}", _scaled(make(hidden, out_type, "last"), model["last_gain"], 0.1))
     return layers
 
 
-def _scaled(layer: Layer, gain: float) -> Layer:
+def _scaled(layer: Layer, gain: float | None, default: float) -> Layer:
     """`layer`, with its filter multiplied by `gain`."""
     weights = [parameter for name, parameter in layer.named_parameters() if name.split(".")[-1] == "weight"]
+    if gain is not None and not weights:
+        raise InputError(
+            f"model.last_gain scales the parameter named weight, and {type(layer).__name__} has none. "
+            "Give its filter's parameter that name, or set model.last_gain=null."
+        )
     for weight in weights[-1:]:  # of a separable layer's two, one
-        weight.data *= gain
+        weight.data *= gain or default
     return layer
 
 
