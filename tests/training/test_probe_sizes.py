@@ -255,3 +255,20 @@ def test_every_model_fits_80_gb_at_the_papers_scale_with_its_default_probes(gpu,
         assert set(reasons) <= {"hessian.check_derivatives"}, name
         assert not reasons or budget.estimate(plans[0], plans[1:], with_check=True) < 80e9, name
     sized.add(key)
+
+
+def test_the_cache_key_reaches_training_and_measuring_and_changes_no_value(tmp_path, monkeypatch):
+    limits, build = [], Objective.__init__
+
+    def recorded(self, *arguments, **options):
+        build(self, *arguments, **options)
+        limits.append(self.cache_bytes)
+
+    usual = train(configured(tmp_path / "usual", {"trainer.max_steps": 2}))
+    monkeypatch.setattr(Objective, "__init__", recorded)
+    config = configured(tmp_path / "none", {"trainer.max_steps": 2, "callbacks.cache_bytes": 0})
+    saved, in_training = find_checkpoints(train(config) / "checkpoints" / "last.ckpt"), len(limits)
+    measure(saved, config | {"run_dir": str(tmp_path / "again")}, trust=True)
+    assert 0 < in_training < len(limits) and set(limits) == {0}
+    found = [load_runs(run).query("metric == 'hessian/eig_1'")["value"] for run in (usual, tmp_path / "none")]
+    assert len(found[0]) and list(found[0]) == list(found[1])

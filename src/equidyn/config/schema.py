@@ -196,6 +196,9 @@ class Callbacks:
     loss: Literal["total", "task", "penalty"] = key("The trained loss, without weight decay, or a part of it")
     augment: bool | None = key("`null` follows `augment`; `false` measures the loss without it", None)
     seed: int = key("Seeds the measuring set, which does not follow `seed`", least=0)
+    cache_bytes: int | None = key(
+        "The memory for graphs that a probe keeps between its products. By default 1 GiB", None, least=0
+    )
     auto_interval: int = key("Under `every_n_steps: auto`, the interval of a probe that sets none", least=1)
 
 

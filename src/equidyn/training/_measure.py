@@ -364,4 +364,5 @@ def _objective(
         accumulate=task.config["trainer"].get("accumulate_grad_batches", 1),
         check_derivatives=plan.check_derivatives,
         merge_batches=plan.merge_batches,
+        cache_bytes=plan.cache_bytes,
     )

@@ -29,7 +29,6 @@ from equidyn.errors import InputError
 from equidyn.launch.ranks import Ranks
 from equidyn.memory import check_fits
 from equidyn.objective import (
-    DEFAULT_CACHE_BYTES,
     LossFn,
     Objective,
     derivative_check_size,
@@ -379,7 +378,7 @@ class MemoryBudget:
             + sum(usage_of(other).peak for other in use.other_passes)
         )
         if usage.graph and use.keeps_graphs:  # those of the other batches
-            work += min(batches - 1, DEFAULT_CACHE_BYTES // usage.graph) * usage.graph
+            work += min(batches - 1, plan.cache_bytes // usage.graph) * usage.graph
         if with_check and kind not in ("forward", "loss"):
             length = _vector_length(use, self.tracer.task, by)
             checked, vector_bytes = derivative_check_size(batch_size, usage_of("gradient").peak, length)
@@ -393,7 +392,8 @@ class MemoryBudget:
         """Whether all fit by so wide a margin that one small pass shows it. That spares a small run time."""
         one = self.tracer.usage("gradient", total_loss, 1).peak
         work = (_WIDE_MARGIN * one * self.batches(plan)[0] + self._vector_bytes(plan, None) for plan in plans)
-        return self._held_bytes(plans) + DEFAULT_CACHE_BYTES + 2 * max(work) < self.limit
+        cache = max(plan.cache_bytes for plan in plans)
+        return self._held_bytes(plans) + cache + 2 * max(work) < self.limit
 
     def _held_bytes(self, plans: Sequence[ProbePlan]) -> int:
         """Training's state, the two copies of the weights that measuring keeps, and the measuring sets."""

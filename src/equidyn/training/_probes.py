@@ -14,7 +14,7 @@ from equidyn.callbacks import ProbeCallback, publish
 from equidyn.config.targets import bind
 from equidyn.errors import InputError, check_integer, check_number
 from equidyn.nulls import renamed
-from equidyn.objective import LossFn
+from equidyn.objective import DEFAULT_CACHE_BYTES, LossFn
 from equidyn.probes import TrackedSpectrum
 from equidyn.probes.protocol import Metrics, Probe, ProbeInfo
 from equidyn.schedules import DEFAULT_BUDGET, DEFAULT_INTERVAL, RULES, Schedule
@@ -73,6 +73,7 @@ class ProbePlan:
     group_order: int | None  # if the examples are augmented; the same in all plans of a run
     measurements: int | None = None  # the most after step 0; the interval grows to keep to that
     merge_batches: bool = False
+    cache_bytes: int = DEFAULT_CACHE_BYTES
     check_derivatives: bool = True  # false where the objective's check in float64 cannot fit
 
     def describe_set(self, indices: list[list[int]] | None) -> dict[str, Any]:
@@ -227,6 +228,7 @@ def _plan(
         len(task.in_type.group) if task.augment and settings["augment"] is not False else None,
         section["auto"].get("measurements"),
         _merges(section, settings, task),
+        DEFAULT_CACHE_BYTES if settings.get("cache_bytes") is None else settings["cache_bytes"],
     )
 
 
@@ -313,6 +315,7 @@ class SectionCallback(ProbeCallback):
             seed=plan.seed,
             check_derivatives=plan.check_derivatives,
             merge_batches=plan.merge_batches,
+            cache_bytes=plan.cache_bytes,
         )
         self.plan, self.long_run_budget, self._stopping = plan, plan.long_budget, stopping
         self._is_best_due = plan.at_best
