@@ -42,6 +42,7 @@ benchmark-overhead: setup
 
 benchmark-models: setup
 	$(PYTHON) benchmarks/models/speed.py
+	$(PYTHON) benchmarks/models/winograd.py
 	$(PYTHON) benchmarks/models/resampling.py
 
 benchmark-runs: setup

@@ -42,7 +42,7 @@ from equidyn.symmetry import FieldType
 _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
 _ROTATION_LAYERS, _SCALE_LAYERS = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 
-# A user's module gets these only once they are set: one written for an earlier release may have such arguments.
+# A user's module gets these only once they are set, since an older one may have such arguments of its own.
 _OPTIONAL_KEYS = ("last_gain", "winograd")
 # Every `model` section has these keys, so a user's module is never given them.
 _RESERVED_KEYS = (
