@@ -3,18 +3,16 @@ config_dir: ../configs
 run_dir: runs/ladder-same-rate
 
 experiment: ladder
-model: steerable
-model.width: [32, 64, 128]
 seed: range(5)
-optimizer.lr: 1e-2
 callbacks: ladder_curvature
 callbacks.tracked.enabled: false
 callbacks.sharpness.enabled: false
 callbacks.gradient_noise.enabled: false
 callbacks.random.enabled: false
 callbacks.ends.enabled: false
+grids:
+  - {model: steerable, model.width: [32, 64, 128], optimizer.lr: 1e-2}
+  - {model: group, model.width: 32, optimizer.lr: 3e-3}
 when:
-  model.width=32: {model: [steerable, group]}
-  model=group: {optimizer.lr: 3e-3}
   model.width=64,128: {model.winograd: true, callbacks.cache_bytes: 6000000000}
   model.width=128: {seed: range(3), optimizer.lr: 3e-3}
