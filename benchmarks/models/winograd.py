@@ -10,13 +10,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from equidyn.config.compose import resolve_config
 from equidyn.models import build_network
 
 
 def network(width: int, winograd: bool) -> nn.Module:
+    config = resolve_config(
+        ["experiment=smoke", "model=cnn", f"model.width={width}", f"model.winograd={winograd}"]
+    )
     torch.manual_seed(0)
-    model = {"layer": {"_target_": "equidyn.models.PlainConv"}, "width": width, "winograd": winograd}
-    return build_network(model, {"name": "forecast", "inputs": ["vector"]}).layers
+    return build_network(config["model"], config["task"]).layers
 
 
 def passes(model: nn.Module, x: Tensor) -> list[Callable[[], tuple[Tensor, ...]]]:
