@@ -61,3 +61,13 @@ def test_a_measurement_that_was_cut_short_ends_as_the_unbroken_one(original, tmp
 
     config["callbacks"]["seed"] = 1  # other settings are another measurement
     assert measure_remaining(folder, config, trust=False) == (4, [2])
+
+
+def test_a_measurement_from_before_a_shared_key_is_not_made_again(original, tmp_path):
+    folder, config = shutil.copytree(original, tmp_path / "run"), read_settings(original)[0]
+    config["callbacks"]["hessian"] |= {"enabled": True, "k": 1, "max_matvecs": 4}
+    assert measure_remaining(folder, config, trust=False) == (4, [1])
+    record = json.loads((file := folder / "measurements" / "1.json").read_text())
+    del record["callbacks"]["cache_bytes"], record["callbacks"]["augment"]
+    file.write_text(json.dumps(record))
+    assert measure_remaining(folder, config, trust=False) == (0, [1])

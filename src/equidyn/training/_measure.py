@@ -182,16 +182,20 @@ def measure_remaining(folder: Path, config: Mapping[str, Any], trust: bool) -> t
 
 def _alike_measurements(folder: Path, record: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """By number: the records of those with the same settings, if they have finished or can be continued."""
-    found, wanted = {}, json.loads(json.dumps(record))
+    found, wanted = {}, _compared(json.loads(json.dumps(record)))
     for file in (folder / "measurements").glob("*.json"):
         if file.stem.isdigit() and file.stat().st_size:  # an empty one has only reserved its number
             earlier = read_json(file)
             is_usable = earlier.get("status", "finished") == "finished" or earlier.get("resumable")
-            if is_usable and all(
-                earlier.get(key) == wanted[key] for key in ("callbacks", "data", "measuring_sets")
-            ):
+            if is_usable and _compared(earlier) == wanted:
                 found[int(file.stem)] = earlier
     return found
+
+
+def _compared(record: Mapping[str, Any]) -> tuple[Any, ...]:
+    """What makes two measurements alike. An older one gets the keys of `callbacks` that were added since."""
+    callbacks = upgrade({"model": {}, "callbacks": record.get("callbacks")})["callbacks"]
+    return callbacks, record.get("data"), record.get("measuring_sets")
 
 
 class _ContinuedMeasurement(Measurement):
