@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from equidyn import InputError, Objective, probes
+from equidyn.config import differences
 from equidyn.models._functional import convolve
 from equidyn.ops._extension import extension
 from equidyn.ops._winograd import transform_in_torch, transform_on_cpu
@@ -128,3 +129,54 @@ def test_layers_that_it_cannot_compute_are_refused(build, name, group, keys):
 def test_half_precision_is_refused():
     with torch.autocast("cpu", torch.bfloat16), pytest.raises(InputError, match="rounds too much"):
         winograd(torch.randn(1, 8, 4, 4), torch.randn(8, 8, 3, 3), None)
+
+
+def test_a_backward_pass_under_autocast_keeps_its_precision():
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 8, 9, 10), (8, 8, 3, 3))]
+    loss = winograd(*leaves, None).square().sum()
+    usual = torch.autograd.grad(loss, leaves, retain_graph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(loss, leaves), usual, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "matrix"),
+    [
+        (torch.ones(1, 1, 6, 6, 8).half(), torch.ones(6, 6)),
+        (torch.ones(1, 1, 6, 6, 8).double(), torch.ones(6, 6)),
+        (torch.ones(1, 1, 6, 6, 8).half(), torch.ones(6, 6).half()),
+        (torch.ones(1, 1, 4, 6, 8), torch.ones(6, 6)),
+        (torch.ones(1, 1, 4, 4, 8), torch.ones(4, 4)),
+    ],
+)
+def test_the_kernel_gets_no_tensors_that_it_would_misread(tiles, matrix):
+    with pytest.raises((TypeError, ValueError), match=r"Use float32|cannot transform"):
+        torch.ops.equidyn.transform_tiles(tiles, matrix, False)
+
+
+def test_the_output_may_be_changed_in_place_and_have_batched_gradients():
+    x, filter = torch.randn(1, 8, 5, 3).double(), torch.randn(8, 8, 3, 3).double()
+    jacobians = (
+        torch.autograd.functional.jacobian(
+            lambda *inputs, f=f: f(*inputs, None).relu_().sum((2, 3)), (x, filter), vectorize=True
+        )
+        for f in (winograd, reference)
+    )
+    torch.testing.assert_close(*jacobians)
+
+
+def test_false_is_the_same_run_as_unset(sections):
+    unset, off, on = (sections("cnn", "c4", winograd=value) for value in (None, False, True))
+    assert not differences(unset, off) and differences(unset, on)
+
+
+def own_module(winograd, last_gain):
+    module = torch.nn.Conv2d(2, 2, 1)
+    module.arguments = winograd, last_gain
+    return module
+
+
+def test_an_older_module_keeps_its_own_arguments_of_newer_keys_names(build, monkeypatch):
+    monkeypatch.setattr(torch.nn, "own_module", own_module, raising=False)
+    network = build("cnn", "c4", "forecast", _target_="torch.nn.own_module", winograd="f4x4", last_gain=0)
+    assert network.layers.arguments == ("f4x4", 0)

@@ -272,3 +272,18 @@ def test_the_cache_key_reaches_training_and_measuring_and_changes_no_value(tmp_p
     assert 0 < in_training < len(limits) and set(limits) == {0}
     found = [load_runs(run).query("metric == 'hessian/eig_1'")["value"] for run in (usual, tmp_path / "none")]
     assert len(found[0]) and list(found[0]) == list(found[1])
+
+
+def test_a_raised_cache_is_given_up_before_any_example(task, gpu):
+    gpu(3e9)
+    wide = task("model.width=64", "callbacks.examples=512", "callbacks.cache_bytes=6000000000")
+    budget = MemoryBudget(PassTracer(wide, pair_of(frames(64)), GPU, torch.float32), 10_000)
+    reasons = find_oversized(plan_probes(wide.config["callbacks"], wide), budget)
+    assert advised(reasons["hessian"]) == [f"callbacks.cache_bytes={2**30}"]
+
+
+def test_a_precision_too_low_for_winograd_is_refused_before_the_folder_is_made(tmp_path):
+    config = resolve_config(["experiment=quick", "model.winograd=true", "trainer.precision=bf16-mixed"])
+    with pytest.raises(InputError, match="rounds too much"):
+        train(config | {"run_dir": str(tmp_path / "run"), "data_dir": str(tmp_path / "data")})
+    assert not (tmp_path / "run").exists()

@@ -54,6 +54,8 @@ def completed(config: Mapping[str, Any]) -> dict[str, Any]:
     flat = flatten(upgrade(config))
     if flat.get("model.norm") == "auto" and flat.get("task.dimensions", 2) == 2:
         flat["model.norm"] = "none"
+    if flat.get("model.winograd") is False and not flat.get("model._target_"):
+        flat["model.winograd"] = None
     return flat
 
 

@@ -34,6 +34,8 @@ class Key:
             Set it to the former default whenever you change one.
         incidental: It changes no result, so a run may be resumed with another value.
         offered: A user's `model._target_` gets it if it has an argument of that name, and checks it itself.
+        passed_if_set: Such a module gets it, unchecked, unless it is null. Every key that is added to `model`
+            needs this, since a module written before it may have an argument of that name.
     """
 
     description: str
@@ -45,6 +47,7 @@ class Key:
     before: Any = UNSET
     incidental: bool = False
     offered: bool = False
+    passed_if_set: bool = False
 
 
 def key(description: str, default: Any = UNSET, **facts: Any) -> Any:
@@ -67,9 +70,12 @@ class Model:
         "Multiplies the last filter at the start. By default 0.1 for super-resolution, and else 1",
         None,
         above=0,
+        passed_if_set=True,
     )
     winograd: bool | None = key(
-        "If true, 3x3 convolutions in 2D use Winograd's algorithm: faster on a CPU from 64 channels", None
+        "If true, 3x3 convolutions in 2D use Winograd's algorithm: faster on a CPU from 64 channels",
+        None,
+        passed_if_set=True,
     )
     depth: int = key("The number of convolutions", 5, least=2, offered=True)
     kernel_size: int = key("The side of a filter", 3, least=1, offered=True)
@@ -257,6 +263,7 @@ SECTIONS: dict[str, Any] = {"": Config} | {f.name: f.type for f in fields(Config
 """The class of each section, by name. The top level has the name `""`."""
 
 OFFERED = tuple(f.name for f in fields(Model) if f.metadata["key"].offered)
+PASSED_IF_SET = tuple(f.name for f in fields(Model) if f.metadata["key"].passed_if_set)
 """The keys of `model` that a user's module gets, if its signature names them."""
 
 # A file of a config group sets these sections, or only the user does. The others start from their defaults.
@@ -360,7 +367,7 @@ def validate(config: Mapping[str, Any]) -> None:
         if not isinstance(values, Mapping):
             raise InputError(f"{section} is a section, but is set to {values!r}. Set the keys inside it.")
         for name, (kind, spec) in keys(section).items():
-            if name in values and not (spec.offered and values.get("_target_")):
+            if name in values and not ((spec.offered or spec.passed_if_set) and values.get("_target_")):
                 _check(f"{section}.{name}".lstrip("."), values[name], kind, spec)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from equidyn.config import defaults, upgrade, validate
-from equidyn.config.schema import OFFERED
+from equidyn.config.schema import OFFERED, PASSED_IF_SET
 from equidyn.config.targets import bind, check_trusted
 from equidyn.errors import InputError, check_choice, check_integer
 from equidyn.files import Location, as_path, check_archive
@@ -42,13 +42,11 @@ from equidyn.symmetry import FieldType
 _GROUPS = {2: ("c4", "d4", "c8", "c16"), 3: ("octahedral", "full_octahedral", "icosahedral")}
 _ROTATION_LAYERS, _SCALE_LAYERS = (GroupConv, RelaxedGroupConv), (ScaleGroupConv, RelaxedScaleGroupConv)
 
-# A user's module gets these only once they are set, since an older one may have such arguments of its own.
-_OPTIONAL_KEYS = ("last_gain", "winograd")
 # Every `model` section has these keys, so a user's module is never given them.
 _RESERVED_KEYS = (
     "name",
     "layer",
-    *(key for key in defaults("model") if key not in (*OFFERED, *_OPTIONAL_KEYS)),
+    *(key for key in defaults("model") if key not in (*OFFERED, *PASSED_IF_SET)),
 )
 
 
@@ -146,7 +144,7 @@ def _use_winograd(layers: nn.Module) -> None:
                     "model.winograd is for plain, group and steerable layers with dense 3x3 filters in 2D. "
                     f"This model has {type(layer).__name__}({layer.extra_repr()}). Set model.winograd=false."
                 )
-            layer.winograd = True
+            layer._by_winograd = True
 
 
 @dataclass(frozen=True)
@@ -256,7 +254,7 @@ def _user_module(model: Mapping[str, Any]) -> nn.Module:
     """`model._target_`, called with the section's other keys. `model.parameters` picks its `width`."""
     if model["init"] != "default":
         raise InputError(f"equidyn cannot set the filters of {model['_target_']}. Set model.init=default.")
-    unset = [key for key in _OPTIONAL_KEYS if model[key] is None]
+    unset = [key for key in PASSED_IF_SET if model[key] is None]
     build = bind(model, "model", skip=(*_RESERVED_KEYS, *OFFERED, *unset))
     signature = inspect.signature(build.func)
     build = partial(build, **_shared_arguments(model, signature))

@@ -68,8 +68,7 @@ class Convolution(Layer):
     periodic = False
     """Whether the field wraps around. Otherwise it is zero beyond its border."""
 
-    winograd = False
-    """Whether Winograd's algorithm computes it. `model.winograd` sets this."""
+    _by_winograd = False  # `model.winograd` sets it
 
     groups = 1
 
@@ -111,7 +110,9 @@ class Convolution(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Convolve `[batch, in channels, (z,) y, x]` with `dense_filter()`, and add `dense_bias()`."""
-        return convolve(x, self.dense_filter(), self.dense_bias(), self.groups, self.periodic, self.winograd)
+        return convolve(
+            x, self.dense_filter(), self.dense_bias(), self.groups, self.periodic, self._by_winograd
+        )
 
     def extra_repr(self) -> str:
         return f"{self.in_type.size}, {self.out_type.size}, kernel_size={self.kernel_size}"

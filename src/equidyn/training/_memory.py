@@ -29,6 +29,7 @@ from equidyn.errors import InputError
 from equidyn.launch.ranks import Ranks
 from equidyn.memory import check_fits
 from equidyn.objective import (
+    DEFAULT_CACHE_BYTES,
     LossFn,
     Objective,
     derivative_check_size,
@@ -491,7 +492,10 @@ def _without(plans: Sequence[ProbePlan], plan: ProbePlan) -> list[ProbePlan]:
 
 def _advice(plan: ProbePlan, changes: Changes, changed: ProbePlan, budget: MemoryBudget) -> str:
     config = budget.tracer.task.config
-    keys = " ".join(f"callbacks.{plan.name}.{key}={str(value).lower()}" for key, value in changes.items())
+    keys = " ".join(
+        f"callbacks.{key if key in _USUAL_CACHE else f'{plan.name}.{key}'}={str(value).lower()}"
+        for key, value in changes.items()
+    )
     advice = f"It fits with: {keys}"
     size, trained = changed.batch_size, config["batch_size"]
     if size != plan.batch_size and uses_batch_statistics(budget.tracer.task, plan.mode):
@@ -502,7 +506,17 @@ def _advice(plan: ProbePlan, changes: Changes, changed: ProbePlan, budget: Memor
     return f"{advice}."
 
 
+_USUAL_CACHE = {"cache_bytes": DEFAULT_CACHE_BYTES}  # a key that all probes share
+
+
 def _candidates(plan: ProbePlan, budget: MemoryBudget) -> Iterator[Changes]:
+    """A cache that was raised is given up first, since that changes no value."""
+    if plan.cache_bytes <= DEFAULT_CACHE_BYTES:
+        return _own_candidates(plan, budget)
+    return (_USUAL_CACHE | changes for changes in ({}, *_own_candidates(plan, budget)))
+
+
+def _own_candidates(plan: ProbePlan, budget: MemoryBudget) -> Iterator[Changes]:
     """Smaller batches; then the same with fewer examples, one eigenvalue, or first derivatives alone."""
     settings, probe = budget.tracer.task.config["callbacks"], plan.probe
     largest, _ = budget.batches(plan)
@@ -530,9 +544,11 @@ def _replanned(plan: ProbePlan, changes: Changes, budget: MemoryBudget) -> Probe
     """As a run with these `changes` would plan it, or None if that would refuse them."""
     settings = budget.tracer.task.config["callbacks"]
     shared = {key: value for key, value in settings.items() if not isinstance(value, Mapping)}
+    shared |= {key: value for key, value in changes.items() if key in _USUAL_CACHE}
+    own = {key: value for key, value in changes.items() if key not in _USUAL_CACHE}
     try:
         with warnings.catch_warnings(action="ignore"), forked_randomness():
-            section = {plan.name: {**settings[plan.name], **changes}}
+            section = {plan.name: {**settings[plan.name], **own}}
             return plan_probes(shared | section, budget.tracer.task, budget.ranks)[0]
     except InputError:
         return None

@@ -23,7 +23,7 @@ from equidyn.data import Splits
 from equidyn.errors import InputError, check_integer, nearest
 from equidyn.launch.ranks import Devices, RankInfo, Ranks
 from equidyn.lightning_internals import disable_signal_handlers
-from equidyn.models import FieldBatchNorm
+from equidyn.models import Convolution, FieldBatchNorm
 from equidyn.training._data import named_splits
 
 # The run folder and its records take the place of these.
@@ -119,7 +119,14 @@ def check_synchronised_norms(settings: Mapping[str, Any], devices: Devices, netw
 
 
 def check_precision(settings: Mapping[str, Any], network: nn.Module) -> None:
-    """Lightning's true half precisions cast every tensor to a real dtype, which drops imaginary parts."""
+    """Refuses a precision that the network cannot be trained in."""
+    by_winograd = any(isinstance(layer, Convolution) and layer._by_winograd for layer in network.modules())
+    if by_winograd and "16" in str(settings.get("precision")):
+        raise InputError(
+            f"Winograd's algorithm rounds too much for trainer.precision={settings['precision']}. "
+            "Set model.winograd=false, or use 32-true or 64-true."
+        )
+    # Lightning's true half precisions cast every tensor to a real dtype, which drops imaginary parts.
     complex_names = [
         name
         for name, tensor in (*network.named_parameters(), *network.named_buffers())
