@@ -263,8 +263,10 @@ SECTIONS: dict[str, Any] = {"": Config} | {f.name: f.type for f in fields(Config
 """The class of each section, by name. The top level has the name `""`."""
 
 OFFERED = tuple(f.name for f in fields(Model) if f.metadata["key"].offered)
-PASSED_IF_SET = tuple(f.name for f in fields(Model) if f.metadata["key"].passed_if_set)
 """The keys of `model` that a user's module gets, if its signature names them."""
+
+PASSED_IF_SET = tuple(f.name for f in fields(Model) if f.metadata["key"].passed_if_set)
+"""Those that it gets unless they are null."""
 
 # A file of a config group sets these sections, or only the user does. The others start from their defaults.
 _SET_BY_FILES = ("task", "callbacks", "logger", "scheduler")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,13 @@ from torch import Tensor, nn
 from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from equidyn.errors import InputError
-from equidyn.ops import TangentSum, is_autocasting, winograd_convolution, winograd_filter_gradient
+from equidyn.ops import (
+    TangentSum,
+    is_autocasting,
+    winograd_convolution,
+    winograd_filter_gradient,
+    without_autocast,
+)
 
 _FEWEST_FOR_WINOGRAD = 8  # channels; with fewer, its transforms cost more than its products save
 
@@ -167,7 +172,7 @@ def resize_by_matrices(x: Tensor, size: Sequence[int]) -> Tensor:
     replaces it with a gather for each corner (CUDA) or refuses it (MPS). A matrix product needs neither.
     """
     field = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
-    with torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext():
+    with without_autocast(x):
         for axis, length in enumerate(size, start=1):
             before, old, after = field.shape[:axis], field.shape[axis], field.shape[axis + 1 :]
             lines = field.reshape(math.prod(before), old, math.prod(after))

@@ -5,6 +5,7 @@ from equidyn.ops._convolution import DeformConv2d, DeformConv3d, deform_conv2d, 
 from equidyn.ops._dispatch import has_kernels as has_kernels
 from equidyn.ops._dispatch import is_autocasting as is_autocasting
 from equidyn.ops._dispatch import meta_as as meta_as
+from equidyn.ops._dispatch import without_autocast as without_autocast
 from equidyn.ops._extension import build_info
 from equidyn.ops._intercept import intercept
 from equidyn.ops._sampler import grid_sample

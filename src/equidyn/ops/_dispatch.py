@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -22,6 +22,11 @@ def is_autocasting(input: Tensor) -> bool:
     # torch.compile cannot trace `is_autocast_available` in torch 2.11.
     available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
     return available and torch.is_autocast_enabled(device)
+
+
+def without_autocast(input: Tensor) -> AbstractContextManager[object]:
+    """A block in which autocast is off for the device of `input`, which need not have any."""
+    return torch.autocast(input.device.type, enabled=False) if is_autocasting(input) else nullcontext()
 
 
 def check_types(op: str, tensors: Mapping[str, object]) -> None:

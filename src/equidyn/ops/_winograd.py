@@ -6,15 +6,11 @@ evaluate polynomials at six points, and B interpolates from them. The products a
 transforms are compiled. Neither function is differentiable by itself.
 """
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from functools import wraps
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from equidyn.ops._dispatch import is_autocasting
+from equidyn.ops._dispatch import without_autocast
 from equidyn.ops._extension import extension
 
 _OUTPUTS, _TAPS = 4, 3
@@ -31,46 +27,34 @@ _A, _B = _evaluation(_OUTPUTS), np.linalg.inv(_evaluation(_TILE))
 _G = np.kron(_evaluation(_TAPS), _evaluation(_TAPS))  # for both axes at once
 
 
-_Routine = Callable[[Tensor, Tensor, int], Tensor]
-
-
-def _without_autocast(routine: _Routine) -> _Routine:
-    """A backward pass may run under autocast even if its forward pass did not."""
-
-    @wraps(routine)
-    def wrapped(x: Tensor, other: Tensor, padding: int) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext():
-            return routine(x, other, padding)
-
-    return wrapped
-
-
-@_without_autocast
 def winograd_convolution(x: Tensor, filter: Tensor, padding: int) -> Tensor:
     """`conv2d(x, filter, padding=padding)`. The result is channels-last."""
     a, b, g = _matrices(x)
-    filter = (g @ filter.permute(2, 3, 1, 0).reshape(_TAPS**2, -1)).view(-1, filter.shape[1], len(filter))
-    images = []
-    for image in x:  # one at a time, so that its tiles stay in the cache
-        tiles = _TRANSFORM(_tiles(image, padding, _TILE), b.T, False)
-        products = (_by_point(tiles) @ filter).view(_TILE, _TILE, *tiles.shape[:2], -1).permute(2, 3, 0, 1, 4)
-        pixels = _TRANSFORM(products, a.T, True).transpose(1, 2)
-        images.append(pixels.reshape(1, _OUTPUTS * len(pixels), -1, pixels.shape[-1]).movedim(-1, 1))
-    height, width = (size + 2 * padding - _TAPS + 1 for size in x.shape[2:])
-    return torch.cat([image.narrow(2, 0, height).narrow(3, 0, width) for image in images])
+    with without_autocast(x):  # a backward pass may be under it even if its forward pass was not
+        filter = (g @ filter.permute(2, 3, 1, 0).reshape(_TAPS**2, -1)).view(-1, filter.shape[1], len(filter))
+        images = []
+        for image in x:  # one at a time, so that its tiles stay in the cache
+            tiles = _TRANSFORM(_tiles(image, padding, _TILE), b.T, False)
+            products = (
+                (_by_point(tiles) @ filter).view(_TILE, _TILE, *tiles.shape[:2], -1).permute(2, 3, 0, 1, 4)
+            )
+            pixels = _TRANSFORM(products, a.T, True).transpose(1, 2)
+            images.append(pixels.reshape(1, _OUTPUTS * len(pixels), -1, pixels.shape[-1]).movedim(-1, 1))
+        height, width = (size + 2 * padding - _TAPS + 1 for size in x.shape[2:])
+        return torch.cat([image.narrow(2, 0, height).narrow(3, 0, width) for image in images])
 
 
-@_without_autocast
 def winograd_filter_gradient(x: Tensor, y: Tensor, padding: int) -> Tensor:
     """The gradient of `<y, conv2d(x, filter, padding=padding)>` with respect to the filter."""
     a, b, g = _matrices(x)
-    total = None
-    for image, cotangent in zip(x, y, strict=True):
-        left = _by_point(_TRANSFORM(_tiles(cotangent, 0, _OUTPUTS), a, False)).mT
-        right = _by_point(_TRANSFORM(_tiles(image, padding, _TILE), b.T, False))
-        total = left @ right if total is None else total.add_(left @ right)
-    assert total is not None
-    return (total.reshape(_TILE**2, -1).T @ g).view(y.shape[1], x.shape[1], _TAPS, _TAPS)
+    with without_autocast(x):
+        total = None
+        for image, cotangent in zip(x, y, strict=True):
+            left = _by_point(_TRANSFORM(_tiles(cotangent, 0, _OUTPUTS), a, False)).mT
+            right = _by_point(_TRANSFORM(_tiles(image, padding, _TILE), b.T, False))
+            total = left @ right if total is None else total.add_(left @ right)
+        assert total is not None
+        return (total.reshape(_TILE**2, -1).T @ g).view(y.shape[1], x.shape[1], _TAPS, _TAPS)
 
 
 def _matrices(x: Tensor) -> list[Tensor]:
