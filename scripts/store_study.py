@@ -21,6 +21,7 @@ from equidyn.runs import pack_runs, read_settings
 EXPERIMENTS, RUNS = Path("experiments"), Path("runs")
 PACKS = {  # by the folder of a sweep
     "ladder": "ladder/width{width}.zip",
+    "ladder-orbits": "ladder/orbits.zip",
     "ladder-rates": "ladder/rates.zip",
     "ladder-same-rate": "ladder/same_rate.zip",
     "turbulence": "turbulence/width{width}.zip",
