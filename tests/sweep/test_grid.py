@@ -189,3 +189,10 @@ def test_grids_that_cannot_mean_what_they_say_are_refused(grids, content, messag
     Path("all.yaml").write_text(content)
     with pytest.raises(InputError, match=message):
         read_grid(["all.yaml"], [])
+
+
+def test_when_replaces_a_swept_key_without_repeating_runs(tmp_path):
+    file = tmp_path / "seeds.yaml"
+    file.write_text("model: [cnn, group]\nseed: range(3)\nwhen:\n  model=group: {seed: range(2)}\n")
+    runs = [(run["model"], int(run["seed"])) for run in read_grid([str(file)], []).runs]
+    assert runs == [("cnn", 0), ("cnn", 1), ("cnn", 2), ("group", 0), ("group", 1)]

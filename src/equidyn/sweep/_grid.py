@@ -150,9 +150,14 @@ def _expand(files: Sequence[SweepFile], typed: Axes, folders: Sequence[Path]) ->
     seen: set[frozenset[tuple[str, str]]] = set()
     for axes, rules in grids:
         extended = []
+        replaced: set[str] = set()
         for run in _combinations(axes):
             applying = (rule.axes for rule in rules if rule.applies_to(run))
             extra = {key: values for more in applying for key, values in more.items() if key not in typed}
+            if run.keys() & extra.keys():  # `when` replaces a swept key once, and not for each old value
+                if (outcome := repr(run | extra)) in replaced:
+                    continue
+                replaced.add(outcome)
             check_runs(count := count + _size(extra) - 1)
             extended.append((run, extra))
         grid = [run | more for run, extra in extended for more in _combinations(extra)]
