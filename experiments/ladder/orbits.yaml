@@ -5,7 +5,7 @@ run_dir: runs/ladder-orbits
 experiment: ladder
 model: [cnn, relaxed_steerable]
 model.width: 32
-seed: range(5)
+seed: range(3)
 optimizer.lr: 1e-2
 callbacks: ladder_orbits
 grids:

@@ -16,3 +16,4 @@ grids:
 when:
   model.width=64,128: {model.winograd: true, callbacks.cache_bytes: 6000000000}
   model.width=128: {seed: range(3), optimizer.lr: 3e-3}
+  model.width=32 seed=3 model=steerable: {callbacks.hessian.examples: 96}

@@ -24,3 +24,5 @@ when:
   data.level=0: {trainer.val_check_interval: 60, trainer.num_sanity_val_steps: -1}
   data.level=0 model=steerable,relaxed_steerable: {callbacks.batch_spectra.enabled: true}
   model.width=32 model=cnn,relaxed_steerable augment=false model.alpha=0.0: {callbacks.early.enabled: true}
+  # On 48 examples the relaxed network's top eigenvalue has a _stderr of over a fifth.
+  model.width=32 seed=3 data.level=0 model=steerable,relaxed_steerable: {callbacks.hessian.examples: 96}

@@ -30,6 +30,7 @@ def table(experiment):
     [
         ("ladder/width*.zip", ["ladder/sweep.yaml", "ladder/details.yaml"]),
         ("ladder/same_rate.zip", ["ladder/same_rate.yaml"]),
+        ("ladder/orbits.zip", ["ladder/orbits.yaml"]),
         ("ladder/rates.zip", ["ladder/rates.yaml"]),
         ("turbulence/width*.zip", ["turbulence/sweep.yaml"]),
         ("turbulence/rates.zip", ["turbulence/rates.yaml"]),
@@ -58,13 +59,16 @@ def test_every_run_has_the_rate_that_validated_best_which_is_at_no_end_of_its_li
 
 
 def test_the_models_of_a_seed_share_its_measuring_sets_and_no_other_seed_does(stored):
-    sets = {}
+    """A pair may add batches to the usual twelve."""
+    usual, whole = {}, {}
     for config, meta in stored:
+        model, seed = config["model"], config["seed"]
+        pair = config["experiment"], model["width"], model["name"].removeprefix("relaxed_")
         for probe, drawn in meta["measuring_sets"].items():
-            assert (
-                sets.setdefault((config["experiment"], probe), {}).setdefault(config["seed"], drawn) == drawn
-            )
-    assert all(len(set(map(str, by_seed.values()))) == len(by_seed) > 1 for by_seed in sets.values())
+            first = drawn | {"indices": drawn["indices"][:12]}
+            assert usual.setdefault((config["experiment"], probe), {}).setdefault(seed, first) == first
+            assert whole.setdefault((pair, probe, seed), drawn) == drawn
+    assert all(len(set(map(str, by_seed.values()))) == len(by_seed) > 1 for by_seed in usual.values())
 
 
 def test_no_probe_failed_and_the_curves_are_dense(table):
@@ -95,9 +99,9 @@ def test_the_baselines_were_scored_on_the_runs_own_test_sets(table):
 def test_a_diverged_run_leaves_its_arm_without_a_verdict_and_is_not_dropped(experiment):
     verdicts, runs = experiment("verdicts"), load_runs(EXPERIMENTS / "turbulence/width24.zip")
     is_lost = (runs["model"] == "relaxed_group") & (runs["seed"] == 0)
-    lost = runs[is_lost & (runs["step"] < 100)].assign(run="lost", seed=3, status="failed", diverged=True)
+    lost = runs[is_lost & (runs["step"] < 100)].assign(run="lost", seed=99, status="failed", diverged=True)
     baselines = pd.read_csv(EXPERIMENTS / "baselines.csv")
-    baselines = pd.concat([baselines, baselines[baselines["seed"] == 0].assign(seed=3)])
+    baselines = pd.concat([baselines, baselines[baselines["seed"] == 0].assign(seed=99)])
     found = verdicts.claims(verdicts.tidy(pd.concat([runs, lost])), baselines)
     assert list(found.loc[found["verdict"] != "no verdict", "measure"]) == ["Bottom eigenvalue, strict"]
 

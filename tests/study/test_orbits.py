@@ -19,6 +19,7 @@ def test_at_equivariant_weights_orbits_uncouple_the_irreps_and_change_only_e(tmp
     (_, config), *_ = compose_runs(read_grid([*sweep, *SMALL], []))
     on_orbits = config["callbacks"]["orbits"]
     on_orbits |= {"examples": 4, "tol": 1e-3, "max_matvecs": 200, "at_steps": [0]}
+    config["callbacks"]["irreps"]["enabled"] = False
     config["callbacks"]["early"] = on_orbits | {"_target_": "equidyn.probes.IrrepSpectrum"}
     train(config)
     found = load_runs("runs").query("step == 0").set_index("metric")["value"]
